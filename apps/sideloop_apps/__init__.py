@@ -1,0 +1,1 @@
+"""Ready-made programs on the public sideloop API."""

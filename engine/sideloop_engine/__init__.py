@@ -1,0 +1,1 @@
+"""The inference engine. It is internal: programs use the `sideloop` package."""

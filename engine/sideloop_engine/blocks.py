@@ -1,0 +1,69 @@
+"""Bookkeeping for the paged KV cache. No tensors here: a block is a number."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+
+class BlockPool:
+    """Each block is in use (it has references), cached (unreferenced, but findable by hash), or blank."""
+
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._references: dict[int, int] = {}
+        self._cached: OrderedDict[int, None] = OrderedDict()  # next to evict first
+        self._blank: list[int] = []
+        self._num_touched = 0  # blocks from here on are blank too, and have cost no memory yet
+        self._block_by_hash: dict[bytes, int] = {}
+        self._hash_by_block: dict[int, bytes] = {}
+
+    @property
+    def num_used(self) -> int:
+        return len(self._references)
+
+    @property
+    def num_free(self) -> int:
+        return self.num_blocks - len(self._references)
+
+    def allocate(self) -> int:
+        """Take a block to write to. The caller has checked `num_free`."""
+        if self._blank:
+            block = self._blank.pop()
+        elif self._num_touched < self.num_blocks:
+            block = self._num_touched
+            self._num_touched += 1
+        else:
+            block, _ = self._cached.popitem(last=False)
+            self.withdraw(block)
+        self._references[block] = 1
+        return block
+
+    def share(self, block_hash: bytes) -> int | None:
+        """Take a reference to the full block with this hash, if there is one."""
+        block = self._block_by_hash.get(block_hash)
+        if block is not None:
+            self._cached.pop(block, None)
+            self._references[block] = self._references.get(block, 0) + 1
+        return block
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # Last block first: a prefix is useless without its start, so the start must be evicted last.
+        for block in reversed(blocks):
+            self._references[block] -= 1
+            if not self._references[block]:
+                del self._references[block]
+                if block in self._hash_by_block:
+                    self._cached[block] = None
+                else:
+                    self._blank.append(block)
+
+    def publish(self, block: int, block_hash: bytes) -> None:
+        """Offer a full, computed block for sharing."""
+        if self._block_by_hash.setdefault(block_hash, block) == block:
+            self._hash_by_block[block] = block_hash
+
+    def withdraw(self, block: int) -> None:
+        """Stop offering a block that the caller holds."""
+        if block in self._hash_by_block:
+            del self._block_by_hash[self._hash_by_block.pop(block)]

@@ -1,0 +1,120 @@
+"""The step function: schedule, execute, record. Everything here runs on the engine's thread."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import deque
+from typing import cast
+
+from .completion import Completion
+from .errors import EngineError
+from .mailbox import FINISHED, Ending, Mailbox
+from .outputs import Stats
+from .pacer import Pacer
+from .plan import ChunkResult
+from .runners.base import Runner
+from .scheduler import Scheduler, SchedulerConfig
+from .text.detokenizer import Vocabulary
+
+_Grants = dict[Completion, int]
+
+
+class EngineCore:
+    def __init__(self, runner: Runner, config: SchedulerConfig, vocabulary: Vocabulary) -> None:
+        self.scheduler = Scheduler(config)
+        self.requests: dict[Mailbox, list[Completion]] = {}
+        self._runner, self._vocabulary = runner, vocabulary
+        self._pacer = Pacer(runner.attention_parity)
+        self._arrivals = itertools.count()
+        self._retries: deque[tuple[Completion, int]] = deque()
+        self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._steps = 0
+
+    def add(self, mailbox: Mailbox) -> None:
+        request = mailbox.request
+        completions = [Completion(mailbox, i, next(self._arrivals), self._vocabulary) for i in range(request.n)]
+        self.requests[mailbox] = completions
+        self._prompt_tokens += len(request.prompt.token_ids)
+        for completion in completions:
+            self.scheduler.add(completion)
+
+    def remove(self, mailbox: Mailbox, *, distrust: bool = False) -> None:
+        for completion in self.requests.pop(mailbox, ()):
+            self.scheduler.remove(completion, distrust=distrust)
+
+    def stats(self) -> Stats:
+        running = len({cast(Completion, sequence).mailbox for sequence in self.scheduler.running})
+        return Stats(
+            running=running,
+            waiting=len(self.requests) - running,
+            used_blocks=self.scheduler.pool.num_used,
+            total_blocks=self.scheduler.pool.num_blocks,
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            generated_tokens=self._generated_tokens,
+            steps=self._steps,
+        )
+
+    async def step(self) -> list[tuple[Mailbox, Ending]]:
+        """Run one step, and return the requests that it ended. There must be a request."""
+        grants = self._next_retry() or cast(_Grants, self.scheduler.schedule(self._pacer.prefill_budget))
+        plan = [completion.chunk(num_tokens) for completion, num_tokens in grants.items()]
+        started = time.perf_counter()
+        try:
+            results = await self._runner.execute(plan)
+        except Exception as error:
+            return self._recover(grants, error)
+        self._pacer.observe(plan, time.perf_counter() - started)
+        self._steps += 1
+        return [
+            (completion.mailbox, ending)
+            for (completion, num_tokens), result in zip(grants.items(), results, strict=True)
+            if (ending := self._record(completion, num_tokens, result))
+        ]
+
+    def _record(self, completion: Completion, num_tokens: int, result: ChunkResult) -> Ending | None:
+        mailbox = completion.mailbox
+        if mailbox not in self.requests:  # a sibling failed in this step
+            return None
+        if result.error is not None:
+            return self._fail(mailbox, result.error)
+        self.scheduler.advance(completion, num_tokens)
+        for drawn in result.tokens:
+            try:
+                completion.append(drawn)
+            except Exception as error:
+                return self._fail(mailbox, error)
+            self._generated_tokens += 1
+            if completion.index == 0 and completion.progress.num_tokens == 1:
+                self._cached_tokens += completion.num_cached
+            mailbox.publish(completion.index, completion.progress)
+            if completion.finished:
+                self.scheduler.remove(completion)
+                break
+        if completion.finished and all(sibling.finished for sibling in self.requests[mailbox]):
+            del self.requests[mailbox]
+            return FINISHED
+        return None
+
+    def _fail(self, mailbox: Mailbox, cause: Exception) -> Ending:
+        self.remove(mailbox, distrust=True)
+        message = f"Request {mailbox.request.id} failed with {type(cause).__name__}: {cause}"
+        return Ending(error_type=EngineError, message=message, cause=cause)
+
+    def _recover(self, grants: _Grants, error: Exception) -> list[tuple[Mailbox, Ending]]:
+        """Retry a failed step one sequence at a time, then in halves. Only a single token that fails is final."""
+        if len(grants) > 1:
+            self._retries.extend(grants.items())
+            return []
+        ((completion, num_tokens),) = grants.items()
+        if num_tokens > 1:
+            self._retries.appendleft((completion, num_tokens // 2))
+            return []
+        return [(completion.mailbox, self._fail(completion.mailbox, error))]
+
+    def _next_retry(self) -> _Grants:
+        while self._retries:
+            completion, num_tokens = self._retries.popleft()
+            if completion.mailbox in self.requests:
+                return {completion: num_tokens}
+        return {}

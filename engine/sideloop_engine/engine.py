@@ -1,0 +1,123 @@
+"""The async engine: an inbox that any thread may write to, and the loop that drives the step function."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import weakref
+from _queue import SimpleQueue  # the C queue: re-entrant, and left alone by gevent
+from collections.abc import Callable
+from functools import partial
+
+from .core import EngineCore
+from .errors import EngineError, OverloadedError
+from .latch import Latch
+from .mailbox import Ending, Mailbox
+from .outputs import Stats
+
+
+class Engine:
+    """`serve` runs on the engine's thread. Every other method is for any thread, takes no lock and never waits."""
+
+    def __init__(self, total_blocks: int, max_queued_requests: int) -> None:
+        self.ending: Latch[Ending] = Latch()
+        self._max_queued_requests = max_queued_requests
+        self._inbox: SimpleQueue[Mailbox] = SimpleQueue()  # each mailbox arrives when submitted and when ended
+        self._unfinished: set[Mailbox] = set()  # from submit until the loop has let go of it
+        self._stats = Stats(total_blocks=total_blocks)
+        self._wake_loop: Callable[[], object] | None = None  # set while the loop sleeps
+        self._draining = False
+
+    def submit(self, mailbox: Mailbox) -> None:
+        self.check_open()
+        if len(self._unfinished) >= self._max_queued_requests:
+            raise OverloadedError(
+                f"{len(self._unfinished):,} requests are unfinished, which is the limit. "
+                "Wait for some to end, or load with a higher max_queued_requests."
+            )
+        mailbox.ending.listeners.add(partial(self._post_if_unfinished, weakref.ref(mailbox)))
+        self._unfinished.add(mailbox)
+        self._post(mailbox)
+        if self.ending.is_set():  # `stop` may have swept the set just before this joined it
+            self.stop(Ending())
+
+    def check_open(self) -> None:
+        if (ending := self.ending.value) and (error := ending.error()):
+            raise error
+
+    def stop(self, ending: Ending) -> None:
+        """End every request, now, and refuse later ones. The first call's `ending` holds."""
+        ending = self.ending.set(ending)
+        for mailbox in self._unfinished.copy():
+            mailbox.ending.set(ending)
+            self._unfinished.discard(mailbox)
+        self._wake()
+
+    def drain(self) -> None:
+        """Make `serve` return once no request is left."""
+        self._draining = True
+        self._wake()
+
+    def stats(self) -> Stats:
+        stats = self._stats
+        if self.ending.is_set():
+            return dataclasses.replace(stats, running=0, waiting=0, used_blocks=0)
+        return dataclasses.replace(stats, waiting=max(0, len(self._unfinished) - stats.running))
+
+    def _post_if_unfinished(self, reference: Callable[[], Mailbox | None]) -> None:
+        if (mailbox := reference()) in self._unfinished:
+            self._post(mailbox)
+
+    def _post(self, mailbox: Mailbox) -> None:
+        self._inbox.put(mailbox)
+        self._wake()
+
+    def _wake(self) -> None:
+        if wake := self._wake_loop:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                wake()
+
+    async def serve(self, core: EngineCore) -> None:
+        """Step until stopped or drained. Between steps it does not poll for I/O, which would give up the GIL."""
+        try:
+            while not self.ending.is_set():
+                self._read_inbox(core)
+                if core.requests:
+                    self._settle(core, await core.step())
+                elif self._draining and not self._unfinished:
+                    return
+                else:
+                    await self._sleep()
+        finally:
+            self._inbox = SimpleQueue()
+
+    def _read_inbox(self, core: EngineCore) -> None:
+        ended = []
+        for _ in range(count := self._inbox.qsize()):  # later arrivals wait, so that a flood cannot stop the steps
+            mailbox = self._inbox.get()
+            if ending := mailbox.ending.value:
+                core.remove(mailbox)
+                ended.append((mailbox, ending))
+            else:
+                try:
+                    core.add(mailbox)
+                except MemoryError as error:
+                    ended.append((mailbox, Ending(False, EngineError, "No memory was left for the request.", error)))
+        if count:
+            self._settle(core, ended)
+
+    def _settle(self, core: EngineCore, ended: list[tuple[Mailbox, Ending]]) -> None:
+        # Stats first: a caller who has a result must find its blocks returned.
+        self._stats = core.stats()
+        for mailbox, ending in ended:
+            self._unfinished.discard(mailbox)
+            mailbox.ending.set(ending)
+
+    async def _sleep(self) -> None:
+        woken = asyncio.Event()
+        self._wake_loop = partial(asyncio.get_running_loop().call_soon_threadsafe, woken.set)
+        # Checked after the line above, so that whoever comes later sees a way to wake the loop.
+        if self._inbox.empty() and not self.ending.is_set() and not (self._draining and not self._unfinished):
+            await woken.wait()
+        self._wake_loop = None

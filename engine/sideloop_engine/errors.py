@@ -1,0 +1,38 @@
+"""The errors that sideloop raises."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .outputs import RequestOutput
+
+
+class SideloopError(Exception):
+    """The base of every sideloop error."""
+
+
+class InvalidRequestError(SideloopError, ValueError):
+    """The prompt or a setting is unusable. The call itself raises this, before any work starts."""
+
+
+class RequestTimeoutError(SideloopError, TimeoutError):
+    """The request outran its `timeout`. `partial` holds what it had produced."""
+
+    partial: RequestOutput
+
+
+class LoadError(SideloopError):
+    """The model could not be loaded as asked."""
+
+
+class OverloadedError(SideloopError):
+    """Too many requests are unfinished. Try again when some have ended."""
+
+
+class ClosedError(SideloopError):
+    """The handle was closed."""
+
+
+class EngineError(SideloopError):
+    """The engine could not carry out a valid request. `__cause__` has the original error, if there was one."""

@@ -1,0 +1,135 @@
+"""Where the engine leaves one request's progress, for readers on any thread."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .errors import RequestTimeoutError, SideloopError
+from .latch import Latch, Listeners
+from .outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from .request import Request
+from .text.reasoning import split_reasoning
+
+
+class Progress(NamedTuple):
+    """One completion so far. The engine keeps appending to the two lists, so read only `num_tokens` of each."""
+
+    text: str = ""
+    held_text: str = ""  # what follows `text` if the completion ends now
+    num_tokens: int = 0
+    token_ids: Sequence[int] = ()
+    logprobs: Sequence[dict[int, Logprob]] = ()
+    cumulative_logprob: float = 0.0
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+    num_cached_tokens: int = 0
+    first_token_at: float = 0.0
+    last_token_at: float = 0.0
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a request, or a whole engine, ended."""
+
+    cancelled: bool = False
+    error_type: type[SideloopError] | None = None
+    message: str = ""
+    cause: BaseException | None = None
+
+    def error(self) -> SideloopError | None:
+        """A new exception for each caller, since raising one writes a traceback into it."""
+        if self.error_type is None:
+            return None
+        error = self.error_type(self.message)
+        error.__cause__ = self.cause
+        return error
+
+
+FINISHED, CANCELLED = Ending(), Ending(cancelled=True)
+
+
+class Mailbox:
+    """The engine's thread alone calls `publish`. Any thread may read, and any thread may set `ending`.
+
+    Progress is cumulative and replaced whole, so a reader that falls behind costs the engine nothing.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.process_id = os.getpid()
+        self.ending: Latch[Ending] = Latch()
+        self.progress_listeners = Listeners()
+        self._submitted_at = time.perf_counter()
+        self._progress = [Progress()] * request.n
+        self._final: Latch[tuple[Progress, ...]] = Latch()
+
+    def publish(self, index: int, progress: Progress) -> None:
+        self._progress[index] = progress
+        self.progress_listeners.notify()
+
+    def cancel(self) -> None:
+        if not self.ending.is_set():
+            self.ending.set(CANCELLED)
+
+    def view(self) -> tuple[tuple[Progress, ...], bool]:
+        """Each completion's progress, and whether it is final. A later view never shows less than an earlier one."""
+        progress = tuple(self._progress)  # read before the ending, so that it cannot be newer than the final view
+        if not self.ending.is_set():
+            return progress, False
+        return self._final.value or self._final.set(tuple(map(_closed, tuple(self._progress)))), True
+
+    def texts(self, progress: Progress) -> tuple[str, str]:
+        """The reasoning and the answer."""
+        return split_reasoning(progress.text, self.request.prompt.thinking, final=progress.finish_reason is not None)
+
+    def output(self) -> RequestOutput:
+        completions, ended = self.view()
+        return RequestOutput(
+            request_id=self.request.id,
+            prompt=self.request.prompt.text,
+            prompt_token_ids=list(self.request.prompt.token_ids),
+            prompt_logprobs=None,
+            outputs=[self._completion(index, progress) for index, progress in enumerate(completions)],
+            finished=ended,
+            metrics=self._metrics(completions[0]),
+            num_cached_tokens=completions[0].num_cached_tokens,
+        )
+
+    def error(self) -> SideloopError | None:
+        ending = self.ending.value
+        error = ending.error() if ending else None
+        if isinstance(error, RequestTimeoutError):
+            error.partial = self.output()
+        return error
+
+    def _completion(self, index: int, progress: Progress) -> CompletionOutput:
+        reasoning, answer = self.texts(progress)
+        scored = self.request.sampling.logprobs is not None
+        return CompletionOutput(
+            index=index,
+            text=answer,
+            token_ids=list(progress.token_ids[: progress.num_tokens]),
+            cumulative_logprob=progress.cumulative_logprob if scored else None,
+            logprobs=list(progress.logprobs[: progress.num_tokens]) if scored else None,
+            finish_reason=progress.finish_reason,
+            stop_reason=progress.stop_reason,
+            reasoning=reasoning,
+            raw_text=progress.text,
+        )
+
+    def _metrics(self, progress: Progress) -> RequestMetrics:
+        if not progress.num_tokens:
+            return RequestMetrics()
+        decoding_seconds = progress.last_token_at - progress.first_token_at
+        pace = (progress.num_tokens - 1) / decoding_seconds if decoding_seconds else None
+        return RequestMetrics(progress.first_token_at - self._submitted_at, pace)
+
+
+def _closed(progress: Progress) -> Progress:
+    if progress.finish_reason is not None:
+        return progress
+    return progress._replace(text=progress.text + progress.held_text, held_text="", finish_reason="abort")

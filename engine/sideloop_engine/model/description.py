@@ -1,0 +1,73 @@
+"""A model's config, tokenizer and generation defaults, read through transformers."""
+
+from __future__ import annotations
+
+import copy
+import os
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer
+
+from ..checks import brief
+from ..errors import InvalidRequestError, LoadError
+from ..options import LoadOptions
+from ..params import SamplingParams
+from ..request import RequestRules
+from .files import ModelFiles
+
+_INHERITED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+
+
+def read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
+    if files.read_json("config.json") is None:
+        raise LoadError(f"{files.name!r} has no config.json, so it is not a model in the transformers format.")
+    try:
+        return AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise LoadError(f"The config.json of {files.name!r} is not supported: {error}") from error
+
+
+def read_tokenizer(files: ModelFiles, options: LoadOptions) -> Any:
+    """A tokenizer that nobody else holds, with padding and truncation off."""
+    given = options.tokenizer
+    if isinstance(given, str | os.PathLike):
+        files, given = ModelFiles(given, None, options.trust_remote_code, files.check_cancelled), None
+    try:
+        tokenizer = copy.deepcopy(given)
+        if tokenizer is None:
+            tokenizer = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=options.trust_remote_code)
+    except Exception as error:
+        raise LoadError(f"The tokenizer of {files.name!r} could not be loaded: {error}") from error
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        raise LoadError(
+            f"tokenizer must be a transformers tokenizer backed by the tokenizers library, not {brief(tokenizer)}."
+        )
+    # Given no files at all, transformers makes up a tokenizer with nothing but special tokens.
+    if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
+        raise LoadError(f"{files.name!r} has no tokenizer files. Save the tokenizer there, or pass tokenizer=.")
+    backend.no_padding()
+    backend.no_truncation()
+    backend.encode_special_tokens = False
+    return tokenizer
+
+
+def read_rules(files: ModelFiles, config: Any, tokenizer: Any, context_length: int) -> RequestRules:
+    generation = files.read_json("generation_config.json") or {}
+    eos_token_ids: set[int] = set()
+    for named in (tokenizer.eos_token_id, getattr(config, "eos_token_id", None), generation.get("eos_token_id")):
+        eos_token_ids.update(named if isinstance(named, list | tuple) else [named])
+    inherited = {name: generation.get(name) for name in _INHERITED}
+    if not inherited["temperature"] and not generation.get("do_sample"):
+        inherited["temperature"] = None  # 0 here only restates greedy, and must not overrule a caller who samples
+    try:
+        defaults = SamplingParams(**inherited)
+    except InvalidRequestError as error:
+        raise LoadError(f"In the generation_config.json of {files.name!r}, {error}") from None
+    return RequestRules(
+        vocab_size=config.vocab_size,
+        context_length=context_length,
+        eos_token_ids=frozenset(i for i in eos_token_ids if isinstance(i, int) and 0 <= i < config.vocab_size),
+        samples_by_default=bool(generation.get("do_sample")),
+        defaults=defaults,
+    )

@@ -1,0 +1,114 @@
+"""A model's files, in a folder or on the Hugging Face Hub."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import are_progress_bars_disabled
+from tqdm.auto import tqdm
+
+from ..errors import LoadError
+
+_SMALL_FILES = ["config.json", "generation_config.json", "model.safetensors.index.json", "tokenizer*", "vocab.*"]
+_SMALL_FILES += ["merges.txt", "special_tokens_map.json", "added_tokens.json", "*.jinja", "chat_template.json"]
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # tqdm's monitor thread would outlive the download
+
+
+class _NoBar(_Bar):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
+
+
+class ModelFiles:
+    """`folder` has the small files at once. Weights are fetched one by one, after the config has been accepted."""
+
+    def __init__(
+        self, source: str | os.PathLike[str], revision: str | None, with_code: bool, check_cancelled: Callable[[], None]
+    ) -> None:
+        self.name = os.fspath(source)
+        self.check_cancelled = check_cancelled
+        path = Path(os.path.expanduser(self.name))
+        self._on_hub = not (self.name and os.path.isdir(path))
+        if not self._on_hub:
+            if revision is not None:
+                raise LoadError(f"revision={revision!r} applies to Hub models, and {self.name!r} is a folder.")
+            self.folder = path
+        elif os.path.isfile(path):
+            raise LoadError(f"{self.name!r} is a file. Pass the folder that holds config.json and the weights.")
+        elif not isinstance(source, str) or path.is_absolute() or self.name.startswith("."):
+            raise LoadError(f"The folder {self.name!r} does not exist.")
+        else:
+            patterns = [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES
+            with self._explaining_hub_errors(revision):
+                snapshot = huggingface_hub.snapshot_download(
+                    self.name, revision=revision, allow_patterns=patterns, tqdm_class=_NoBar
+                )
+            self.folder = Path(snapshot)
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        """A small file's object, or None if the model has no such file."""
+        path = self.folder / filename
+        if not path.is_file():
+            return None
+        try:
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise LoadError(f"{path} cannot be read as JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise LoadError(f"{path} must hold a JSON object.")
+        return content
+
+    def fetch(self, filename: str) -> Path:
+        """The path of a file, downloaded if need be. It is missing if the model has no such file."""
+        if self._on_hub and not (self.folder / filename).is_file():
+            commit = self.folder.name
+            with self._explaining_hub_errors(commit):
+                huggingface_hub.hf_hub_download(self.name, filename, revision=commit, tqdm_class=self._progress_bar())
+        return self.folder / filename
+
+    def _progress_bar(self) -> type[_Bar]:
+        check_cancelled = self.check_cancelled
+
+        class CancellableBar(_Bar):
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **options | {"disable": are_progress_bars_disabled()})
+
+            def update(self, n: float | None = 1) -> bool | None:
+                check_cancelled()
+                return super().update(n)
+
+        return CancellableBar
+
+    @contextmanager
+    def _explaining_hub_errors(self, revision: str | None) -> Iterator[None]:
+        try:
+            yield
+        except hub_errors.RemoteEntryNotFoundError:
+            pass  # the reader of that file says what is missing
+        except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
+            raise LoadError(self._explain(error, revision)) from error
+
+    def _explain(self, error: BaseException, revision: str | None) -> str:
+        name, sign_in = repr(self.name), "run `hf auth login` or set HF_TOKEN"
+        causes = (error, error.__cause__)
+        if any(isinstance(cause, hub_errors.GatedRepoError) for cause in causes):
+            return f"{name} is gated. Ask for access at https://huggingface.co/{self.name}, then {sign_in}."
+        if isinstance(error, hub_errors.RevisionNotFoundError):
+            return f"{name} has no revision {revision!r}."
+        statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
+        if statuses & {401, 403, 404} or isinstance(error, hub_errors.HFValidationError):
+            return (
+                f"{name} was not found: it is neither a folder nor a model that the Hugging Face Hub shows you. "
+                f"Check the spelling. If the model is private or gated, {sign_in}."
+            )
+        return f"{name} is not a folder, and could not be fetched from the Hugging Face Hub: {error}"

@@ -1,0 +1,86 @@
+"""The options of `load`."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from .checks import Checker, check_keywords
+from .errors import LoadError
+
+_check = Checker(LoadError)
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_ADVICE = {
+    "torch_dtype": "Use 'dtype'.",
+    "device_map": "Use 'device'.",
+    "n_ctx": "Use 'max_model_len'.",
+    "n_threads": "Use 'num_threads'.",
+    "token": "Run `hf auth login`, or set HF_TOKEN.",
+}
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    tokenizer: Any = None
+    """A Hub name, a folder or a transformers tokenizer. By default the model's own."""
+    revision: str | None = None
+    trust_remote_code: bool = False
+    dtype: str = "auto"
+    """How weights are stored. "auto" keeps the checkpoint's."""
+    device: str = "auto"
+    runner: str = "auto"
+    num_threads: int | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 512
+    max_queued_requests: int = 65_536
+    block_size: int = 16
+    kv_cache_memory_bytes: int | None = None
+    gpu_memory_utilization: float | None = None
+    """The share of the device's memory for weights and cache. On a CPU, that is the machine's memory."""
+    enable_prefix_caching: bool = True
+    quantization: str | None = None
+    pipeline_parallel_size: int = 1
+
+
+def parse_options(keywords: dict[str, Any]) -> LoadOptions:
+    """Check what can be checked without the model. None stands for an option's default."""
+    check_keywords(keywords, [field.name for field in dataclasses.fields(LoadOptions)], _ADVICE)
+    given = {name: value for name, value in keywords.items() if value is not None}
+    for name, value in given.items():
+        given[name] = _parse(name, value)
+    if "kv_cache_memory_bytes" in given and "gpu_memory_utilization" in given:
+        raise LoadError("kv_cache_memory_bytes and gpu_memory_utilization both size the cache. Pass only one.")
+    return LoadOptions(**given)
+
+
+def _parse(name: str, value: Any) -> Any:
+    match name:
+        case "trust_remote_code" | "enable_prefix_caching":
+            return _check.flag(name, value)
+        case "dtype":
+            dtype = str(value).removeprefix("torch.")
+            return _choice(name, _DTYPE_ALIASES.get(dtype, dtype), "auto", "bfloat16", "float16", "float32")
+        case "device":
+            return _choice(name, str(value), "auto", "cpu")
+        case "runner":
+            return _choice(name, value, "auto", "fused")
+        case "quantization":
+            _check.refuse(name, value, "None, since weights run at the checkpoint's precision")
+        case "pipeline_parallel_size":
+            return 1 if value == 1 else _check.refuse(name, value, "1, since the model runs in this process")
+        case "gpu_memory_utilization":
+            return _check.number(name, value, lambda x: 0 < x <= 1, "above 0 and at most 1")
+        case "revision":
+            return value if isinstance(value, str) else _check.refuse(name, value, "a branch, a tag or a commit hash")
+        case "tokenizer":
+            return value
+        case "num_threads" | "block_size":
+            return _check.integer(name, value, 1, 1024)
+        case _:
+            return _check.integer(name, value, 2 if name == "max_model_len" else 1)
+
+
+def _choice(name: str, value: object, *choices: str) -> object:
+    return value if value in choices else _check.refuse(name, value, " or ".join(map(repr, choices)))

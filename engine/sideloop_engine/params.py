@@ -1,0 +1,149 @@
+"""Sampling settings as users give them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from . import limits
+from .checks import check, check_keywords
+from .errors import InvalidRequestError
+
+# What people who come from transformers or OpenAI's API type.
+KEYWORD_ADVICE = {
+    "max_new_tokens": "Use 'max_tokens'.",
+    "max_completion_tokens": "Use 'max_tokens'.",
+    "max_length": "Use 'max_tokens', which counts the reply alone.",
+    "min_new_tokens": "Use 'min_tokens'.",
+    "do_sample": "Use 'temperature': 0 is greedy, and anything higher samples.",
+    "num_return_sequences": "Use 'n'.",
+    "stop_strings": "Use 'stop'.",
+    "eos_token_id": "Use 'stop_token_ids'.",
+    "top_logprobs": "Use 'logprobs', with the number of alternatives.",
+}
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class SamplingParams:
+    """How to choose tokens and when to stop. A field left as None takes the model's default at submit."""
+
+    n: int | None = None
+    """The number of completions."""
+    temperature: float | None = None
+    """0 is greedy."""
+    top_k: int | None = None
+    """Keep the k likeliest tokens. 0 and -1 keep all."""
+    top_p: float | None = None
+    """Keep the fewest likeliest tokens whose probabilities reach this sum."""
+    min_p: float | None = None
+    """Keep the tokens that are at least this fraction as likely as the likeliest."""
+    seed: int | None = None
+    """Makes sampling repeatable. -1 means no seed."""
+    repetition_penalty: float | None = None
+    """Above 1, discourages every token of the prompt and of the reply so far."""
+    presence_penalty: float | None = None
+    """Subtracted from the logit of each token that the reply has used."""
+    frequency_penalty: float | None = None
+    """Subtracted from a token's logit for each time that the reply has used it."""
+    logit_bias: Mapping[int, float] | None = dataclasses.field(default=None, hash=False)
+    """Added to logits, by token id. -inf bans a token."""
+    allowed_token_ids: Sequence[int] | None = None
+    """The only tokens that may be chosen."""
+    stop: str | Sequence[str] | None = None
+    """Strings that end the reply."""
+    stop_token_ids: Sequence[int] | None = None
+    """Tokens that end the reply, besides the model's own."""
+    include_stop_str_in_output: bool | None = None
+    min_tokens: int | None = None
+    """Nothing but `max_tokens` and the context can end the reply sooner."""
+    max_tokens: int | None = None
+    """By default what the context has left, up to 2,048."""
+    ignore_eos: bool | None = None
+    """Go on past the model's end-of-sequence tokens."""
+    skip_special_tokens: bool | None = None
+    """Leave special tokens out of the text. On by default."""
+    logprobs: int | None = None
+    """Report the raw log probability of each chosen token, and of this many likeliest ones."""
+
+    def __new__(cls, *args: Any, **fields: Any) -> SamplingParams:
+        check_keywords(fields, FIELD_CHECKS, KEYWORD_ADVICE)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for name, value in self.given().items():
+            object.__setattr__(self, name, FIELD_CHECKS[name](name, value))
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+            check.refuse("min_tokens", self.min_tokens, f"at most max_tokens ({self.max_tokens})")
+
+    def given(self) -> dict[str, Any]:
+        """The fields that are set."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def __repr__(self) -> str:
+        return f"SamplingParams({', '.join(f'{name}={value!r}' for name, value in self.given().items())})"
+
+
+def _items(name: str, value: Any, limit: int, wanted: str) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, list | tuple | set | frozenset | range):
+        check.refuse(name, value, wanted)
+    if len(value) > limit:
+        raise InvalidRequestError(f"{name} has {len(value):,} entries, and the limit is {limit:,}.")
+    return value
+
+
+def _token_ids(name: str, value: object) -> tuple[int, ...]:
+    tokens = _items(name, value, limits.MAX_LISTED_TOKENS, "a list of token ids")
+    return tuple(check.integer(f"Each of {name}", token, 0) for token in tokens)
+
+
+def _allowed_token_ids(name: str, value: object) -> tuple[int, ...]:
+    return _token_ids(name, value) or check.refuse(name, value, "a list with at least one token id")
+
+
+def _stop_strings(name: str, value: object) -> tuple[str, ...]:
+    listed = [value] if isinstance(value, str) else value
+    stops = tuple(_items(name, listed, limits.MAX_STOP_STRINGS, "a string or a list of strings"))
+    for stop in stops:
+        if not isinstance(stop, str) or not 0 < len(stop) <= limits.MAX_STOP_CHARACTERS:
+            check.refuse("Each stop", stop, f"a string of 1 to {limits.MAX_STOP_CHARACTERS:,} characters")
+    return stops
+
+
+def _logit_bias(name: str, value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        check.refuse(name, value, "a dict from token id to bias")
+    tokens = _token_ids(f"{name}'s keys", list(value))
+    return {
+        token: check.number(f"{name}[{token}]", bias, lambda x: x < math.inf, "below infinity")
+        for token, bias in zip(tokens, value.values(), strict=True)
+    }
+
+
+_penalty = partial(check.number, accepts=lambda x: -2 <= x <= 2, wanted="from -2 to 2")
+
+FIELD_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "n": partial(check.integer, low=1, high=limits.MAX_COMPLETIONS),
+    "temperature": partial(check.number, accepts=lambda x: 0 <= x < math.inf, wanted="of at least 0"),
+    "top_k": partial(check.integer, low=-1),
+    "top_p": partial(check.number, accepts=lambda x: 0 < x <= 1, wanted="above 0 and at most 1"),
+    "min_p": partial(check.number, accepts=lambda x: 0 <= x <= 1, wanted="from 0 to 1"),
+    "seed": check.integer,
+    "repetition_penalty": partial(check.number, accepts=lambda x: 0 < x < math.inf, wanted="above 0"),
+    "presence_penalty": _penalty,
+    "frequency_penalty": _penalty,
+    "logit_bias": _logit_bias,
+    "allowed_token_ids": _allowed_token_ids,
+    "stop": _stop_strings,
+    "stop_token_ids": _token_ids,
+    "include_stop_str_in_output": check.flag,
+    "min_tokens": partial(check.integer, low=0),
+    "max_tokens": partial(check.integer, low=1),
+    "ignore_eos": check.flag,
+    "skip_special_tokens": check.flag,
+    "logprobs": partial(check.integer, low=0, high=limits.MAX_LOGPROBS),
+}

@@ -1,0 +1,46 @@
+"""What passes between the engine and a runner, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .request import Sampling
+
+
+class Draw(NamedTuple):
+    """Asks for a token to be chosen after a chunk's last one."""
+
+    sampling: Sampling
+    sample_index: int
+    banned_token_ids: frozenset[int]
+    history: Sequence[int]  # the prompt and the output so far; empty without penalties
+    prompt_length: int
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence. Its block table covers them, and already holds all earlier ones."""
+
+    token_ids: Sequence[int]
+    first_position: int
+    block_table: Sequence[int]
+    draw: Draw | None
+
+
+Plan = Sequence[Chunk]
+
+
+class Scored(NamedTuple):
+    token_id: int
+    logprob: float
+    rank: int
+
+
+class Drawn(NamedTuple):
+    token_id: int
+    logprobs: Sequence[Scored] | None = None  # this token's first, then the likeliest tokens'
+
+
+class ChunkResult(NamedTuple):
+    tokens: Sequence[Drawn] = ()
+    error: Exception | None = None  # fails this chunk's request alone

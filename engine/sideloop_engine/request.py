@@ -1,0 +1,146 @@
+"""A request with every default filled in and every value checked against the model."""
+
+from __future__ import annotations
+
+import math
+import secrets
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import InvalidRequestError
+from .params import SamplingParams
+from .text.reasoning import Thinking
+
+DEFAULT_MAX_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: tuple[int, ...]
+    text: str | None = None
+    thinking: Thinking = Thinking.NEVER
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """What a runner needs to choose a token."""
+
+    temperature: float
+    top_k: int  # 0 is off
+    top_p: float
+    min_p: float
+    seed: int  # fits a signed 64-bit integer
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float]
+    allowed_token_ids: tuple[int, ...]  # empty allows all
+    logprobs: int | None
+
+    @property
+    def has_penalties(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """What ends a completion."""
+
+    max_tokens: int
+    min_tokens: int
+    eos_token_ids: frozenset[int]
+    stop_token_ids: frozenset[int]
+    stop_strings: tuple[str, ...]
+    include_stop_string: bool
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    prompt: Prompt
+    n: int
+    sampling: Sampling
+    stopping: Stopping
+    skip_special_tokens: bool
+    priority: int = 0
+    cache_key: bytes = b""
+    """Roots the chain of block hashes. Whatever changes keys and values, other than the tokens, belongs in it."""
+
+
+@dataclass(frozen=True)
+class RequestRules:
+    """The model's defaults and bounds."""
+
+    vocab_size: int
+    context_length: int
+    eos_token_ids: frozenset[int]
+    samples_by_default: bool
+    defaults: SamplingParams
+
+    def check_token_ids(self, name: str, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            if not 0 <= token < self.vocab_size:
+                raise InvalidRequestError(
+                    f"{name} has the token id {token}, and this model's ids run from 0 to {self.vocab_size - 1}."
+                )
+
+    def make_request(self, request_id: str, prompt: Prompt, params: SamplingParams, priority: int) -> Request:
+        self.check_token_ids("The prompt", prompt.token_ids)
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+            self.check_token_ids(name, getattr(params, name) or ())
+        sampling, stopping = self._sampling(params), self._stopping(params, len(prompt.token_ids))
+        self._check_some_token_is_possible(sampling, stopping)
+        skip_special_tokens = params.skip_special_tokens is not False
+        return Request(request_id, prompt, params.n or 1, sampling, stopping, skip_special_tokens, priority)
+
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        several = (params.n or 1) > 1
+        if several and params.temperature == 0:
+            raise InvalidRequestError(
+                f"n={params.n} with temperature=0 would repeat one greedy reply. Raise temperature, or drop n."
+            )
+        knobs = (params.temperature, params.top_k, params.top_p, params.min_p, params.seed)
+        samples = self.samples_by_default or several or any(knob is not None for knob in knobs)
+        settings: dict[str, Any] = self.defaults.given() | params.given()
+        seed = secrets.randbits(64) if params.seed is None or params.seed == -1 else params.seed
+        top_k = settings.get("top_k", 0)
+        return Sampling(
+            temperature=settings.get("temperature", 1.0) if samples else 0.0,
+            top_k=top_k if 0 < top_k < self.vocab_size else 0,
+            top_p=settings.get("top_p", 1.0),
+            min_p=settings.get("min_p", 0.0),
+            seed=(seed + 2**63) % 2**64 - 2**63,
+            repetition_penalty=settings.get("repetition_penalty", 1.0),
+            presence_penalty=settings.get("presence_penalty", 0.0),
+            frequency_penalty=settings.get("frequency_penalty", 0.0),
+            logit_bias=dict(params.logit_bias or {}),
+            allowed_token_ids=tuple(params.allowed_token_ids or ()),
+            logprobs=None if params.logprobs is None else min(params.logprobs, self.vocab_size),
+        )
+
+    def _stopping(self, params: SamplingParams, prompt_length: int) -> Stopping:
+        room, min_tokens = self.context_length - prompt_length, params.min_tokens or 0
+        if min_tokens > room:
+            raise InvalidRequestError(
+                f"min_tokens is {min_tokens:,}, but the prompt leaves room for {room:,} of the context's "
+                f"{self.context_length:,} tokens. Lower min_tokens, or shorten the prompt."
+            )
+        return Stopping(
+            max_tokens=min(room, params.max_tokens or max(DEFAULT_MAX_TOKENS, min_tokens)),
+            min_tokens=min_tokens,
+            eos_token_ids=frozenset() if params.ignore_eos else self.eos_token_ids,
+            stop_token_ids=frozenset(params.stop_token_ids or ()),
+            stop_strings=tuple(params.stop or ()),
+            include_stop_string=bool(params.include_stop_str_in_output),
+        )
+
+    def _check_some_token_is_possible(self, sampling: Sampling, stopping: Stopping) -> None:
+        banned = {token for token, bias in sampling.logit_bias.items() if bias == -math.inf}
+        if stopping.min_tokens:
+            banned |= stopping.eos_token_ids | stopping.stop_token_ids
+        if banned.issuperset(sampling.allowed_token_ids or range(self.vocab_size)):
+            raise InvalidRequestError(
+                "No token could be chosen: logit_bias and min_tokens ban every one of allowed_token_ids. "
+                "Allow more tokens, or drop the bans."
+            )

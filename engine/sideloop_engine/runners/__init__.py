@@ -1,0 +1,1 @@
+"""Runners carry out plans on a model."""

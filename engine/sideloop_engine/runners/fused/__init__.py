@@ -1,0 +1,7 @@
+"""The `fused` runner: the Llama family on CPU, with the whole step in one GIL-free call."""
+
+from .architecture import describe_architecture
+from .runner import FusedRunner, compile_kernels
+from .weights import read_weights
+
+__all__ = ["FusedRunner", "compile_kernels", "describe_architecture", "read_weights"]

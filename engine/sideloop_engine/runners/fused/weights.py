@@ -1,0 +1,115 @@
+"""Packing a checkpoint for the kernels, a slab at a time so that it is never in memory twice."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sideloop_kernels.cpu.matrix import PAIR, Matrix, whole_pairs
+from sideloop_kernels.cpu.memory import Arena
+
+from ...errors import LoadError
+from ...model.checkpoint import DTYPES, Checkpoint, StoredTensor, convert
+from .architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_gain: NDArray[np.float32]
+    qkv: Matrix
+    qk_gains: NDArray[np.float32] | None
+    attention_out: Matrix
+    mlp_gain: NDArray[np.float32]
+    gate_up: Matrix
+    down: Matrix
+
+
+@dataclass(frozen=True)
+class Weights:
+    embeddings: Matrix
+    layers: list[Layer]
+    final_gain: NDArray[np.float32]
+    head: Matrix  # the same object as `embeddings` when they are tied
+    num_bytes: int
+
+
+class _Packer:
+    def __init__(self, checkpoint: Checkpoint, model: Architecture, dtype: str, check_cancelled: Callable[[], None]):
+        self._checkpoint, self._model, self._dtype, self._check_cancelled = checkpoint, model, dtype, check_cancelled
+        self._arena = Arena()
+        self.unread = set(checkpoint.tensors)
+        self.num_bytes = 0
+
+    def tensor(self, name: str, *shape: int) -> StoredTensor:
+        self._check_cancelled()
+        self.unread.discard(name)
+        return self._checkpoint.get(name, *shape)
+
+    def vector(self, name: str, size: int) -> NDArray[np.float32]:
+        values = self.tensor(name, size).floats()
+        return values if self._dtype == "auto" else convert(convert(values, self._dtype), "float32")
+
+    def matrix(self, inputs: int, outputs: dict[str, int]) -> Matrix:
+        """Stack the named modules, each starting on a pair of panels."""
+        tensors = {module: self.tensor(f"{module}.weight", size, inputs) for module, size in outputs.items()}
+        stored = {tensor.dtype for tensor in tensors.values()}
+        dtype = self._dtype
+        if dtype in ("auto", "float32"):  # the kernels widen to float32 as they read, exactly
+            dtype = stored.pop() if len(stored) == 1 else "float32"
+        matrix = Matrix(self._arena, sum(map(whole_pairs, outputs.values())), inputs, DTYPES[dtype])
+        offset = 0
+        for module, size in outputs.items():
+            for first, slab in tensors[module].slabs(PAIR):
+                matrix.fill(offset + first, convert(slab, dtype))
+            if module.rpartition(".")[2] in self._model.biased:
+                matrix.bias[offset : offset + size] = self.vector(f"{module}.bias", size)
+            offset += whole_pairs(size)
+        self.num_bytes += matrix.panels.nbytes
+        return matrix
+
+    def layer(self, prefix: str) -> Layer:
+        model, heads, attention, mlp = self._model, self._model.heads, f"{prefix}.self_attn", f"{prefix}.mlp"
+        hidden, query_size, kv_size = model.hidden_size, heads.count * heads.size, heads.kv_count * heads.size
+        qk_norms = (f"{attention}.q_norm.weight", f"{attention}.k_norm.weight")
+        qkv = {f"{attention}.q_proj": query_size, f"{attention}.k_proj": kv_size, f"{attention}.v_proj": kv_size}
+        return Layer(
+            attention_gain=self.vector(f"{prefix}.input_layernorm.weight", hidden),
+            qkv=self.matrix(hidden, qkv),
+            qk_gains=np.stack([self.vector(name, heads.size) for name in qk_norms]) if model.has_qk_norm else None,
+            attention_out=self.matrix(query_size, {f"{attention}.o_proj": hidden}),
+            mlp_gain=self.vector(f"{prefix}.post_attention_layernorm.weight", hidden),
+            gate_up=self.matrix(hidden, {f"{mlp}.gate_proj": model.mlp_size, f"{mlp}.up_proj": model.mlp_size}),
+            down=self.matrix(model.mlp_size, {f"{mlp}.down_proj": hidden}),
+        )
+
+    def vocabulary_matrices(self) -> tuple[Matrix, Matrix]:
+        """The embeddings and the output head."""
+        model, modules = self._model, ["model.embed_tokens", "lm_head"]
+        if model.tied_embeddings:
+            # Like transformers: a tied pair may be stored under either name, and two that differ stay untied.
+            modules = [name for name in modules if f"{name}.weight" in self.unread] or modules[:1]
+            tensors = [self.tensor(f"{name}.weight", model.vocab_size, model.hidden_size) for name in modules]
+            if len(tensors) == 2 and _equal(*tensors):
+                modules.pop()
+        matrices = [self.matrix(model.hidden_size, {name: model.vocab_size}) for name in modules]
+        return matrices[0], matrices[-1]
+
+
+def _equal(first: StoredTensor, second: StoredTensor) -> bool:
+    pairs = zip(first.slabs(1), second.slabs(1), strict=False)
+    return first.dtype == second.dtype and all(np.array_equal(a, b) for (_, a), (_, b) in pairs)
+
+
+def read_weights(checkpoint: Checkpoint, model: Architecture, dtype: str, check_cancelled: Callable[[], None]) -> Weights:
+    packer = _Packer(checkpoint, model, dtype, check_cancelled)
+    layers = [packer.layer(f"model.layers.{index}") for index in range(len(model.windows))]
+    embeddings, head = packer.vocabulary_matrices()
+    final_gain = packer.vector("model.norm.weight", model.hidden_size)
+    # A tensor inside a layer that we did not read is a feature that we would silently leave out.
+    prefixes = ("lm_head.", *(f"model.layers.{index}." for index in range(len(layers))))
+    if strays := [name for name in packer.unread if name.startswith(prefixes) and "rotary_emb" not in name]:
+        raise LoadError(f"The checkpoint has {min(strays)}, which its config.json does not account for.")
+    return Weights(embeddings, layers, final_gain, head, packer.num_bytes)

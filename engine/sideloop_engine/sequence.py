@@ -1,0 +1,34 @@
+"""The scheduler's view of one completion."""
+
+from __future__ import annotations
+
+import hashlib
+from array import array
+from collections.abc import Iterable
+
+
+class Sequence:
+    """Tokens known and tokens computed. Scheduling is closing the gap between the two."""
+
+    def __init__(self, token_ids: Iterable[int], priority: int, arrival: int, cache_key: bytes = b"") -> None:
+        self.token_ids = array("q", token_ids)
+        self.prompt_length = len(self.token_ids)
+        self.priority = priority
+        self.rank = (priority, arrival)  # lower goes first; unique
+        self.block_table: list[int] = []  # empty unless running
+        self.num_computed = 0
+        self.most_computed = 0  # survives preemption, so that recovered work does not count as cached
+        self.num_cached = 0
+        self._hashes = [cache_key]
+
+    @property
+    def gap(self) -> int:
+        return len(self.token_ids) - self.num_computed
+
+    def block_hash(self, index: int, block_size: int) -> bytes:
+        """A hash of every token up to the end of full block `index`."""
+        while len(self._hashes) <= index + 1:
+            start = (len(self._hashes) - 1) * block_size
+            content = self._hashes[-1] + self.token_ids[start : start + block_size].tobytes()
+            self._hashes.append(hashlib.sha256(content).digest())
+        return self._hashes[index + 1]

@@ -1,0 +1,1 @@
+"""Text in and out: prompts to tokens, and tokens to a reply."""

@@ -1,0 +1,71 @@
+"""Decoding tokens one at a time, to exactly the text that decoding them all at once gives."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .reasoning import CLOSE, OPEN
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+BROKEN = "\N{REPLACEMENT CHARACTER}"
+
+
+class Vocabulary:
+    """What decoding needs from a tokenizer. Its calls keep the GIL, and any thread may make them."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._special_ids = frozenset(i for i, token in tokenizer.get_added_tokens_decoder().items() if token.special)
+        self._thinking_ids = {tokenizer.token_to_id(marker) for marker in (OPEN, CLOSE)}
+        byte_ids = (tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
+        self.byte_ids = frozenset(i for i in byte_ids if i is not None)  # SentencePiece's byte fallback
+        self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
+        self._anchor_length = len(self.decode(self._anchor))
+
+    def skipped_ids(self, skip_special_tokens: bool, keep_thinking_markers: bool) -> frozenset[int]:
+        if not skip_special_tokens:
+            return frozenset()
+        hides_markers = keep_thinking_markers and not self._special_ids.isdisjoint(self._thinking_ids)
+        return self._special_ids - self._thinking_ids if hides_markers else self._special_ids
+
+    def knows(self, token_id: int) -> bool:
+        """Models often have more output rows than their tokenizer has tokens."""
+        return self._tokenizer.id_to_token(token_id) is not None
+
+    def decode(self, token_ids: list[int]) -> str:
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))
+
+    def token_text(self, token_id: int) -> str:
+        """How a token reads in mid-text. Decoded alone, it could lose its leading space."""
+        return self.decode([*self._anchor, token_id])[self._anchor_length :]
+
+
+class Detokenizer:
+    """`text + pending` is always the decode of every token so far, and `text` only ever grows."""
+
+    def __init__(self, vocabulary: Vocabulary, skipped_ids: frozenset[int]) -> None:
+        self.text = self.pending = ""
+        self._vocabulary, self._skipped_ids = vocabulary, skipped_ids
+        # The window opens with tokens that are already in `text`, because decoders treat a first token specially.
+        self._window: list[int] = []
+        self._num_context_tokens = 0
+        self._num_taken = 0  # characters of the window's decode that are in `text`
+
+    def push(self, token_id: int) -> None:
+        vocabulary = self._vocabulary
+        if token_id in self._skipped_ids or not vocabulary.knows(token_id):
+            return
+        self._window.append(token_id)
+        decoded = vocabulary.decode(self._window)
+        in_byte_run = token_id in vocabulary.byte_ids
+        # A run of byte tokens decodes as a whole: one bad byte later would spoil all of it.
+        # Otherwise only a last broken character can still be completed.
+        settled = self._num_taken if in_byte_run else max(self._num_taken, len(decoded) - decoded.endswith(BROKEN))
+        self.text += decoded[self._num_taken : settled]
+        self.pending, self._num_taken = decoded[settled:], settled
+        if not self.pending and not in_byte_run:
+            del self._window[: self._num_context_tokens]
+            self._num_context_tokens = len(self._window)
+            self._num_taken = len(vocabulary.decode(self._window))

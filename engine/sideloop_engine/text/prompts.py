@@ -1,0 +1,152 @@
+"""Turning each form of prompt into tokens. This runs on the caller's thread, and takes no lock."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from .. import limits
+from ..checks import check
+from ..errors import InvalidRequestError
+from ..request import Prompt
+from .messages import normalize_messages
+from .template import ChatTemplate, Encode
+
+_FORMS = "a string, a list of messages, a list of token ids or {'prompt_token_ids': [...]}"
+_CHARACTERS_PER_TOKEN = 8  # more than ordinary text has, so that a prompt that fits is tokenized once
+_CUT_SLACK = 64  # cutting a text in mid-word can add a few tokens
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Any, context_length: int, how_to_lengthen: str) -> None:
+        """`tokenizer` is a transformers tokenizer that nobody else holds."""
+        self._backend = backend = tokenizer.backend_tokenizer
+        self._context_length, self._how_to_lengthen = context_length, how_to_lengthen
+        # The template gets a function that does not hold `self`, so that no cycle keeps the tokenizer alive.
+        self._encode: Encode = lambda text: backend.encode(text, add_special_tokens=False).ids
+        self._template = ChatTemplate(tokenizer, self._encode) if tokenizer.chat_template else None
+        sample = backend.encode("a")
+        self._bos = sample.ids[: len(list(itertools.takewhile(bool, sample.special_tokens_mask)))]
+
+    def encode(
+        self,
+        prompt: Any,
+        *,
+        raw: bool = False,
+        system: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> Prompt:
+        raw, continue_final = check.flag("raw", raw), check.flag("continue_final_message", continue_final_message)
+        prompt = _unwrap(prompt)
+        if not len(prompt):
+            raise InvalidRequestError(f"The prompt is empty. Pass {_FORMS}.")
+        if not isinstance(prompt, str) and isinstance(prompt[0], str):
+            raise InvalidRequestError(
+                "The prompt is a list of strings, and a call takes one prompt. "
+                "For several, use handle.batch(prompts), or call handle.submit once for each."
+            )
+        if isinstance(prompt[0], Mapping):
+            if raw:
+                raise InvalidRequestError("raw=True continues a string, and the prompt is a list of messages.")
+            return self._from_messages(prompt, system, chat_template_kwargs, continue_final)
+        if isinstance(prompt, str) and self._template and not raw:
+            if marker := self._template.opening_marker(prompt):
+                raise InvalidRequestError(
+                    f"The prompt starts with {marker!r}, so the chat template seems to be applied already. "
+                    "Pass raw=True to send it as it is, or pass a list of messages."
+                )
+            turn = [{"role": "user", "content": prompt}]
+            return self._from_messages(turn, system, chat_template_kwargs, continue_final)
+
+        if system is not None or chat_template_kwargs or continue_final:
+            name = "system" if system is not None else "chat_template_kwargs"
+            reason = "this prompt is raw text or tokens" if self._template else "this model has none"
+            raise InvalidRequestError(
+                f"{'continue_final_message' if continue_final else name} needs a chat template, and {reason}. Drop it."
+            )
+        return self._from_text(prompt) if isinstance(prompt, str) else self._from_tokens(prompt)
+
+    def _from_tokens(self, tokens: Sequence[Any]) -> Prompt:
+        self._check_length(len(tokens))
+        exact = (t if type(t) is int else check.integer("Each token id of the prompt", t) for t in tokens)
+        return Prompt(tuple(exact))
+
+    def _from_text(self, text: str) -> Prompt:
+        tokens = self._tokenize(text, self._encode)
+        if tokens[: len(self._bos)] != self._bos:
+            tokens = self._bos + tokens
+        self._check_length(len(tokens))
+        return Prompt(tuple(tokens), text)
+
+    def _from_messages(
+        self, given: Sequence[Any], system: str | None, variables: Mapping[str, Any] | None, continue_final: bool
+    ) -> Prompt:
+        if self._template is None:
+            raise InvalidRequestError("This model has no chat template, so it cannot take messages. Pass a string.")
+        if variables is not None and not isinstance(variables, Mapping):
+            check.refuse("chat_template_kwargs", variables, "a dict")
+        messages = normalize_messages(given, system)
+        _check_characters(sum(len(message["content"]) for message in messages))
+        rendered = self._template.render(messages, variables or {}, continue_final)
+        tokens = self._tokenize(rendered.source, rendered.encode)
+        self._check_length(len(tokens))
+        return Prompt(tuple(tokens), rendered.text, rendered.thinking)
+
+    def _tokenize(self, text: str, encode: Encode) -> list[int]:
+        """Tokenize, but refuse a huge text as soon as its beginning overflows the context."""
+        _check_characters(len(text))
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError(
+                f"The prompt has a lone surrogate, {text[error.start]!a}, which is no character. "
+                "Decode its source with the right encoding."
+            ) from None
+        length = _CHARACTERS_PER_TOKEN * (self._context_length + _CUT_SLACK)
+        while length < len(text):
+            if len(encode(text[:length])) > self._context_length + _CUT_SLACK:
+                self._refuse_length(f"{len(text):,} characters, over {self._context_length:,} tokens")
+            length *= 2
+        return encode(text)
+
+    def _check_length(self, num_tokens: int) -> None:
+        if not num_tokens:
+            raise InvalidRequestError("The prompt is empty: the tokenizer makes no token of it.")
+        if num_tokens >= self._context_length:
+            self._refuse_length(f"{num_tokens:,} tokens")
+
+    def _refuse_length(self, size: str) -> NoReturn:
+        raise InvalidRequestError(
+            f"The prompt is too long: it has {size}, and the context holds {self._context_length:,} tokens, "
+            f"the reply included. Shorten the prompt{self._how_to_lengthen}."
+        )
+
+
+def _check_characters(count: int) -> None:
+    if count > limits.MAX_PROMPT_CHARACTERS:
+        raise InvalidRequestError(
+            f"The prompt is too long: it has {count:,} characters, and the limit is "
+            f"{limits.MAX_PROMPT_CHARACTERS:,}. Shorten it."
+        )
+
+
+def _unwrap(prompt: Any) -> Sequence[Any]:
+    """Reduce a prompt to a string or a list."""
+    if isinstance(prompt, str):
+        return prompt
+    if isinstance(prompt, Mapping):
+        tokens = prompt.get("prompt_token_ids")
+        if len(prompt) != 1 or isinstance(tokens, str | Mapping | None):
+            check.refuse("The prompt", prompt, _FORMS)
+        prompt = tokens
+    if hasattr(prompt, "tolist") and hasattr(prompt, "shape"):
+        if len(prompt.shape) != 1:
+            raise InvalidRequestError(
+                f"The prompt has the shape {tuple(prompt.shape)}, and token ids must be 1-D. Pass one row: ids[0]."
+            )
+        prompt = prompt.tolist()
+    if not isinstance(prompt, list | tuple | range):
+        check.refuse("The prompt", prompt, _FORMS)
+    return prompt

@@ -1,0 +1,117 @@
+"""Rendering a chat template so that control tokens come from the template alone, never from a message."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import json
+import re
+import secrets
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from tokenizers import Tokenizer
+
+from ..errors import InvalidRequestError
+from .reasoning import CLOSE, OPEN, Thinking
+
+Encode = Callable[[str], list[int]]
+
+
+class Rendered(NamedTuple):
+    text: str  # as a person would read it
+    source: str  # what `encode` turns into the prompt's tokens
+    encode: Encode
+    thinking: Thinking
+
+
+def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)")
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, encode: Encode) -> None:
+        self._tokenizer, self._encode = tokenizer, encode
+        self._secret = f"x{secrets.token_hex(12)}x"  # plain letters and digits, which pass through any filter
+        self._reserved = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {"tools", "documents"}
+        self._strict: tuple[Tokenizer, dict[int, int]] | None = None
+
+        added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
+        sample = self._sample_conversation()
+        # Some models' turn markers are added tokens that are not flagged as special.
+        used = [token.content for token in added if token.content.strip() and token.content in sample]
+        self._controls = {token.content for token in added if token.special}.union(used) - {OPEN, CLOSE}
+        self._control_pattern = _any_of(self._controls)
+        self._disguise_pattern = re.compile(f"{self._secret}([0-9a-f]+)x")
+
+        opening = sample.partition(self._secret)[0]
+        markers = {*self._control_pattern.findall(opening), *re.findall(r"\[[A-Z_]+\]|<\|\w+\|>", opening)}
+        self._opening_pattern = _any_of(markers - ({tokenizer.eos_token} - {tokenizer.bos_token}))
+        self._thinks = CLOSE in str(tokenizer.chat_template) or any(token.content == CLOSE for token in added)
+
+    def opening_marker(self, text: str) -> str | None:
+        """The template's own marker at the start of `text`, a sign that it has been applied already."""
+        match = self._opening_pattern.match(text[:1024].lstrip())
+        return match[0] if match else None
+
+    def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any], continue_final: bool) -> Rendered:
+        if clashes := self._reserved.intersection(variables):
+            raise InvalidRequestError(f"chat_template_kwargs cannot set {min(clashes)!r}: it is no template variable.")
+        try:
+            disguised = self._apply(self._disguise(messages), continue_final, self._disguise(variables))
+        except Exception as error:
+            raise InvalidRequestError(f"The model's chat template refused these messages: {error}") from error
+        text = self._reveal(disguised)
+        thinking = Thinking.POSSIBLE if self._thinks else Thinking.NEVER
+        reply = messages[-1]["content"] if continue_final else text.rstrip()[-len(OPEN) :]
+        if self._thinks and reply.rfind(OPEN) > reply.rfind(CLOSE):
+            thinking = Thinking.BEGUN
+        if text == disguised:
+            return Rendered(text, text, self._encode, thinking)
+        source = self._reveal(self._control_pattern.sub(lambda match: self._secret_name(match[0]), disguised))
+        return Rendered(text, source, self._encode_strictly, thinking)
+
+    def _apply(self, messages: list[dict[str, Any]], continue_final: bool, variables: Mapping[str, Any]) -> str:
+        return str(
+            self._tokenizer.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=not continue_final,
+                continue_final_message=continue_final,
+                **variables,
+            )
+        )
+
+    def _sample_conversation(self) -> str:
+        turns = [{"role": role, "content": self._secret} for role in ("user", "assistant", "user")]
+        with contextlib.suppress(Exception):  # a template that refuses this says why at the first real request
+            return self._apply(turns, False, {})
+        return ""
+
+    def _disguise(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._control_pattern.sub(lambda match: f"{self._secret}{match[0].encode().hex()}x", value)
+        if isinstance(value, Mapping):
+            return {self._disguise(key): self._disguise(item) for key, item in value.items()}
+        return [self._disguise(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def _reveal(self, text: str) -> str:
+        return self._disguise_pattern.sub(lambda match: bytes.fromhex(match[1]).decode(), text)
+
+    def _secret_name(self, control: str) -> str:
+        return f"<{self._secret}:{control.encode().hex()}>"
+
+    def _encode_strictly(self, source: str) -> list[int]:
+        """Encode with a tokenizer that knows control tokens only by secret names. It is built when first needed."""
+        if self._strict is None:
+            original = self._tokenizer.backend_tokenizer
+            definition = json.loads(original.to_str())
+            true_ids = {}
+            for token in definition["added_tokens"]:
+                if token["content"] in self._controls:
+                    token["content"] = self._secret_name(token["content"])
+                true_ids[token["content"]] = token["id"]
+            strict = Tokenizer.from_str(json.dumps(definition))
+            self._strict = strict, {strict.token_to_id(name): true_id for name, true_id in true_ids.items()}
+        strict, true_id_of = self._strict
+        return [true_id_of.get(token, token) for token in strict.encode(source, add_special_tokens=False).ids]

@@ -1,0 +1,41 @@
+"""Weight matrices, packed into the panels that the tiles read."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .memory import Arena
+from .tiles import BFLOAT16, FLOAT16, FLOAT32
+from .vectors import LANES, whole_vectors
+
+PAIR = 2 * LANES  # linear layers work on two panels at a time
+
+# NumPy has no bfloat16, so uint16 arrays carry its bits.
+_STORAGE = {np.dtype(np.float32): FLOAT32, np.dtype(np.uint16): BFLOAT16, np.dtype(np.float16): FLOAT16}
+
+
+def whole_pairs(count: int) -> int:
+    return -(-count // PAIR) * PAIR
+
+
+class Matrix:
+    """The weights [outputs, inputs] and the bias of a linear layer, with both sizes padded by zeros."""
+
+    def __init__(self, arena: Arena, outputs: int, inputs: int, dtype: np.dtype[Any]) -> None:
+        self.storage = _STORAGE[dtype]
+        self.width, self.depth = whole_pairs(outputs), whole_vectors(inputs)
+        self.panels = arena.zeros((self.width // LANES, self.depth, LANES), dtype)
+        self.bias = np.zeros(self.width, np.float32)
+
+    def fill(self, first: int, rows: NDArray[Any]) -> None:
+        """Pack `rows` as the outputs from `first`, which must start a panel."""
+        missing = (-len(rows) % LANES, self.depth - rows.shape[1])
+        if any(missing):
+            rows = np.pad(rows, [(0, count) for count in missing])
+        target = self.panels[first // LANES :][: len(rows) // LANES]
+        if self.storage == BFLOAT16:
+            rows, target = rows.view(np.uint32), target.reshape(len(target), -1, PAIR).view(np.uint32)
+        target[...] = rows.reshape(len(target), LANES, -1).transpose(0, 2, 1)

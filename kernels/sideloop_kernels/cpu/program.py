@@ -1,0 +1,84 @@
+"""A step as data: a fixed list of phases, and the batch that they run over.
+
+A phase applies one kernel to every item of one kind (rows, spans or samples). It is cut into tasks of
+`items_per_task` items by `parts` parts, which run in any order on any thread. Every kernel has the signature
+
+    kernel(arguments, batch, first_item, end_item, part, scratch)
+
+where `arguments` is the address of its own record, and `scratch` that of the running thread's own memory.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .jit import Native
+from .pointers import Ints, pack_records
+
+ROWS, SPANS, SAMPLES = range(3)  # the kinds of item, and their counts' places in a Batch
+
+
+class Batch(NamedTuple):
+    """The work of one step. A row is one token."""
+
+    num_rows: int
+    num_spans: int
+    num_samples: int
+    tokens: Ints  # [rows]
+    positions: Ints  # [rows]
+    blocks: Ints  # [rows], the cache block that takes each row's key and value
+    spans: int  # the address of [spans] attention.Span records
+    samples: int  # the address of [samples] sampling.Sample records
+    sampled_rows: Ints  # [samples], all different
+
+
+@dataclass(frozen=True)
+class Phase:
+    kernel: Native
+    arguments: tuple[Any, ...]
+    over: int
+    items_per_task: int
+    parts: int = 1
+    scratch_floats: int = 0
+
+    def packed_arguments(self) -> array[int]:
+        """The arguments as the kernel reads them: each NumPy array becomes its address."""
+        fields = [field.ctypes.data if isinstance(field, np.ndarray) else field for field in self.arguments]
+        return pack_records(type(self.arguments)(*fields))
+
+
+class PhaseRecord(NamedTuple):
+    kernel: int
+    arguments: int
+    over: int
+    items_per_task: int
+    parts: int
+
+
+class Program:
+    """Phases in the form that a team runs. It keeps alive every array that their arguments name."""
+
+    def __init__(self, phases: Sequence[Phase]) -> None:
+        self.phases = tuple(phases)
+        self.scratch_floats = max(phase.scratch_floats for phase in phases)
+        self._arguments = [phase.packed_arguments() for phase in phases]
+        self.records = pack_records(
+            *(
+                PhaseRecord(phase.kernel.address, Ints.to(arguments), phase.over, phase.items_per_task, phase.parts)
+                for phase, arguments in zip(phases, self._arguments, strict=True)
+            )
+        )
+
+    def release(self) -> None:
+        """Become the empty program and let go of the arrays, even if a stored traceback still holds this object."""
+        self.phases = ()
+
+
+def phase_arguments(record: type[Any], **fields: Any) -> tuple[Any, ...]:
+    """Fill a kernel's record, with NumPy arrays standing for its pointers."""
+    return record(**fields)  # type: ignore[no-any-return]

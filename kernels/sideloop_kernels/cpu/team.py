@@ -1,0 +1,145 @@
+"""Threads that run a program together, without the GIL.
+
+The leader opens one phase at a time by raising a limit on a ticket counter. Any thread may claim a ticket,
+which names one task. A phase ends when its tasks are done, not when every thread has come, so a helper that
+is late or asleep delays nobody. Helpers stay in compiled code between steps, and need the GIL only after a rest.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from _queue import SimpleQueue  # the C queue, which gevent leaves alone
+from array import array
+
+from .jit import Native, helper
+from .memory import lazy_floats
+from .pointers import Ints, as_ints, pack_records, read
+from .program import Batch, PhaseRecord, Program
+from .sync import atomic_add, atomic_load, call, compare_and_swap, spin_hint
+
+# Words of the shared board. Those that different threads write are a cache line or two apart.
+_CLAIMED, _LIMIT, _FIRST_TICKET, _PHASES, _PHASE_INDEX, _BATCH = range(6)
+_DONE = 16
+_STOPPED, _YIELD, _SLEEP, _NAP_LENGTH, _NAPS = range(32, 37)
+_BOARD_WORDS = 48
+
+# A waiting thread spins, then offers its core to others, then naps.
+_SPINS, _YIELDS = 400, 400
+
+
+@helper
+def _pause(board: Ints, rounds: int) -> None:
+    if rounds < _SPINS:
+        spin_hint()
+    elif rounds < _SPINS + _YIELDS:
+        call(board[_YIELD], (0,))
+    else:
+        call(board[_SLEEP], (board[_NAP_LENGTH],))
+
+
+@helper
+def _run_task(phase: PhaseRecord, batch: int, task: int, scratch: int) -> None:
+    first = task // phase.parts * phase.items_per_task
+    end = min(first + phase.items_per_task, as_ints(batch)[phase.over])
+    call(phase.kernel, (phase.arguments, batch, first, end, task % phase.parts, scratch))
+
+
+@helper
+def _take_task(board: Ints, scratch: int) -> bool:
+    """Try to run one task of the open phase. False if none is left."""
+    ticket = atomic_load(board + _CLAIMED)
+    if ticket >= atomic_load(board + _LIMIT):
+        return False
+    if compare_and_swap(board + _CLAIMED, ticket, ticket + 1):
+        # The leader cannot leave this phase before the ticket is done, so the board holds still.
+        phase = read(PhaseRecord, board[_PHASES], board[_PHASE_INDEX])
+        _run_task(phase, board[_BATCH], ticket - board[_FIRST_TICKET], scratch)
+        atomic_add(board + _DONE, 1)
+    return True
+
+
+@Native
+def lead_kernel(board_address: int, phases: int, num_phases: int, batch: int, scratch: int) -> None:
+    board = as_ints(board_address)
+    board[_PHASES], board[_BATCH] = phases, batch
+    for index in range(num_phases):
+        if atomic_load(board + _STOPPED):
+            return
+        phase = read(PhaseRecord, phases, index)
+        tasks = (as_ints(batch)[phase.over] + phase.items_per_task - 1) // phase.items_per_task * phase.parts
+        if tasks == 1:
+            _run_task(phase, batch, 0, scratch)
+            continue
+        board[_PHASE_INDEX], board[_FIRST_TICKET] = index, board[_LIMIT]
+        limit = atomic_add(board + _LIMIT, tasks) + tasks
+        while _take_task(board, scratch):
+            pass
+        rounds = 0
+        while atomic_load(board + _DONE) < limit:
+            _pause(board, rounds)
+            rounds += 1
+
+
+@Native
+def assist_kernel(board_address: int, scratch: int) -> None:
+    board, rounds = as_ints(board_address), 0
+    while rounds < _SPINS + _YIELDS + board[_NAPS] and not atomic_load(board + _STOPPED):
+        if _take_task(board, scratch):
+            rounds = 0
+        else:
+            _pause(board, rounds)
+            rounds += 1
+
+
+def _system_calls() -> array[int]:
+    """The yield and sleep functions, a nap's length in the latter's unit, and the naps in about 40 ms."""
+    if sys.platform == "win32":
+        system = ctypes.WinDLL("kernel32")
+        functions, naps = (system.SwitchToThread, system.Sleep), (1, 8)
+    else:
+        system = ctypes.CDLL(None)
+        functions, naps = (system.sched_yield, system.usleep), (50, 400)
+    return array("q", [*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions), *naps])
+
+
+class TeamStoppedError(RuntimeError):
+    """The team was stopped before the program ended."""
+
+
+class Team:
+    """One thread calls `run`, and `size - 1` others each sit in `assist`. Any thread may call `stop`."""
+
+    def __init__(self, size: int, scratch_floats: int) -> None:
+        self._board = array("q", [0] * _BOARD_WORDS)
+        self._board[_YIELD : _NAPS + 1] = _system_calls()
+        self._scratch = [lazy_floats(scratch_floats) for _ in range(size)]
+        self._leader_scratch = Ints.to(self._scratch[0])
+        self._lead, self._assist = lead_kernel.releasing_gil(), assist_kernel.releasing_gil()
+        self._alarms: dict[int, SimpleQueue[None]] = {member: SimpleQueue() for member in range(1, size)}
+        self._resting = set(self._alarms)
+
+    def assist(self, member: int) -> None:
+        """Help with every run until `stop`. Members count from 1."""
+        while True:
+            self._alarms[member].get()
+            if self._board[_STOPPED]:
+                return
+            self._assist(Ints.to(self._board), Ints.to(self._scratch[member]))
+            self._resting.add(member)
+
+    def run(self, program: Program, batch: Batch) -> None:
+        """Run every phase over `batch`, giving up the GIL exactly once."""
+        while self._resting:
+            self._alarms[self._resting.pop()].put(None)
+        record = pack_records(batch)
+        phases = Ints.to(program.records)
+        self._lead(Ints.to(self._board), phases, len(program.phases), Ints.to(record), self._leader_scratch)
+        if self._board[_STOPPED]:
+            raise TeamStoppedError
+
+    def stop(self) -> None:
+        """End the current run at its next phase, and release the helpers for good."""
+        self._board[_STOPPED] = 1
+        for alarm in self._alarms.values():
+            alarm.put(None)

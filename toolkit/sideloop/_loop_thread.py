@@ -1,0 +1,87 @@
+"""The background thread that runs an engine, with the threads that serve it."""
+
+from __future__ import annotations
+
+import asyncio
+import selectors
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from sideloop_engine.core import EngineCore
+from sideloop_engine.engine import Engine
+from sideloop_engine.errors import ClosedError, EngineError
+from sideloop_engine.latch import Latch
+from sideloop_engine.mailbox import Ending
+
+from ._courier import Courier
+from ._threads import Thread, role
+
+if TYPE_CHECKING:
+    from sideloop_engine.model.loading import LoadedModel
+
+CLOSED = Ending(error_type=ClosedError, message="The handle is closed. Call sideloop.load for a new one.")
+
+
+class LoopThread:
+    """One process's run of a model. Requests may be submitted before `start`. Any thread may call any method."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        self.engine = Engine(model.scheduling.num_blocks, model.options.max_queued_requests)
+        self.courier = Courier()
+        self.finished: Latch[bool] = Latch()  # the model's memory is free
+        self._runner = model.runner
+        self._threads: list[Thread] = []
+
+    def start(self, model: LoadedModel) -> None:
+        try:
+            self._spawn("courier", self.courier.run)
+            self._spawn("engine", partial(self._run, model))
+        except BaseException as error:
+            self._finish(_death(error))
+            raise
+
+    def stop(self, ending: Ending = CLOSED) -> None:
+        self.engine.stop(ending)
+        self._runner.interrupt()
+
+    def join(self, timeout: float) -> None:
+        if role.hand_off is None:  # our own threads must not wait for each other
+            deadline = time.monotonic() + timeout
+            for thread in self._threads:  # the list may still grow, from threads that are earlier in it
+                thread.join(deadline - time.monotonic())
+
+    def _spawn(self, name: str, target: Callable[[], None]) -> None:
+        self._threads.append(Thread(name, target))
+
+    def _run(self, model: LoadedModel) -> None:
+        role.hand_off = self.courier.post
+        ending = CLOSED
+        try:
+            self._runner.start(self._spawn)
+            # Made directly, so that the user's loop policy plays no part. Unlike epoll, poll keeps no state
+            # in the kernel that a forked child would share.
+            loop = asyncio.SelectorEventLoop(getattr(selectors, "PollSelector", selectors.SelectSelector)())
+            loop.set_debug(False)
+            try:
+                loop.run_until_complete(self.engine.serve(EngineCore(self._runner, model.scheduling, model.vocabulary)))
+            finally:
+                loop.close()
+        except BaseException as error:
+            ending = _death(error)
+        finally:
+            self._finish(ending)
+
+    def _finish(self, ending: Ending) -> None:
+        try:
+            self.engine.stop(ending)
+            self._runner.close()
+        finally:
+            self.finished.set(True)
+            self.courier.stop()
+
+
+def _death(error: BaseException) -> Ending:
+    message = f"The engine has stopped after {type(error).__name__}: {error}. Call sideloop.load for a new handle."
+    return Ending(error_type=EngineError, message=message, cause=error)

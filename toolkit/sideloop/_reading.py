@@ -1,0 +1,59 @@
+"""Waiting on a request's mailbox, as streams, futures and `generate` all do."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+
+from sideloop_engine.checks import check
+from sideloop_engine.errors import EngineError
+from sideloop_engine.latch import Listeners
+from sideloop_engine.mailbox import Mailbox
+
+from ._host import leave_quietly_at_exit
+from ._waiting import wait, wait_async
+
+Condition = Callable[[], bool]
+
+
+def _prepare(mailbox: Mailbox, progressed: Condition | None) -> tuple[Condition, list[Listeners]]:
+    ended = mailbox.ending.is_set
+    if mailbox.process_id != os.getpid() and not ended():
+        raise EngineError(
+            f"Request {mailbox.request.id} belongs to the process that this one was forked from. "
+            "The handle works here: submit the request again."
+        )
+    if progressed is None:
+        return ended, [mailbox.ending.listeners]
+    return lambda: ended() or progressed(), [mailbox.ending.listeners, mailbox.progress_listeners]
+
+
+def wait_for(mailbox: Mailbox, progressed: Condition | None = None, timeout: float | None = None) -> bool:
+    """Wait until the request ends or `progressed()`. An interrupt cancels it; running out of time does not."""
+    if timeout is not None:
+        timeout = check.number("timeout", timeout, lambda seconds: not math.isnan(seconds), "of seconds")
+    ready, sources = _prepare(mailbox, progressed)
+    try:
+        return wait(ready, sources, timeout)
+    except EngineError:  # the wait was refused, not interrupted
+        raise
+    except BaseException:
+        mailbox.cancel()
+        raise
+
+
+async def await_for(mailbox: Mailbox, progressed: Condition | None = None) -> None:
+    """Like `wait_for`. Cancelling the task cancels the request."""
+    ready, sources = _prepare(mailbox, progressed)
+    try:
+        await wait_async(ready, sources)
+    except BaseException:
+        mailbox.cancel()
+        raise
+
+
+def raise_if_failed(mailbox: Mailbox) -> None:
+    if error := mailbox.error():
+        leave_quietly_at_exit()
+        raise error

@@ -1,0 +1,63 @@
+"""Real operating-system threads, whether or not gevent has patched the standard library."""
+
+from __future__ import annotations
+
+import _thread
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+
+class _Role(threading.local):
+    hand_off: Callable[[Callable[[], None]], None] | None = None
+    """Set on the threads that waiters depend on, which therefore must not wait. It runs a job off the engine."""
+
+
+role = _Role()
+
+
+def gevent_is_active() -> bool:
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey is not None and bool(monkey.is_module_patched("threading"))
+
+
+def _unpatched(name: str) -> Any:
+    return sys.modules["gevent.monkey"].get_original("_thread", name) if gevent_is_active() else getattr(_thread, name)
+
+
+def on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+class Thread:
+    """A daemon thread that starts at once."""
+
+    def __init__(self, name: str, target: Callable[[], None]) -> None:
+        self._native_id: int | None = None
+        self._target: Callable[[], None] | None = target
+        self._running = _unpatched("allocate_lock")()
+        self._running.acquire()
+        self._thread: threading.Thread | None = None
+        if gevent_is_active():
+            _unpatched("start_new_thread")(self._run, ())
+        else:
+            self._thread = threading.Thread(target=self._run, name=f"sideloop-{name}", daemon=True)
+            self._thread.start()
+
+    def _run(self) -> None:
+        self._native_id = threading.get_native_id()
+        target, self._target = self._target, None
+        try:
+            if target is not None:
+                target()
+        finally:
+            del target
+            self._running.release()
+
+    def join(self, timeout: float) -> None:
+        """Wait for the thread to end, unless it is the calling thread."""
+        if self._native_id != threading.get_native_id() and self._running.acquire(timeout=max(timeout, 0)):
+            self._running.release()
+            if self._thread is not None:
+                self._thread.join(1)
