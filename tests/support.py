@@ -1,0 +1,130 @@
+"""Helpers that several test files share."""
+
+import os
+import random
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import transformers
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEADLINE = 60  # far above any honest wait: it only catches hangs
+ENDLESS = {"ignore_eos": True, "max_tokens": 10**6}
+
+
+def eventually(condition, what="the condition"):
+    deadline = time.monotonic() + DEADLINE
+    while not condition():
+        assert time.monotonic() < deadline, f"{what} never came true"
+        time.sleep(0.005)
+
+
+def is_idle(handle):
+    stats = handle.stats()
+    return (stats.running, stats.waiting, stats.used_blocks) == (0, 0, 0)
+
+
+def our_threads():
+    return {thread for thread in threading.enumerate() if thread.name.startswith("sideloop-")}
+
+
+def in_threads(function, items):
+    """Call `function` on every item at once, each on a thread of its own."""
+    items = list(items)
+    barrier = threading.Barrier(len(items))
+
+    def run(item):
+        barrier.wait(DEADLINE)
+        return function(item)
+
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(run, items))
+
+
+def random_tokens(length, seed=0):
+    return random.Random(seed).choices(range(4, 380), k=length)
+
+
+def run_python(code, *arguments, env=None, timeout=240):
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=os.environ | (env or {}))
+
+
+def reference_model(source):
+    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+
+
+def assert_matches_transformers(model, output):
+    """Each token is the reference's greedy choice after the same tokens, and the logprobs agree."""
+    with torch.no_grad():
+        logits = model(torch.tensor([output.prompt_token_ids + output.token_ids[:-1]])).logits[0]
+    expected = logits[len(output.prompt_token_ids) - 1 :].log_softmax(-1)
+    assert output.token_ids == expected.argmax(-1).tolist()
+    for row, reported in zip(expected, output.logprobs, strict=True):
+        ours = torch.tensor([entry.logprob for entry in reported.values()])
+        torch.testing.assert_close(ours, row[list(reported)], atol=1e-3, rtol=0)
+
+
+def force(handle, token_ids):
+    """Make a handle's model write exactly these tokens, whatever the prompt, and then end."""
+    runner = runner_of(handle)
+    execute, script = runner.execute, [*token_ids, handle.tokenizer.eos_token_id]
+
+    async def scripted(plan):
+        results = list(await execute(plan))
+        for i, chunk in enumerate(plan):
+            if chunk.draw:
+                written = chunk.first_position + len(chunk.token_ids) - chunk.draw.prompt_length
+                results[i] = results[i]._replace(tokens=[results[i].tokens[0]._replace(token_id=script[written])])
+        return results
+
+    runner.execute = scripted
+
+
+def runner_of(handle):
+    return handle._host.model().runner
+
+
+class Gate:
+    """Holds the engine inside each step until the test lets it go, and records the plans."""
+
+    def __init__(self, handle):
+        self.plans = []
+        self._arrivals, self._permits, self._open = threading.Semaphore(0), threading.Semaphore(0), False
+        self._runner = runner_of(handle)
+        execute = self._runner.execute
+
+        async def held(plan):
+            self.plans.append(plan)
+            if not self._open:
+                self._arrivals.release()
+                self._permits.acquire(timeout=2 * DEADLINE)
+            return await execute(plan)
+
+        self._runner.execute = held
+
+    def wait(self):
+        """Return once the engine is held in a step."""
+        assert self._arrivals.acquire(timeout=DEADLINE)
+
+    def step(self, count=1):
+        """Let the held step finish, and wait until the engine is held in the next."""
+        for _ in range(count):
+            self._permits.release()
+            self.wait()
+
+    def open(self):
+        self._open = True
+        self._permits.release()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.open()
+        del self._runner.execute

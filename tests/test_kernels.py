@@ -1,0 +1,173 @@
+"""Each CPU kernel against its torch reference."""
+
+import shutil
+from array import array
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import sideloop_kernels
+from sideloop_engine.model.checkpoint import DTYPES, convert
+from sideloop_engine.plan import Chunk
+from sideloop_engine.runners.fused.batch import PackedPlan
+from sideloop_kernels import reference
+from sideloop_kernels.cpu import attention, linear, rotary, rowwise
+from sideloop_kernels.cpu.matrix import Matrix, whole_pairs
+from sideloop_kernels.cpu.memory import Arena, lazy_floats
+from sideloop_kernels.cpu.program import Program
+from sideloop_kernels.cpu.team import Team
+from support import run_python
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def run(phases, tokens, first_position=0, table=None, block_size=16, rows_per_span=1):
+    program = Program(phases)
+    chunk = Chunk(array("q", tokens), first_position, table or range(10_000), None)
+    packed = PackedPlan([chunk], block_size, rows_per_span)
+    Team(1, program.scratch_floats).run(program, packed.batch)
+
+
+def padded(tensor):
+    buffer = lazy_floats(len(tensor), whole_pairs(tensor.shape[1]))
+    buffer[:, : tensor.shape[1]] = tensor.numpy()
+    return buffer
+
+
+def packed_matrix(weight, dtype):
+    matrix = Matrix(Arena(), *weight.shape, DTYPES[dtype])
+    matrix.fill(0, convert(weight.numpy(), dtype))
+    return matrix, weight.to(getattr(torch, dtype))
+
+
+def assert_close(buffer, expected):
+    torch.testing.assert_close(torch.tensor(buffer[:, : expected.shape[1]]), expected, atol=5e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 17), (700, 101)])
+def test_linear_is_right_and_ignores_the_number_of_rows(dtype, outputs, inputs):
+    matrix, weight = packed_matrix(torch.randn(outputs, inputs), dtype)
+    x, bias, out = torch.randn(61, inputs), torch.randn(outputs), lazy_floats(61, matrix.width)
+    matrix.bias[:outputs] = bias.numpy()
+    run([linear.linear(padded(x), matrix, out)], [0] * 61)
+    assert_close(out, reference.linear(x, weight, bias))
+    for rows in range(1, 15):
+        fewer = lazy_floats(*out.shape)
+        run([linear.linear(padded(x), matrix, fewer)], [0] * rows)
+        assert np.array_equal(fewer[:rows], out[:rows])
+        assert not fewer[rows:].any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_embed_reads_the_packed_table_exactly(dtype):
+    matrix, table = packed_matrix(torch.randn(50, 21) * torch.logspace(-7, 3, 21), dtype)
+    tokens, out = [49, 0, 17, 16, 15, 17], lazy_floats(6, 32)
+    run([linear.embed(matrix, out)], tokens)
+    assert torch.equal(torch.tensor(out[:, :21]), reference.embed(table, torch.tensor(tokens)))
+
+
+def test_add_and_norm():
+    x, delta, gain, out = torch.randn(9, 37), torch.randn(9, 37), torch.randn(37), lazy_floats(9, 64)
+    residual = padded(x)
+    run([rowwise.add_and_norm(residual, padded(delta), gain.numpy(), 0.01, out)], [0] * 9)
+    assert_close(residual, x + delta)
+    assert_close(out, reference.rms_norm(x + delta, gain, 0.01))
+
+
+def test_swiglu_holds_at_extreme_values():
+    gate, up, out = torch.randn(5, 32) * torch.logspace(-3, 3, 32), torch.randn(5, 32), lazy_floats(5, 32)
+    run([rowwise.swiglu(padded(torch.cat([gate, up], 1)), out)], [0] * 5)
+    assert_close(out, reference.swiglu(gate, up))
+
+
+@pytest.mark.parametrize("window", [None, 1, 21])
+@pytest.mark.parametrize("block_size", [1, 5, 16, 40])
+@pytest.mark.parametrize("heads", [attention.Heads(2, 2, 6), attention.Heads(6, 2, 64), attention.Heads(26, 1, 20)])
+def test_rotary_and_attention_over_scattered_blocks(heads, block_size, window):
+    length, frequencies, gains = 75, torch.rand(heads.size // 2), torch.rand(2, heads.size) + 0.5
+    q, k, v = (torch.randn(length, count, heads.size) for count in (heads.count, heads.kv_count, heads.kv_count))
+    table = torch.randperm(length).tolist()
+
+    def attend(splits):
+        cache = lazy_floats(length, heads.kv_count, 2, heads.size * block_size)
+        cache[...] = np.nan  # whatever an earlier sequence left must not matter
+        results = []
+        for start, end in zip([0, *splits], [*splits, length], strict=True):
+            qkv = padded(torch.cat([torch.tensor(padded(t[start:end].flatten(1))) for t in (q, k, v)], 1))
+            angles, out = lazy_floats(length, heads.size), lazy_floats(end - start, heads.count * heads.size)
+            phases = [
+                rotary.angles(frequencies.numpy(), 1.1, angles),
+                rotary.rotate_and_store(qkv, heads, angles, gains.numpy(), 1e-6, cache),
+                attention.attend(qkv, heads, cache, window, length, out),
+            ]
+            run(phases, [0] * (end - start), start, table, block_size, heads.rows_per_span)
+            results.append(out)
+        return np.concatenate(results)
+
+    def rotated(x, gain):
+        return reference.rotate(reference.rms_norm(x, gain, 1e-6), torch.arange(length), frequencies, 1.1)
+
+    whole = attend([])
+    assert_close(whole, reference.attend(rotated(q, gains[0]), rotated(k, gains[1]), v, window).flatten(1))
+    assert np.array_equal(attend([1, 2, 19, 50, 51, 74]), whole)
+
+
+def test_conversion_rounds_as_torch_does():
+    values = torch.cat([torch.randn(5000) * 100, torch.tensor([0.0, 1.00390625, 1.01171875, float("inf")])])
+    for name in ("bfloat16", "float16"):
+        expected = values.to(getattr(torch, name)).float().numpy()
+        assert np.array_equal(convert(convert(values.numpy(), name), "float32"), expected)
+
+
+def test_float16_is_exact_on_a_cpu_without_conversion_instructions(tmp_path):
+    code = """
+        import numpy as np
+        from array import array
+        from sideloop_kernels.cpu import linear, matrix, memory, pointers, program, team
+
+        halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+        table = halves[np.isfinite(halves)].reshape(32, -1)
+        packed = matrix.Matrix(memory.Arena(), *table.shape, table.dtype)
+        packed.fill(0, table)
+        out, tokens = memory.lazy_floats(*table.shape), array("q", range(32))
+        batch = program.Batch(32, 0, 0, pointers.Ints.to(tokens), 0, 0, 0, 0, 0)
+        team.Team(1, 0).run(program.Program([linear.embed(packed, out)]), batch)
+        print(np.array_equal(out, table.astype(np.float32)))
+    """
+    done = run_python(code, env={"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)})
+    assert done.stdout == "True\n", done.stderr
+
+
+def test_the_disk_cache_is_reused_and_rebuilds_itself(tmp_path):
+    package = shutil.copytree(
+        Path(sideloop_kernels.__file__).parent, tmp_path / "sideloop_kernels", ignore=shutil.ignore_patterns("*.nb?")
+    )
+    cache = tmp_path / "cache"
+    code = """
+        import sys
+        sys.path.insert(0, sys.argv[1])
+        from sideloop_kernels.cpu.rowwise import swiglu_kernel as kernel
+        print(kernel.needs_compiling(), bool(kernel.address), kernel._compiled.cache_hits)
+    """
+
+    def start():
+        done = run_python(code, tmp_path, env={"NUMBA_CACHE_DIR": str(cache)})
+        assert done.stderr == ""
+        return done.stdout.strip()
+
+    assert start() == "True True 0"
+    assert start() == "False True 1"
+    for path in cache.rglob("*.nbc"):
+        path.write_bytes(path.read_bytes()[:100])
+    assert start() == "False True 0"
+    assert start() == "False True 1"
+    with (package / "cpu" / "vectors.py").open("a") as file:  # not the file that defines the kernel
+        file.write("# edited\n")
+    assert start() == "True True 0"
+    assert len(list(cache.rglob("*.nbc"))) == 1
