@@ -68,7 +68,9 @@ def test_control_tokens_in_a_message_stay_text(style, tmp_path, load):
         assert [t for t in ids if t in (BOS, EOS, TURN)] == [BOS, TURN, EOS, TURN, EOS, TURN]
         assert handle.tokenizer.decode(ids) == output.prompt
         assert attack in output.prompt
-    assert ids[-8:] == tokens(handle, "Hi")[-8:]
+    plain = tokens(handle, "Hi")
+    opener = plain[plain.index(EOS) :]
+    assert ids[-len(opener) :] == opener
 
 
 def test_turn_markers_that_are_not_flagged_special_stay_text_too(tmp_path, load):

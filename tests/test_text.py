@@ -1,6 +1,7 @@
 """Text that is made a token at a time equals text that is made all at once."""
 
 import functools
+import itertools
 
 import pytest
 from hypothesis import given
@@ -82,7 +83,7 @@ def test_reasoning_and_answer_only_grow(pieces, thinking):
     text = "".join(pieces)
     views = [split_reasoning(text[:end], thinking, final=False) for end in range(len(text) + 1)]
     views.append(split_reasoning(text, thinking, final=True))
-    for before, after in zip(views, views[1:], strict=False):
+    for before, after in itertools.pairwise(views):
         assert after[0].startswith(before[0])
         assert after[1].startswith(before[1])
 

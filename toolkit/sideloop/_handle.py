@@ -179,7 +179,9 @@ class Handle:
         fields = {name: value for name, value in given.items() if name in FIELD_CHECKS}
         merged = SamplingParams(**(params.given() if params else {}) | fields)
         priority = check.integer("priority", given.get("priority", 0))
-        request_id = str(given["request_id"]) if "request_id" in given else f"{os.getpid():x}-{next(self._request_numbers)}"
+        request_id = (
+            str(given["request_id"]) if "request_id" in given else f"{os.getpid():x}-{next(self._request_numbers)}"
+        )
         model = self._host.model()
         encoded = model.prompts.encode(prompt, **{name: given[name] for name in _PROMPT_KEYWORDS if name in given})
         return Mailbox(model.rules.make_request(request_id, encoded, merged, priority))

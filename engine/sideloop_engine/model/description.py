@@ -37,6 +37,8 @@ def read_tokenizer(files: ModelFiles, options: LoadOptions) -> Any:
         if tokenizer is None:
             tokenizer = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=options.trust_remote_code)
     except Exception as error:
+        for path in files.folder.glob("*token*.json"):
+            files.read_json(path.name)  # names a damaged file, which transformers does not
         raise LoadError(f"The tokenizer of {files.name!r} could not be loaded: {error}") from error
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
@@ -54,7 +56,7 @@ def read_tokenizer(files: ModelFiles, options: LoadOptions) -> Any:
 
 def read_rules(files: ModelFiles, config: Any, tokenizer: Any, context_length: int) -> RequestRules:
     generation = files.read_json("generation_config.json") or {}
-    eos_token_ids: set[int] = set()
+    eos_token_ids: set[object] = set()
     for named in (tokenizer.eos_token_id, getattr(config, "eos_token_id", None), generation.get("eos_token_id")):
         eos_token_ids.update(named if isinstance(named, list | tuple) else [named])
     inherited = {name: generation.get(name) for name in _INHERITED}

@@ -11,7 +11,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import are_progress_bars_disabled
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled
 from tqdm.auto import tqdm
 
 from ..errors import LoadError
@@ -26,7 +26,8 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 
 class _NoBar(_Bar):
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": True})
+        options["disable"] = True
+        super().__init__(*args, **options)
 
 
 class ModelFiles:
@@ -81,7 +82,8 @@ class ModelFiles:
 
         class CancellableBar(_Bar):
             def __init__(self, *args: Any, **options: Any) -> None:
-                super().__init__(*args, **options | {"disable": are_progress_bars_disabled()})
+                options["disable"] = are_progress_bars_disabled()
+                super().__init__(*args, **options)
 
             def update(self, n: float | None = 1) -> bool | None:
                 check_cancelled()

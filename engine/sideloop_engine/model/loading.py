@@ -32,7 +32,9 @@ class LoadedModel:
     vocabulary: Vocabulary
 
 
-def load_model(source: str | os.PathLike[str], options: LoadOptions, check_cancelled: Callable[[], None]) -> LoadedModel:
+def load_model(
+    source: str | os.PathLike[str], options: LoadOptions, check_cancelled: Callable[[], None]
+) -> LoadedModel:
     """`check_cancelled` is called often, and raises to give up."""
     check_cancelled()
     files = ModelFiles(source, options.revision, options.trust_remote_code, check_cancelled)

@@ -45,7 +45,11 @@ def choose_sizes(
     num_blocks = max(0, budget // block_bytes)
     capacity = num_blocks * options.block_size
     if capacity < (options.max_model_len or 2):
-        need = f"max_model_len={length:,} needs {one_context:,}" if options.max_model_len else f"a block needs {block_bytes:,}"
+        need = (
+            f"max_model_len={length:,} needs {one_context:,}"
+            if options.max_model_len
+            else f"a block needs {block_bytes:,}"
+        )
         raise LoadError(f"The KV cache would have {max(0, budget):,} bytes, and {need}. Raise {source}.")
     if capacity < length:
         return Sizes(num_blocks, capacity, f", or load with a higher {source}: the KV cache sets this limit")

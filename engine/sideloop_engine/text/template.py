@@ -34,7 +34,7 @@ class ChatTemplate:
         self._tokenizer, self._encode = tokenizer, encode
         self._secret = f"x{secrets.token_hex(12)}x"  # plain letters and digits, which pass through any filter
         self._reserved = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {"tools", "documents"}
-        self._strict: tuple[Tokenizer, dict[int, int]] | None = None
+        self._strict: tuple[Tokenizer, dict[int | None, int]] | None = None
 
         added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
         sample = self._sample_conversation()

@@ -138,7 +138,9 @@ def attend_kernel(arguments: int, batch: int, index: int, end_index: int, kv_hea
         values = head_cache + (span.block_table[block] * a.block_stride + (block_size + low % block_size) * size)
         weights = scores + (low - origin)
         for i in range(0, size, LANES):
-            _multiply(count, high - low, weights, stride, values + i, size, sums + i, size_stride, sums + i, size_stride)
+            _multiply(
+                count, high - low, weights, stride, values + i, size, sums + i, size_stride, sums + i, size_stride
+            )
 
     for q in range(count):
         out = a.out + ((span.first_row + q // a.group) * a.out_stride + (kv_head * a.group + q % a.group) * size)

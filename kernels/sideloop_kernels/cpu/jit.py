@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import llvmlite.binding
 import numba
 from numba.core.caching import FunctionCache
-from numba.extending import intrinsic
+from numba.extending import intrinsic, overload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -29,6 +29,11 @@ def helper(function: Function) -> Function:
 def primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
     """Make a function that emits LLVM IR callable from kernels."""
     return cast(Callable[..., Any], intrinsic(definition))
+
+
+def overloads(symbol: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Extend an operator to our own types. The decorated function maps Numba types to an implementation, or None."""
+    return cast(Callable[[Function], Function], overload(symbol, strict=False))
 
 
 def host_features() -> str:

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from llvmlite import ir
 from numba.core import types
-from numba.extending import models, overload, register_model
+from numba.extending import models, register_model
 
-from .jit import primitive
+from .jit import overloads, primitive
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 WORD_BYTES = 8
@@ -84,17 +84,17 @@ def _set(_: Any, pointer: Any, value: Any) -> Any:
     return types.void(pointer, pointer.element), emit
 
 
-@overload(operator.add, strict=False)
+@overloads(operator.add)
 def _overload_add(pointer: Any, count: Any) -> Any:
     return (lambda pointer, count: _advance(pointer, count)) if isinstance(pointer, PointerType) else None
 
 
-@overload(operator.getitem, strict=False)
+@overloads(operator.getitem)
 def _overload_getitem(pointer: Any, index: Any) -> Any:
     return (lambda pointer, index: _get(_advance(pointer, index))) if isinstance(pointer, PointerType) else None
 
 
-@overload(operator.setitem, strict=False)
+@overloads(operator.setitem)
 def _overload_setitem(pointer: Any, index: Any, value: Any) -> Any:
     if isinstance(pointer, PointerType):
         return lambda pointer, index, value: _set(_advance(pointer, index), value)

@@ -40,7 +40,7 @@ class Batch(NamedTuple):
 @dataclass(frozen=True)
 class Phase:
     kernel: Native
-    arguments: tuple[Any, ...]
+    arguments: Any  # a named tuple
     over: int
     items_per_task: int
     parts: int = 1
@@ -49,7 +49,7 @@ class Phase:
     def packed_arguments(self) -> array[int]:
         """The arguments as the kernel reads them: each NumPy array becomes its address."""
         fields = [field.ctypes.data if isinstance(field, np.ndarray) else field for field in self.arguments]
-        return pack_records(type(self.arguments)(*fields))
+        return pack_records(self.arguments._make(fields))
 
 
 class PhaseRecord(NamedTuple):

@@ -37,7 +37,9 @@ def spin_hint(_: Any) -> Any:
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
         machine = platform.machine().lower()
         if machine in ("x86_64", "amd64"):
-            b.call(cgutils.get_or_insert_function(b.module, ir.FunctionType(ir.VoidType(), []), "llvm.x86.sse2.pause"), [])
+            b.call(
+                cgutils.get_or_insert_function(b.module, ir.FunctionType(ir.VoidType(), []), "llvm.x86.sse2.pause"), []
+            )
         elif machine in ("arm64", "aarch64"):
             signature = ir.FunctionType(ir.VoidType(), [I32])
             b.call(cgutils.get_or_insert_function(b.module, signature, "llvm.aarch64.hint"), [I32(1)])

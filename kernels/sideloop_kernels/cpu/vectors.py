@@ -9,9 +9,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import models, overload, register_model
+from numba.extending import models, register_model
 
-from .jit import helper, primitive
+from .jit import helper, overloads, primitive
 from .pointers import I32
 
 LANES = 16
@@ -148,7 +148,7 @@ def _define_operator(symbol: Callable[..., Any], emit: Callable[..., Any]) -> No
 
     # Cached kernels link helpers by name, so each operator needs its own.
     implementation.__qualname__ = f"vector_{symbol.__name__}"
-    overload(symbol, strict=False)(lambda x, y: implementation if x == y == VECTOR else None)
+    overloads(symbol)(lambda x, y: implementation if x == y == VECTOR else None)
 
 
 _define_operator(operator.add, ir.IRBuilder.fadd)

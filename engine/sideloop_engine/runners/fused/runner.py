@@ -33,7 +33,12 @@ class FusedRunner:
     name = "fused"
 
     def __init__(
-        self, model: Architecture, weights: Weights, limits: SchedulerConfig, context_length: int, num_threads: int | None
+        self,
+        model: Architecture,
+        weights: Weights,
+        limits: SchedulerConfig,
+        context_length: int,
+        num_threads: int | None,
     ) -> None:
         self._program: Program | None = build_program(model, weights, limits, context_length)
         self._team: Team | None = None

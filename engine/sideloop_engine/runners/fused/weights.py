@@ -103,7 +103,9 @@ def _equal(first: StoredTensor, second: StoredTensor) -> bool:
     return first.dtype == second.dtype and all(np.array_equal(a, b) for (_, a), (_, b) in pairs)
 
 
-def read_weights(checkpoint: Checkpoint, model: Architecture, dtype: str, check_cancelled: Callable[[], None]) -> Weights:
+def read_weights(
+    checkpoint: Checkpoint, model: Architecture, dtype: str, check_cancelled: Callable[[], None]
+) -> Weights:
     packer = _Packer(checkpoint, model, dtype, check_cancelled)
     layers = [packer.layer(f"model.layers.{index}") for index in range(len(model.windows))]
     embeddings, head = packer.vocabulary_matrices()

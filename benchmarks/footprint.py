@@ -1,0 +1,56 @@
+"""Start-up time and peak memory, each measured on a fresh process."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import transformers
+
+_FIRST_TOKEN = {
+    "sideloop": """
+import sys, sideloop
+print(next(sideloop.load(sys.argv[1]).stream("Why is the sky blue?")), flush=True)
+""",
+    "transformers": """
+import sys, torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
+turn = [{"role": "user", "content": "Why is the sky blue?"}]
+inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
+print(tokenizer.decode(model.generate(**inputs, max_new_tokens=1)[0, -1]), flush=True)
+""",
+}
+STARTERS = tuple(_FIRST_TOKEN)
+
+# VmHWM, because the peak that getrusage reports starts from the parent's.
+_PEAK_MEMORY = """
+import re, sys, sideloop
+sideloop.load(sys.argv[1]).generate(list(range(1000, 1016)), max_tokens=64, ignore_eos=True)
+print(1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
+"""
+
+
+def seconds_to_first_token(engine: str, model: str) -> float:
+    started = time.perf_counter()
+    command = [sys.executable, "-c", _FIRST_TOKEN[engine], model]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        if not (process.stdout and process.stdout.readline()):
+            raise RuntimeError(f"{engine} gave no token.")
+        return time.perf_counter() - started
+
+
+def extra_peak_bytes(folder: Path, scratch: Path) -> int:
+    """The chat job's peak resident memory, above that of a tiny model with the same tokenizer. Linux only."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.AutoConfig.for_model("llama", vocab_size=len(tokenizer), tie_word_embeddings=True, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(scratch / "tiny")
+    tokenizer.save_pretrained(scratch / "tiny")
+    real, tiny = (
+        int(subprocess.check_output([sys.executable, "-c", _PEAK_MEMORY, f])) for f in (folder, scratch / "tiny")
+    )
+    return real - tiny

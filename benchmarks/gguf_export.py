@@ -1,0 +1,40 @@
+"""Writes a Llama checkpoint as an F16 GGUF file, so that llama.cpp runs the same weights."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+import gguf
+from safetensors.torch import load_file
+
+
+def export(folder: Path, target: Path) -> None:
+    config = json.loads((folder / "config.json").read_text())
+    layers, heads, kv_heads = (config[f"num_{key}"] for key in ("hidden_layers", "attention_heads", "key_value_heads"))
+    writer = gguf.GGUFWriter(target, "llama")
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_block_count(layers)
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(kv_heads)
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_rope_dimension_count(config["hidden_size"] // heads)
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("none")  # the benchmark passes token ids
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
+    rotated_heads = {"q_proj": heads, "k_proj": kv_heads}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        if count := rotated_heads.get(name.split(".")[-2]):
+            # llama.cpp rotates neighbouring elements of a head, and transformers its two halves.
+            tensor = tensor.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
+        stored = tensor.half() if tensor.ndim == 2 else tensor.float()
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), stored.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

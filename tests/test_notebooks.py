@@ -1,0 +1,23 @@
+"""Every example notebook runs in a real kernel."""
+
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+import sideloop
+from support import SMOL
+
+NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
+EXPECTED = {"quickstart": ["scattering", "Paris"]}
+
+
+@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_notebook(path):
+    notebook = nbformat.reads(path.read_text().replace(sideloop.DEFAULT_MODEL, SMOL), as_version=4)
+    nbclient.NotebookClient(notebook, timeout=240).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    shown = "".join(output.get("text") or output["data"]["text/plain"] for output in outputs)
+    for text in EXPECTED[path.stem]:
+        assert text in shown
