@@ -55,11 +55,11 @@ def test_linear_is_right_and_ignores_the_number_of_rows(dtype, outputs, inputs):
     matrix, weight = packed_matrix(torch.randn(outputs, inputs), dtype)
     x, bias, out = torch.randn(61, inputs), torch.randn(outputs), lazy_floats(61, matrix.width)
     matrix.bias[:outputs] = bias.numpy()
-    run([linear.linear(padded(x), matrix, out)], [0] * 61)
+    run([linear.linear(padded(x), matrix, out, threads=3)], [0] * 61)
     assert_close(out, reference.linear(x, weight, bias))
     for rows in range(1, 15):
         fewer = lazy_floats(*out.shape)
-        run([linear.linear(padded(x), matrix, fewer)], [0] * rows)
+        run([linear.linear(padded(x), matrix, fewer, threads=1)], [0] * rows)
         assert np.array_equal(fewer[:rows], out[:rows])
         assert not fewer[rows:].any()
 

@@ -15,7 +15,7 @@ from .tiles import MAX_ROWS, multiply_pair, panel_element
 from .vectors import LANES
 
 _ROWS_PER_TASK = 8 * MAX_ROWS  # their inputs stay in the L2 cache while panels stream past
-_BYTES_PER_TASK = 96 * 1024  # long enough to stream well, short enough to share evenly
+_BYTES_PER_TASK = 256 * 1024  # long enough to stream well, short enough to share evenly
 
 
 class _Linear(NamedTuple):
@@ -25,8 +25,8 @@ class _Linear(NamedTuple):
     panel_bytes: int
     storage: int
     depth: int
-    width: int
-    columns_per_part: int
+    pairs: int
+    parts: int
     bias: Floats
     out: Floats
     out_stride: int
@@ -35,8 +35,7 @@ class _Linear(NamedTuple):
 @Native
 def linear_kernel(arguments: int, batch: int, first: int, end: int, part: int, scratch: int) -> None:
     a = read(_Linear, arguments, 0)
-    first_column = part * a.columns_per_part
-    for column in range(first_column, min(a.width, first_column + a.columns_per_part), PAIR):
+    for column in range(part * a.pairs // a.parts * PAIR, (part + 1) * a.pairs // a.parts * PAIR, PAIR):
         panels = (a.panels + column // LANES * (a.panel_bytes // 4), a.panel_bytes // a.depth, a.panel_bytes)
         row = first
         while row < end:
@@ -47,25 +46,25 @@ def linear_kernel(arguments: int, batch: int, first: int, end: int, part: int, s
             row += rows
 
 
-def linear(x: NDArray[np.float32], matrix: Matrix, out: NDArray[np.float32], over: int = ROWS) -> Phase:
+def linear(x: NDArray[np.float32], matrix: Matrix, out: NDArray[np.float32], threads: int, over: int = ROWS) -> Phase:
     """out[:, :width] = x[:, :depth] @ matrix.T + bias"""
-    panel_bytes = matrix.panels[0].nbytes
-    columns_per_part = PAIR * max(1, round(_BYTES_PER_TASK / (2 * panel_bytes)))
+    pairs = matrix.width // PAIR
+    parts = min(pairs, threads * -(-matrix.panels.nbytes // (threads * _BYTES_PER_TASK)))  # as many for each thread
     arguments = phase_arguments(
         _Linear,
         x=x,
         x_stride=x.shape[1],
         panels=matrix.panels,
-        panel_bytes=panel_bytes,
+        panel_bytes=matrix.panels[0].nbytes,
         storage=matrix.storage,
         depth=matrix.depth,
-        width=matrix.width,
-        columns_per_part=columns_per_part,
+        pairs=pairs,
+        parts=parts,
         bias=matrix.bias,
         out=out,
         out_stride=out.shape[1],
     )
-    return Phase(linear_kernel, arguments, over, _ROWS_PER_TASK, parts=-(-matrix.width // columns_per_part))
+    return Phase(linear_kernel, arguments, over, _ROWS_PER_TASK, parts)
 
 
 class _Embed(NamedTuple):

@@ -20,7 +20,7 @@ from .vectors import FLOATS, LANES, WORDS, constant, emit_load, emit_multiply_ad
 # How a panel's numbers are stored. A bfloat16 panel is [depth / 2, 16] words, each with two consecutive depths.
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 MAX_ROWS = 6  # twelve AVX2 accumulators, which leaves four registers for operands
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 768
 _BYTES = ir.IntType(8).as_pointer()
 _HALVES = ir.VectorType(ir.IntType(16), LANES)
 

@@ -16,7 +16,9 @@ from .architecture import Architecture
 from .weights import Weights
 
 
-def build_program(model: Architecture, weights: Weights, limits: SchedulerConfig, context_length: int) -> Program:
+def build_program(
+    model: Architecture, weights: Weights, limits: SchedulerConfig, context_length: int, threads: int
+) -> Program:
     """Allocate the cache and the activations, and lay out a step over them."""
     heads, epsilon, rows = model.heads, model.epsilon, limits.max_num_batched_tokens
     residual, delta, normed = (lazy_floats(rows, whole_pairs(model.hidden_size)) for _ in range(3))
@@ -33,18 +35,18 @@ def build_program(model: Architecture, weights: Weights, limits: SchedulerConfig
     for index, (layer, window) in enumerate(zip(weights.layers, model.windows, strict=True)):
         phases += [
             add_and_norm(residual, delta if index else None, layer.attention_gain, epsilon, normed),
-            linear(normed, layer.qkv, qkv),
+            linear(normed, layer.qkv, qkv, threads),
             rotate_and_store(qkv, heads, row_angles, layer.qk_gains, epsilon, cache[:, index]),
             attend(qkv, heads, cache[:, index], window, context_length, attended),
-            linear(attended, layer.attention_out, delta),
+            linear(attended, layer.attention_out, delta, threads),
             add_and_norm(residual, delta, layer.mlp_gain, epsilon, normed),
-            linear(normed, layer.gate_up, gate_up),
+            linear(normed, layer.gate_up, gate_up, threads),
             swiglu(gate_up, gated),
-            linear(gated, layer.down, delta),
+            linear(gated, layer.down, delta, threads),
         ]
     phases += [
         add_and_norm(residual, delta, weights.final_gain, epsilon, normed, over=SAMPLES),
-        linear(normed, weights.head, logits, over=SAMPLES),
+        linear(normed, weights.head, logits, threads, over=SAMPLES),
         sample(logits, model.vocab_size),
     ]
     return Program(phases)

@@ -40,9 +40,9 @@ class FusedRunner:
         context_length: int,
         num_threads: int | None,
     ) -> None:
-        self._program: Program | None = build_program(model, weights, limits, context_length)
-        self._team: Team | None = None
         self._num_threads = num_threads or min(hardware.usable_cores(), _MAX_DEFAULT_THREADS)
+        self._program: Program | None = build_program(model, weights, limits, context_length, self._num_threads)
+        self._team: Team | None = None
         self._block_size, self._rows_per_span = limits.block_size, model.heads.rows_per_span
         # Multiplications for a token in a layer, against those for each position that it attends to.
         query_size = model.heads.count * model.heads.size
