@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test lint bench clean
+.PHONY: run test soak lint bench clean
 
 run: $(INSTALLED)
 	$(BIN)/sideloop chat $(MODEL)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest $(ARGS)
+
+soak: $(INSTALLED)
+	$(BIN)/python tests/chaos.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,7 +1,9 @@
 """Helpers that several test files share."""
 
+import contextlib
 import os
 import random
+import re
 import subprocess
 import sys
 import textwrap
@@ -9,6 +11,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import torch
 import transformers
 
@@ -97,7 +100,7 @@ class Gate:
         self.plans = []
         self._arrivals, self._permits, self._open = threading.Semaphore(0), threading.Semaphore(0), False
         self._runner = runner_of(handle)
-        execute = self._runner.execute
+        execute = self._execute = self._runner.execute
 
         async def held(plan):
             self.plans.append(plan)
@@ -127,4 +130,39 @@ class Gate:
 
     def __exit__(self, *exception):
         self.open()
-        del self._runner.execute
+        self._runner.execute = self._execute
+
+
+async def read_async(stream):
+    return "".join([text async for text in stream])
+
+
+def inject(handle, fault):
+    """Call `fault(plan)` before each step. It may raise."""
+    runner = runner_of(handle)
+    execute = runner.execute
+
+    async def faulty(plan):
+        fault(plan)
+        return await execute(plan)
+
+    runner.execute = faulty
+
+
+@contextlib.contextmanager
+def serving(command, ready, log_path, **options):
+    """Start a server process, and give it with the match of `ready` in its output."""
+    with (
+        log_path.open("w") as log,
+        subprocess.Popen([*map(str, command)], stdout=log, stderr=log, **options) as process,
+    ):
+        try:
+            eventually(lambda: re.search(ready, log_path.read_text()) or process.poll() is not None, "the server")
+            match = re.search(ready, log_path.read_text())
+            assert match, log_path.read_text()
+            yield process, match
+        finally:
+            family = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+            for member in [process, *family]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()

@@ -11,13 +11,9 @@ import trio
 import sideloop
 from sideloop._handle import Settings
 from sideloop_engine.params import FIELD_CHECKS
-from support import DEADLINE, ENDLESS, Gate, eventually, in_threads, is_idle, run_python
+from support import DEADLINE, ENDLESS, Gate, eventually, in_threads, is_idle, read_async, run_python
 
 SKY = "Why is the sky blue?"
-
-
-async def read_async(stream):
-    return "".join([text async for text in stream])
 
 
 @pytest.fixture(scope="module")
@@ -140,6 +136,7 @@ def test_a_dropped_future_runs_on_and_a_slow_callback_holds_up_nobody(tiny):
 def test_public_names():
     assert set(sideloop.__all__) >= {name for name in vars(sideloop) if not name.startswith("_")}
     assert set(sideloop.__all__) == {
+        "allow_nested_loops",
         *("load", "aload", "DEFAULT_MODEL", "Handle", "Stream", "RequestFuture", "SamplingParams", "Stats"),
         *("RequestOutput", "CompletionOutput", "Logprob", "RequestMetrics", "SideloopError", "InvalidRequestError"),
         *("RequestTimeoutError", "LoadError", "OverloadedError", "ClosedError", "EngineError"),

@@ -1,5 +1,6 @@
 import http.server
 import json
+import socket
 import threading
 
 import pytest
@@ -36,6 +37,9 @@ def edit_weights(folder, change):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "proportional"),
         ({"sliding_window": 8}, "sliding_window"),
+        ({"model_type": "mistral", "architectures": None, "sliding_window": -1}, "sliding_window below 1"),
+        ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0, "attn_factor": 0.8}}, "attn_factor"),
         ({"is_causal": False}, "is_causal"),
         ({"intermediate_size": 64}, "gate_proj.*shape"),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),
@@ -90,8 +94,6 @@ class _Hub(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         listing = {"id": "org/gated", "sha": "a" * 40, "siblings": [{"rfilename": "config.json"}]}
-        if "/tree/" in self.path:
-            listing = [{"type": "file", "path": "config.json", "size": 2, "oid": "b" * 40}]
         is_listing = self.path.startswith("/api/models/org/gated")
         body = json.dumps(listing if is_listing else {}).encode()
         self.send_response(200 if is_listing else 401)
@@ -126,13 +128,18 @@ def test_missing_and_gated_hub_models(tmp_path):
     assert "'org/gated' is gated" in gated
 
 
-def test_a_download_shows_progress_and_then_works_offline_in_silence(tmp_path, tiny):
+def test_a_download_shows_progress_and_then_works_offline_and_on_a_stalled_network(tmp_path, tiny):
     code = f"import sideloop; print(sideloop.load({SMOL!r}).generate('Hi', max_tokens=3))"
     online = run_python(code, env={"HF_HOME": str(tmp_path)})
     assert "model.safetensors: 100%" in online.stderr
     offline = run_python(code, env={"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"})
     assert offline.stderr == ""
     assert offline.stdout == online.stdout != ""
+
+    next(tmp_path.rglob("merges.txt")).unlink()  # a file that the model can do without
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        assert run_python(code, env={"HF_HOME": str(tmp_path), "HF_ENDPOINT": endpoint}).stdout == online.stdout
 
 
 @pytest.mark.parametrize(

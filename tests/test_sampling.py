@@ -10,7 +10,7 @@ from scipy import stats
 import sideloop
 from sideloop_kernels import reference
 from support import force, random_tokens, reference_model
-from tiny import EOS, VOCAB_SIZE, edit_json
+from tiny import EOS, VOCAB_SIZE, edit_json, make_tokenizer, save_model
 
 PROMPT = random_tokens(30)
 
@@ -139,6 +139,22 @@ def test_every_named_end_of_sequence_id_ends_a_reply(folder, load):
     handle = load(folder)
     for token in (EOS, 60, 61, 62):
         assert handle.generate(PROMPT, logit_bias={token: 100}, max_tokens=5).token_ids == [token]
+
+
+def test_an_end_marker_that_is_not_flagged_special_stays_out_of_the_text(tmp_path, load):
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["<|end|>"])
+    end = tokenizer.convert_tokens_to_ids("<|end|>")
+    output = load(save_model(tmp_path, tokenizer=tokenizer, eos_token_id=end)).generate("Hi", logit_bias={end: 100})
+    assert (output.token_ids, output.text) == ([end], "")
+
+
+def test_unused_oddities_in_a_greedy_generation_config_do_no_harm(tiny, folder, load):
+    edit_json(folder / "generation_config.json", top_p=0.0, top_k=50.0, temperature=0.0)
+    assert (
+        load(folder).generate(PROMPT, seed=1, max_tokens=9).text
+        == tiny.generate(PROMPT, seed=1, max_tokens=9, top_k=50).text
+    )
 
 
 def test_a_reply_ends_where_the_context_does(tiny_folder, load):

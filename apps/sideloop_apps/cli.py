@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import io
 import os
 import sys
@@ -83,6 +84,31 @@ def _chat(arguments: argparse.Namespace) -> None:
         serve(handle, arguments.host, arguments.port)
 
 
+def _service(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(f"{__package__}.services.{module}")
+    except (ImportError, NotImplementedError) as error:  # grpcio raises the latter without grpcio-tools
+        raise sideloop.SideloopError(f"{error}. Install sideloop with its [{extra}] extra.") from None
+
+
+def _flask(arguments: argparse.Namespace) -> None:
+    service = _service("flask_app", extra="flask")
+    with _load(arguments) as handle:
+        service.serve(handle, arguments.host, arguments.port)
+
+
+def _grpc(arguments: argparse.Namespace) -> None:
+    service = _service("grpc_server", extra="grpc")
+    with _load(arguments) as handle:
+        service.serve(handle, arguments.host, arguments.port)
+
+
+def _fastapi(arguments: argparse.Namespace) -> None:
+    from .services.fastapi_app import serve
+
+    serve(arguments.model, arguments.host, arguments.port, **_values(arguments, _LOAD_FLAGS))
+
+
 def _port(text: str) -> int:
     if not text.isdigit() or int(text) > 65535:
         raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
@@ -115,6 +141,9 @@ def _parser() -> argparse.ArgumentParser:
     run.set_defaults(action=_run)
 
     _add_server(commands, "chat", "serve a chat page", None, _chat)
+    _add_server(commands, "flask", "serve a threaded Flask app", 5000, _flask)
+    _add_server(commands, "fastapi", "serve a FastAPI app", 8000, _fastapi)
+    _add_server(commands, "grpc", "serve a synchronous gRPC service", 50051, _grpc)
     return parser
 
 

@@ -25,18 +25,20 @@ class Engine:
         self._max_queued_requests = max_queued_requests
         self._inbox: SimpleQueue[Mailbox] = SimpleQueue()  # each mailbox arrives when submitted and when ended
         self._unfinished: set[Mailbox] = set()  # from submit until the loop has let go of it
+        self._open: set[Mailbox] = set()  # from submit until it ends, which a cancel does sooner
         self._stats = Stats(total_blocks=total_blocks)
         self._wake_loop: Callable[[], object] | None = None  # set while the loop sleeps
         self._draining = False
 
     def submit(self, mailbox: Mailbox) -> None:
         self.check_open()
-        if len(self._unfinished) >= self._max_queued_requests:
+        if len(self._open) >= self._max_queued_requests:
             raise OverloadedError(
-                f"{len(self._unfinished):,} requests are unfinished, which is the limit. "
+                f"{len(self._open):,} requests are unfinished, which is the limit. "
                 "Wait for some to end, or load with a higher max_queued_requests."
             )
-        mailbox.ending.listeners.add(partial(self._post_if_unfinished, weakref.ref(mailbox)))
+        mailbox.ending.listeners.add(partial(self._on_end, weakref.ref(mailbox)))
+        self._open.add(mailbox)
         self._unfinished.add(mailbox)
         self._post(mailbox)
         if self.ending.is_set():  # `stop` may have swept the set just before this joined it
@@ -65,8 +67,9 @@ class Engine:
             return dataclasses.replace(stats, running=0, waiting=0, used_blocks=0)
         return dataclasses.replace(stats, waiting=max(0, len(self._unfinished) - stats.running))
 
-    def _post_if_unfinished(self, reference: Callable[[], Mailbox | None]) -> None:
-        if (mailbox := reference()) in self._unfinished:
+    def _on_end(self, reference: Callable[[], Mailbox | None]) -> None:
+        self._open.discard(mailbox := reference())
+        if mailbox in self._unfinished:
             self._post(mailbox)
 
     def _post(self, mailbox: Mailbox) -> None:

@@ -63,7 +63,7 @@ def _parse(name: str, value: Any) -> Any:
             dtype = str(value).removeprefix("torch.")
             return _choice(name, _DTYPE_ALIASES.get(dtype, dtype), "auto", "bfloat16", "float16", "float32")
         case "device":
-            return _choice(name, str(value), "auto", "cpu")
+            return _choice(name, "cpu" if str(value) == "cpu:0" else str(value), "auto", "cpu")
         case "runner":
             return _choice(name, value, "auto", "fused")
         case "quantization":

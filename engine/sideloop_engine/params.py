@@ -15,6 +15,7 @@ from .errors import InvalidRequestError
 
 # What people who come from transformers or OpenAI's API type.
 KEYWORD_ADVICE = {
+    "sampling_params": "Pass the SamplingParams as the second argument.",
     "max_new_tokens": "Use 'max_tokens'.",
     "max_completion_tokens": "Use 'max_tokens'.",
     "max_length": "Use 'max_tokens', which counts the reply alone.",

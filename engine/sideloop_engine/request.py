@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from .checks import brief
 from .errors import InvalidRequestError
 from .params import SamplingParams
 from .text.reasoning import Thinking
@@ -82,11 +83,11 @@ class RequestRules:
         for token in tokens:
             if not 0 <= token < self.vocab_size:
                 raise InvalidRequestError(
-                    f"{name} has the token id {token}, and this model's ids run from 0 to {self.vocab_size - 1}."
+                    f"{name} has the token id {brief(token)}, and this model's ids run from 0 to {self.vocab_size - 1}."
                 )
 
     def make_request(self, request_id: str, prompt: Prompt, params: SamplingParams, priority: int) -> Request:
-        self.check_token_ids("The prompt", prompt.token_ids)
+        self.check_token_ids("The prompt" if prompt.text is None else "The tokenizer's output", prompt.token_ids)
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self.check_token_ids(name, getattr(params, name) or ())
         sampling, stopping = self._sampling(params), self._stopping(params, len(prompt.token_ids))

@@ -22,6 +22,7 @@ from sideloop_engine.params import SamplingParams
 from ._future import RequestFuture
 from ._handle import Handle
 from ._loading import DEFAULT_MODEL, aload, load
+from ._nesting import allow_nested_loops
 from ._stream import Stream
 
 __version__ = "0.1.0"
@@ -44,6 +45,7 @@ __all__ = [
     "SideloopError",
     "Stats",
     "Stream",
+    "allow_nested_loops",
     "aload",
     "load",
 ]

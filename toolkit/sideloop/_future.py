@@ -8,6 +8,7 @@ import logging
 import os
 from collections import deque
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any
 
 from sideloop_engine.mailbox import Mailbox
@@ -15,10 +16,31 @@ from sideloop_engine.outputs import RequestOutput
 
 from ._courier import Courier
 from ._host import is_exiting, leave_quietly_at_exit
-from ._reading import await_for, wait_for
-from ._threads import Thread
+from ._reading import await_for, refuse_if_inherited, wait_for
+from ._threads import Thread, start_detached
+from ._waiting import refuse_on_own_thread
 
 _logger = logging.getLogger("sideloop")
+
+
+def _start_or_run(start: Callable[[Callable[[], None]], object], job: Callable[[], None]) -> None:
+    try:
+        start(job)
+    except RuntimeError:  # no thread can be had, and late is better than never
+        job()
+
+
+class _Waiters(list[Any]):
+    """`concurrent.futures.wait` and `as_completed` sign up here, which is the chance to refuse a hopeless wait."""
+
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._mailbox = mailbox
+
+    def append(self, waiter: Any) -> None:
+        if not self._mailbox.ending.is_set():
+            refuse_if_inherited(self._mailbox)
+            refuse_on_own_thread()
+        super().append(waiter)
 
 
 class RequestFuture(concurrent.futures.Future[RequestOutput]):
@@ -31,13 +53,16 @@ class RequestFuture(concurrent.futures.Future[RequestOutput]):
     def __init__(self, mailbox: Mailbox, courier: Courier) -> None:
         super().__init__()
         self._mailbox = mailbox
+        self._waiters = _Waiters(mailbox)
         self._callbacks: deque[Callable[[RequestFuture], object]] = deque()
         self._delivered = False
         self._cancel_unannounced = [True]
 
+        undelivered = [self._deliver]  # keeps a dropped future alive until it ends
+
         def on_end() -> None:
-            courier.post(self._deliver)
-            mailbox.ending.listeners.discard(on_end)  # until now, this kept the future alive
+            with contextlib.suppress(IndexError):
+                courier.post(undelivered.pop())
 
         mailbox.ending.listeners.add(on_end)
 
@@ -98,13 +123,23 @@ class RequestFuture(concurrent.futures.Future[RequestOutput]):
                     self.set_result(self._mailbox.output())
 
     def _deliver(self) -> None:
-        self._mirror()
-        already_delivered, self._delivered = self._delivered, True
-        if self._callbacks and not already_delivered and not is_exiting():
+        """The courier's job, which must not block: a finalizer may hold any lock while it waits on the courier."""
+        if self._condition.acquire(blocking=False):
             try:
-                Thread("callback", self._run_callbacks)
-            except RuntimeError:  # no thread can be had, and late is better than never
-                self._run_callbacks()
+                if not self._waiters:  # each has locks of its own
+                    self._mirror()
+                    self._delivered = True
+                    if not self._callbacks:
+                        return
+            finally:
+                self._condition.release()
+        _start_or_run(start_detached, self._finish_delivery)
+
+    def _finish_delivery(self) -> None:
+        self._mirror()
+        self._delivered = True
+        if self._callbacks and not is_exiting():
+            _start_or_run(partial(Thread, "callback"), self._run_callbacks)
 
     def _run_callbacks(self) -> None:
         with contextlib.suppress(IndexError):

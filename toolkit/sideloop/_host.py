@@ -65,9 +65,11 @@ class Host:
 
     def close(self) -> LoopThread | None:
         """End every request at once, and return the thread to wait for."""
-        self._model = None
+        model, self._model = self._model, None
         if thread := self.started_here():
             thread.stop()
+        elif model is not None:  # a forked child that never used it
+            model.runner.close()
         return thread
 
     def drain(self) -> None:

@@ -17,13 +17,17 @@ from ._waiting import wait, wait_async
 Condition = Callable[[], bool]
 
 
-def _prepare(mailbox: Mailbox, progressed: Condition | None) -> tuple[Condition, list[Listeners]]:
-    ended = mailbox.ending.is_set
-    if mailbox.process_id != os.getpid() and not ended():
+def refuse_if_inherited(mailbox: Mailbox) -> None:
+    if mailbox.process_id != os.getpid() and not mailbox.ending.is_set():
         raise EngineError(
             f"Request {mailbox.request.id} belongs to the process that this one was forked from. "
             "The handle works here: submit the request again."
         )
+
+
+def _prepare(mailbox: Mailbox, progressed: Condition | None) -> tuple[Condition, list[Listeners]]:
+    refuse_if_inherited(mailbox)
+    ended = mailbox.ending.is_set
     if progressed is None:
         return ended, [mailbox.ending.listeners]
     return lambda: ended() or progressed(), [mailbox.ending.listeners, mailbox.progress_listeners]

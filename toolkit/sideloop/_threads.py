@@ -30,6 +30,11 @@ def on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
+def start_detached(target: Callable[[], None]) -> None:
+    """Start a bare thread. Unlike `Thread`, this takes no lock and does not wait for the thread to begin."""
+    _unpatched("start_new_thread")(target, ())
+
+
 class Thread:
     """A daemon thread that starts at once."""
 
@@ -40,7 +45,7 @@ class Thread:
         self._running.acquire()
         self._thread: threading.Thread | None = None
         if gevent_is_active():
-            _unpatched("start_new_thread")(self._run, ())
+            start_detached(self._run)
         else:
             self._thread = threading.Thread(target=self._run, name=f"sideloop-{name}", daemon=True)
             self._thread.start()

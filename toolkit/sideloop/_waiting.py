@@ -27,7 +27,7 @@ _LONGEST_SLEEP_SECONDS = 3600
 Waker = Callable[[], None]
 
 
-def _refuse_on_own_thread() -> None:
+def refuse_on_own_thread() -> None:
     if role.hand_off is not None:
         raise EngineError(
             "This call would wait on one of sideloop's own threads, which would then wait for itself. "
@@ -52,7 +52,7 @@ def wait(ready: Callable[[], bool], sources: Sequence[Listeners], timeout: float
         return True
     if timeout is not None and timeout <= 0:
         return False
-    _refuse_on_own_thread()
+    refuse_on_own_thread()
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     tick = _TICK_SECONDS if gevent_is_active() or on_main_thread() else _LONGEST_SLEEP_SECONDS
     with _greenlet_sleeper() if gevent_is_active() else _thread_sleeper() as (sleep, wake), _listening(sources, wake):
@@ -97,7 +97,7 @@ def _greenlet_sleeper() -> Iterator[tuple[Callable[[float], object], Waker]]:
 async def wait_async(ready: Callable[[], bool], sources: Sequence[Listeners]) -> None:
     """Like `wait`, on the asyncio or trio loop that is running now."""
     while not ready():
-        _refuse_on_own_thread()
+        refuse_on_own_thread()
         sleep, wake_loop = _trio_sleeper() if _in_trio_task() else _asyncio_sleeper()
         with _listening(sources, _once_off_the_engine(wake_loop)):
             if not ready():

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 from ..checks import brief
 from ..errors import InvalidRequestError, LoadError
 from ..options import LoadOptions
-from ..params import SamplingParams
+from ..params import FIELD_CHECKS, SamplingParams
 from ..request import RequestRules
 from .files import ModelFiles
 
@@ -55,21 +55,28 @@ def read_tokenizer(files: ModelFiles, options: LoadOptions) -> Any:
 
 
 def read_rules(files: ModelFiles, config: Any, tokenizer: Any, context_length: int) -> RequestRules:
-    generation = files.read_json("generation_config.json") or {}
+    generation = files.read_json("generation_config.json") or files.read_json("config.json") or {}
     eos_token_ids: set[object] = set()
     for named in (tokenizer.eos_token_id, getattr(config, "eos_token_id", None), generation.get("eos_token_id")):
         eos_token_ids.update(named if isinstance(named, list | tuple) else [named])
-    inherited = {name: generation.get(name) for name in _INHERITED}
-    if not inherited["temperature"] and not generation.get("do_sample"):
-        inherited["temperature"] = None  # 0 here only restates greedy, and must not overrule a caller who samples
-    try:
-        defaults = SamplingParams(**inherited)
-    except InvalidRequestError as error:
-        raise LoadError(f"In the generation_config.json of {files.name!r}, {error}") from None
     return RequestRules(
         vocab_size=config.vocab_size,
         context_length=context_length,
         eos_token_ids=frozenset(i for i in eos_token_ids if isinstance(i, int) and 0 <= i < config.vocab_size),
         samples_by_default=bool(generation.get("do_sample")),
-        defaults=defaults,
+        defaults=_sampling_defaults(files.name, generation),
     )
+
+
+def _sampling_defaults(model_name: str, generation: dict[str, Any]) -> SamplingParams:
+    samples, defaults = generation.get("do_sample"), {}
+    for name in _INHERITED:
+        value = generation.get(name)
+        if value is None or (name == "temperature" and not value and not samples):
+            continue  # a temperature of 0 only restates greedy, and must not overrule a caller who samples
+        try:
+            defaults[name] = FIELD_CHECKS[name](name, int(value) if str(value).endswith(".0") else value)
+        except InvalidRequestError as error:
+            if samples or name.endswith("penalty"):  # a greedy model never uses the others
+                raise LoadError(f"In the generation_config.json of {model_name!r}, {error}") from None
+    return SamplingParams(**defaults)

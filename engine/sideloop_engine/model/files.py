@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +17,12 @@ from tqdm.auto import tqdm
 
 from ..errors import LoadError
 
-_SMALL_FILES = ["config.json", "generation_config.json", "model.safetensors.index.json", "tokenizer*", "vocab.*"]
-_SMALL_FILES += ["merges.txt", "special_tokens_map.json", "added_tokens.json", "*.jinja", "chat_template.json"]
-
-
-class _Bar(tqdm):  # type: ignore[type-arg]
-    monitor_interval = 0  # tqdm's monitor thread would outlive the download
-
-
-class _NoBar(_Bar):
-    def __init__(self, *args: Any, **options: Any) -> None:
-        options["disable"] = True
-        super().__init__(*args, **options)
+_SMALL_FILES = re.compile(
+    r"(config|generation_config|model\.safetensors\.index|special_tokens_map|added_tokens|chat_template|vocab)\.json"
+    r"|tokenizer(_config)?\.(json|model)|merges\.txt|[^/]*\.jinja"
+)
+_LANDMARKS = ("config.json", "tokenizer_config.json")
+_HUB_TIMEOUT_SECONDS = 10
 
 
 class ModelFiles:
@@ -49,12 +44,30 @@ class ModelFiles:
         elif not isinstance(source, str) or path.is_absolute() or self.name.startswith("."):
             raise LoadError(f"The folder {self.name!r} does not exist.")
         else:
-            patterns = [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES
             with self._explaining_hub_errors(revision):
-                snapshot = huggingface_hub.snapshot_download(
-                    self.name, revision=revision, allow_patterns=patterns, tqdm_class=_NoBar
-                )
-            self.folder = Path(snapshot)
+                self.folder = self._snapshot(revision, with_code)
+
+    def _snapshot(self, revision: str | None, with_code: bool) -> Path:
+        """Not `snapshot_download`, which waits for ever on a stalled network, even for a model that is cached."""
+        found = (huggingface_hub.try_to_load_from_cache(self.name, f, revision=revision) for f in _LANDMARKS)
+        cached = next((Path(path).parent for path in found if isinstance(path, str)), None)
+        try:
+            info = huggingface_hub.model_info(self.name, revision=revision, timeout=_HUB_TIMEOUT_SECONDS)
+        except Exception:
+            if cached is None:
+                raise
+            self._on_hub = False  # make do with the cache, and let each file's reader say if it is missing
+            return cached
+        names = [file.rfilename for file in info.siblings or ()]
+        wanted = [name for name in names if _SMALL_FILES.fullmatch(name) or (with_code and name.endswith(".py"))]
+        if not wanted:
+            raise LoadError(f"{self.name!r} has no config.json, so it is not a model in the transformers format.")
+        if cached is None or cached.name != info.sha:  # asking by revision records it for offline use
+            cached = self._download(wanted[0], revision, quiet=True).parents[wanted[0].count("/")]
+        for name in wanted:
+            if not (cached / name).is_file():
+                self._download(name, cached.name, quiet=True)
+        return cached
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         """A small file's object, or None if the model has no such file."""
@@ -73,31 +86,33 @@ class ModelFiles:
         """The path of a file, downloaded if need be. It is missing if the model has no such file."""
         if self._on_hub and not (self.folder / filename).is_file():
             commit = self.folder.name
-            with self._explaining_hub_errors(commit):
-                huggingface_hub.hf_hub_download(self.name, filename, revision=commit, tqdm_class=self._progress_bar())
+            with self._explaining_hub_errors(commit), suppress(hub_errors.RemoteEntryNotFoundError):
+                self._download(filename, commit, quiet=False)
         return self.folder / filename
 
-    def _progress_bar(self) -> type[_Bar]:
+    def _download(self, filename: str, revision: str | None, *, quiet: bool) -> Path:
         check_cancelled = self.check_cancelled
 
-        class CancellableBar(_Bar):
+        class CancellableBar(tqdm):  # type: ignore[type-arg]
+            monitor_interval = 0  # tqdm's monitor thread would outlive the download
+
             def __init__(self, *args: Any, **options: Any) -> None:
-                options["disable"] = are_progress_bars_disabled()
+                options["disable"] = quiet or are_progress_bars_disabled()
                 super().__init__(*args, **options)
 
             def update(self, n: float | None = 1) -> bool | None:
                 check_cancelled()
                 return super().update(n)
 
-        return CancellableBar
+        return Path(huggingface_hub.hf_hub_download(self.name, filename, revision=revision, tqdm_class=CancellableBar))
 
     @contextmanager
     def _explaining_hub_errors(self, revision: str | None) -> Iterator[None]:
         try:
             yield
-        except hub_errors.RemoteEntryNotFoundError:
-            pass  # the reader of that file says what is missing
-        except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
+        except LoadError:
+            raise
+        except Exception as error:
             raise LoadError(self._explain(error, revision)) from error
 
     def _explain(self, error: BaseException, revision: str | None) -> str:

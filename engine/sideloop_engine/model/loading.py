@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ..options import LoadOptions
@@ -41,11 +43,14 @@ def load_model(
     config = read_config(files, options.trust_remote_code)
     architecture = describe_architecture(files.name, config)
     tokenizer = read_tokenizer(files, options)
-    weights = read_weights(Checkpoint(files), architecture, options.dtype, check_cancelled)
-    sizes = choose_sizes(
-        options, architecture.usual_length, architecture.longest_length, architecture.bytes_per_token, weights.num_bytes
+    size_up = partial(
+        choose_sizes, options, architecture.usual_length, architecture.longest_length, architecture.bytes_per_token
     )
-    rules = read_rules(files, config, tokenizer, sizes.context_length)
+    # Sized once without the weights, so that a bad option is refused before a long download.
+    rules = read_rules(files, config, tokenizer, size_up(weight_bytes=0).context_length)
+    weights = read_weights(Checkpoint(files), architecture, options.dtype, check_cancelled)
+    sizes = size_up(weight_bytes=weights.num_bytes)
+    rules = dataclasses.replace(rules, context_length=sizes.context_length)
     capacity = sizes.num_blocks * options.block_size  # no step can have more tokens than the cache
     scheduling = SchedulerConfig(
         num_blocks=sizes.num_blocks,
@@ -63,5 +68,5 @@ def load_model(
         rules=rules,
         tokenizer=tokenizer,
         prompts=PromptEncoder(tokenizer, sizes.context_length, sizes.how_to_lengthen),
-        vocabulary=Vocabulary(tokenizer.backend_tokenizer),
+        vocabulary=Vocabulary(tokenizer.backend_tokenizer, rules.eos_token_ids),
     )

@@ -21,7 +21,7 @@ class Sizes:
 def choose_sizes(
     options: LoadOptions, usual_length: int, longest_length: int, bytes_per_token: int, weight_bytes: int
 ) -> Sizes:
-    """Called once the weights are in memory. Any sequence within the context length fits the cache alone."""
+    """Any sequence within the context length fits the cache alone."""
     length = options.max_model_len or usual_length
     if length > longest_length:
         raise LoadError(f"max_model_len is {length:,}, and this model can take {longest_length:,} tokens at most.")

@@ -15,9 +15,11 @@ BROKEN = "\N{REPLACEMENT CHARACTER}"
 class Vocabulary:
     """What decoding needs from a tokenizer. Its calls keep the GIL, and any thread may make them."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, eos_token_ids: frozenset[int] = frozenset()) -> None:
         self._tokenizer = tokenizer
-        self._special_ids = frozenset(i for i, token in tokenizer.get_added_tokens_decoder().items() if token.special)
+        added = tokenizer.get_added_tokens_decoder()
+        # Fine-tunes often add their end-of-turn marker without flagging it as special.
+        self._special_ids = frozenset(i for i, token in added.items() if token.special or i in eos_token_ids)
         self._thinking_ids = {tokenizer.token_to_id(marker) for marker in (OPEN, CLOSE)}
         byte_ids = (tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
         self.byte_ids = frozenset(i for i in byte_ids if i is not None)  # SentencePiece's byte fallback

@@ -47,6 +47,8 @@ class PromptEncoder:
                 "The prompt is a list of strings, and a call takes one prompt. "
                 "For several, use handle.batch(prompts), or call handle.submit once for each."
             )
+        if isinstance(prompt[0], list | tuple):
+            check.refuse("The prompt", prompt, _FORMS)
         if isinstance(prompt[0], Mapping):
             if raw:
                 raise InvalidRequestError("raw=True continues a string, and the prompt is a list of messages.")

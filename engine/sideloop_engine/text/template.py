@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import inspect
 import json
 import re
@@ -34,6 +35,7 @@ class ChatTemplate:
         self._tokenizer, self._encode = tokenizer, encode
         self._secret = f"x{secrets.token_hex(12)}x"  # plain letters and digits, which pass through any filter
         self._reserved = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {"tools", "documents"}
+        self._words = set(re.findall(r"\w+", str(tokenizer.chat_template)))
         self._strict: tuple[Tokenizer, dict[int | None, int]] | None = None
 
         added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
@@ -55,12 +57,18 @@ class ChatTemplate:
         return match[0] if match else None
 
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any], continue_final: bool) -> Rendered:
-        if clashes := self._reserved.intersection(variables):
-            raise InvalidRequestError(f"chat_template_kwargs cannot set {min(clashes)!r}: it is no template variable.")
+        self._check_variables(variables)
+        messages, variables = self._disguise(messages), self._disguise(variables)
         try:
-            disguised = self._apply(self._disguise(messages), continue_final, self._disguise(variables))
+            disguised = self._apply(messages, continue_final, variables)
+            dropped = self._dropped_role(messages, variables)
         except Exception as error:
             raise InvalidRequestError(f"The model's chat template refused these messages: {error}") from error
+        if dropped:
+            raise InvalidRequestError(
+                f"The model's chat template would leave out the message whose role is {dropped!r}. "
+                "Move its text to a 'user' message."
+            )
         text = self._reveal(disguised)
         thinking = Thinking.POSSIBLE if self._thinks else Thinking.NEVER
         reply = messages[-1]["content"] if continue_final else text.rstrip()[-len(OPEN) :]
@@ -70,6 +78,23 @@ class ChatTemplate:
             return Rendered(text, text, self._encode, thinking)
         source = self._reveal(self._control_pattern.sub(lambda match: self._secret_name(match[0]), disguised))
         return Rendered(text, source, self._encode_strictly, thinking)
+
+    def _check_variables(self, variables: Mapping[str, Any]) -> None:
+        """A name that the template lacks passes, so that enable_thinking=False suits any model, unless it is a slip."""
+        for name in map(str, variables):
+            if name in self._reserved or (name in ("tools", "documents") and name not in self._words):
+                raise InvalidRequestError(f"chat_template_kwargs cannot set {name!r}: the template does not take it.")
+            if name not in self._words and (close := difflib.get_close_matches(name, self._words, 1, cutoff=0.85)):
+                raise InvalidRequestError(f"The chat template has no variable {name!r}. Did you mean {close[0]!r}?")
+
+    def _dropped_role(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str | None:
+        """Many templates skip, in silence, a role that they do not know."""
+        tags = {i: f"{self._secret}{i}y" for i, m in enumerate(messages) if m["role"] not in ("user", "assistant")}
+        if not tags:
+            return None
+        tagged = [message | {"content": tags[i]} if i in tags else message for i, message in enumerate(messages)]
+        shown = set(re.findall(rf"{self._secret}\d+y", self._apply(tagged, False, variables)))
+        return next((messages[i]["role"] for i, tag in tags.items() if tag not in shown), None)
 
     def _apply(self, messages: list[dict[str, Any]], continue_final: bool, variables: Mapping[str, Any]) -> str:
         return str(

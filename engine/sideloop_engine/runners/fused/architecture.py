@@ -17,6 +17,11 @@ from ...errors import LoadError
 _FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 # "dynamic" starts to rescale only past max_position_embeddings, which is as far as we let it go.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic")
+_ROPE_KEYS = {
+    *("rope_type", "type", "rope_theta", "factor", "partial_rotary_factor", "original_max_position_embeddings"),
+    *("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "attention_factor", "mscale", "mscale_all_dim"),
+    *("truncate", "finetuned"),
+}
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,8 @@ def describe_architecture(name: str, config: Any) -> Architecture:
         )
     frequencies, scale = _rope(config)
     rope, usual_length = config.rope_parameters, config.max_position_embeddings
-    stretched = rope["original_max_position_embeddings"] * (rope["factor"] or 0) if rope["rope_type"] == "yarn" else 0
+    trained_length = rope.get("original_max_position_embeddings", usual_length)
+    stretched = trained_length * (rope["factor"] or 0) if rope["rope_type"] in ("linear", "yarn") else 0
     return Architecture(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -87,6 +93,9 @@ def _obstacle(config: Any) -> str | None:
         "rope_interleaved": getattr(config, "rope_interleaved", False),
         "is_causal=False": getattr(config, "is_causal", True) is False,
         "per_layer_config": config.to_dict().get("per_layer_config"),
+        "dual_chunk_attention_config": getattr(config, "dual_chunk_attention_config", None),
+        f"the RoPE settings {sorted(rope.keys() - _ROPE_KEYS)}": rope.keys() - _ROPE_KEYS,
+        "a sliding_window below 1": any(window is not None and window < 1 for window in _windows(config)),
         "attention_chunk_size": getattr(config, "attention_chunk_size", None),
         f"sliding_window in a {family} model": family == "Llama" and getattr(config, "sliding_window", None),
         f"layer_types={sorted(layer_types)} in a {family} model": layer_types - known_layer_types,

@@ -1,0 +1,1 @@
+"""Small services to run or to copy: Flask, FastAPI and synchronous gRPC."""
