@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test soak lint bench clean
+.PHONY: run test soak lint bench latency clean
 
 run: $(INSTALLED)
 	$(BIN)/sideloop chat $(MODEL)
@@ -24,6 +24,9 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m pip install -c constraints.txt --no-binary llama-cpp-python -e ".[bench]"
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+latency: $(INSTALLED)
+	$(BIN)/python benchmarks/latency.py
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -43,14 +43,20 @@ def seconds_to_first_token(engine: str, model: str) -> float:
         return time.perf_counter() - started
 
 
+def save_tiny_model(target: Path, tokenizer_source: Path | str, vocab_size: int | None = None) -> Path:
+    """A model whose own work is next to nothing."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_source)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.AutoConfig.for_model(
+        "llama", vocab_size=vocab_size or len(tokenizer), tie_word_embeddings=True, **sizes
+    )
+    transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(target)
+    tokenizer.save_pretrained(target)
+    return target
+
+
 def extra_peak_bytes(folder: Path, scratch: Path) -> int:
     """The chat job's peak resident memory, above that of a tiny model with the same tokenizer. Linux only."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.AutoConfig.for_model("llama", vocab_size=len(tokenizer), tie_word_embeddings=True, **sizes)
-    transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(scratch / "tiny")
-    tokenizer.save_pretrained(scratch / "tiny")
-    real, tiny = (
-        int(subprocess.check_output([sys.executable, "-c", _PEAK_MEMORY, f])) for f in (folder, scratch / "tiny")
-    )
+    models = (folder, save_tiny_model(scratch / "tiny", folder))
+    real, tiny = (int(subprocess.check_output([sys.executable, "-c", _PEAK_MEMORY, model])) for model in models)
     return real - tiny

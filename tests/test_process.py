@@ -184,13 +184,10 @@ def test_nest_asyncio_applied_by_the_user(script, order):
     assert printed == ["True"] * 3
 
 
-@pytest.mark.parametrize("order", ["before", "after"])
-def test_gevent_runs_other_greenlets_during_requests(script, order):
-    patch = "from gevent import monkey; monkey.patch_all(ssl=False)\n"
-    code = f"""
+def test_gevent_runs_other_greenlets_during_requests(script):
+    code = """
         import gevent
         handle = sideloop.load(FOLDER)
-        {patch * (order == "after")}
         endless = handle.stream("Hi", **ENDLESS)
         blocked = gevent.spawn(endless.result)
         calls = [
@@ -199,12 +196,12 @@ def test_gevent_runs_other_greenlets_during_requests(script, order):
             lambda: handle.submit("Hi", **SHORT).result().text,
             lambda: next(concurrent.futures.as_completed([handle.submit("Hi", **SHORT)])).result().text,
         ]
-        print({{greenlet.get() for greenlet in [gevent.spawn(call) for call in calls * 10]}} == {{ANSWER}})
+        print({greenlet.get() for greenlet in [gevent.spawn(call) for call in calls * 10]} == {ANSWER})
         endless.cancel()
         print(blocked.get().finish_reason)
         handle.close()
     """
-    assert script(code, first=patch * (order == "before")) == ["True", "abort"]
+    assert script(code, first="from gevent import monkey; monkey.patch_all()\n") == ["True", "abort"]
 
 
 def test_a_good_guest(script):

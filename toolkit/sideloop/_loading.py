@@ -43,7 +43,9 @@ class _Load:
         self._outcome: list[LoadedModel | BaseException] = []
         self._abandoned = False
         # In the caller's context, so that Jupyter shows progress in the caller's cell.
-        self._thread = Thread("load", partial(contextvars.copy_context().run, self._run, model, options))
+        run = partial(contextvars.copy_context().run, self._run, model, options)
+        # Some imports start a subprocess, which gevent allows only on the main thread.
+        self._thread = Thread("load", run, greenlet_under_gevent=True)
 
     def _run(self, model: str | os.PathLike[str], options: LoadOptions) -> None:
         try:

@@ -36,15 +36,15 @@ def start_detached(target: Callable[[], None]) -> None:
 
 
 class Thread:
-    """A daemon thread that starts at once."""
+    """A daemon thread that starts at once. Under gevent it is a real one, unless a greenlet is asked for."""
 
-    def __init__(self, name: str, target: Callable[[], None]) -> None:
+    def __init__(self, name: str, target: Callable[[], None], *, greenlet_under_gevent: bool = False) -> None:
         self._native_id: int | None = None
         self._target: Callable[[], None] | None = target
         self._running = _unpatched("allocate_lock")()
         self._running.acquire()
         self._thread: threading.Thread | None = None
-        if gevent_is_active():
+        if gevent_is_active() and not greenlet_under_gevent:
             start_detached(self._run)
         else:
             self._thread = threading.Thread(target=self._run, name=f"sideloop-{name}", daemon=True)
