@@ -11,11 +11,11 @@ from .jit import Native
 from .matrix import PAIR, Matrix
 from .pointers import Floats, read
 from .program import ROWS, Batch, Phase, phase_arguments
-from .tiles import MAX_ROWS, multiply_pair, panel_element
+from .tiles import MAX_ROWS, multiply_pair, multiply_row_by_two_pairs, panel_element
 from .vectors import LANES
 
 _ROWS_PER_TASK = 8 * MAX_ROWS  # their inputs stay in the L2 cache while panels stream past
-_BYTES_PER_TASK = 256 * 1024  # long enough to stream well, short enough to share evenly
+_BYTES_PER_TASK = 512 * 1024  # long enough to stream well, short enough to share evenly
 
 
 class _Linear(NamedTuple):
@@ -35,8 +35,16 @@ class _Linear(NamedTuple):
 @Native
 def linear_kernel(arguments: int, batch: int, first: int, end: int, part: int, scratch: int) -> None:
     a = read(_Linear, arguments, 0)
-    for column in range(part * a.pairs // a.parts * PAIR, (part + 1) * a.pairs // a.parts * PAIR, PAIR):
+    next_column, end_column = part * a.pairs // a.parts * PAIR, (part + 1) * a.pairs // a.parts * PAIR
+    while next_column < end_column:
+        column = next_column
         panels = (a.panels + column // LANES * (a.panel_bytes // 4), a.panel_bytes // a.depth, a.panel_bytes)
+        if end - first == 1 and end_column - column >= 2 * PAIR:  # one row is bound by memory, which likes more streams
+            x, out = a.x + first * a.x_stride, a.out + (first * a.out_stride + column)
+            multiply_row_by_two_pairs(a.storage, 1, a.depth, (x, 0), panels, (a.bias + column, 0), (out, 0))
+            next_column += 2 * PAIR
+            continue
+        next_column += PAIR
         row = first
         while row < end:
             left = end - row

@@ -20,7 +20,7 @@ from .vectors import FLOATS, LANES, WORDS, constant, emit_load, emit_multiply_ad
 # How a panel's numbers are stored. A bfloat16 panel is [depth / 2, 16] words, each with two consecutive depths.
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 MAX_ROWS = 6  # twelve AVX2 accumulators, which leaves four registers for operands
-_PREFETCH_BYTES = 768
+_PREFETCH_BYTES = 1536  # ahead, over all of a tile's panels
 _BYTES = ir.IntType(8).as_pointer()
 _HALVES = ir.VectorType(ir.IntType(16), LANES)
 
@@ -65,10 +65,10 @@ def _emit_weights(b: Any, storage: int, pointer: Any, odd: int) -> Any:
     return b.bitcast(b.and_(words, constant(-65536, WORDS)) if odd else b.shl(words, constant(16, WORDS)), FLOATS)
 
 
-def _emit_prefetch(b: Any, pointer: Any) -> None:
+def _emit_prefetch(b: Any, pointer: Any, streams: int) -> None:
     signature = ir.FunctionType(ir.VoidType(), [_BYTES, I32, I32, I32])
     prefetch = cgutils.get_or_insert_function(b.module, signature, "llvm.prefetch.p0")
-    b.call(prefetch, [b.gep(pointer, [I64(_PREFETCH_BYTES)]), I32(0), I32(3), I32(1)])
+    b.call(prefetch, [b.gep(pointer, [I64(_PREFETCH_BYTES // streams)]), I32(0), I32(3), I32(1)])
 
 
 def _emit_tile(b: Any, op: _Operands, storage: int, rows: int, panels: Sequence[int]) -> None:
@@ -89,7 +89,7 @@ def _emit_tile(b: Any, op: _Operands, storage: int, rows: int, panels: Sequence[
             for panel in panels:
                 pointer = b.gep(op.panels, [b.add(offset, b.mul(I64(panel), op.panel_stride))])
                 if not odd:
-                    _emit_prefetch(b, pointer)
+                    _emit_prefetch(b, pointer, len(panels))
                 weights = _emit_weights(b, storage, pointer, odd)
                 for row in range(rows):
                     x = emit_splat(b, b.load(b.gep(cell(op.x, op.x_stride, row, 0), [k])))
@@ -115,7 +115,7 @@ _FLOAT_POINTER = PointerType(types.float32)
 _STRIDED = (_FLOAT_POINTER, types.int64)
 
 
-def _panel_multiplier(storages: Sequence[int], panels: int) -> Callable[..., Any]:
+def _panel_multiplier(storages: Sequence[int], panels: int, max_rows: int = MAX_ROWS) -> Callable[..., Any]:
     @primitive
     def multiply(_: Any, storage: Any, rows: Any, depth: Any, x: Any, weights: Any, start: Any, out: Any) -> Any:
         """`x`, `start` and `out` are (pointer, row stride), and `weights` is (panels, depth stride, panel stride)."""
@@ -124,7 +124,7 @@ def _panel_multiplier(storages: Sequence[int], panels: int) -> Callable[..., Any
             op = _Operands(*args[1:3], *(field for group in args[3:] for field in cgutils.unpack_tuple(b, group)))
             op = op._replace(panels=b.bitcast(op.panels, _BYTES))
             for stored in _cases(b, args[0], storages):
-                for count in _cases(b, op.rows, range(1, MAX_ROWS + 1)):
+                for count in _cases(b, op.rows, range(1, max_rows + 1)):
                     # With few rows, only several panels at once give enough independent sums to hide latency.
                     width = panels if count <= 2 else 1
                     for first in range(0, panels, width):
@@ -137,6 +137,7 @@ def _panel_multiplier(storages: Sequence[int], panels: int) -> Callable[..., Any
 
 
 multiply_pair = _panel_multiplier((FLOAT32, BFLOAT16, FLOAT16), panels=2)
+multiply_row_by_two_pairs = _panel_multiplier((FLOAT32, BFLOAT16, FLOAT16), panels=4, max_rows=1)
 multiply_panel = _panel_multiplier((FLOAT32,), panels=1)
 
 
