@@ -17,6 +17,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 import transformers
 
@@ -134,6 +135,20 @@ def stopping(handle: sideloop.Handle) -> None:
     report("Ctrl-C in a wait, until control returns", interrupted)
 
 
+def death(folder: Path) -> float:
+    """From a fatal error on the engine's thread until a waiter has raised."""
+    died: list[float] = []
+
+    async def die(plan: object) -> NoReturn:
+        died.append(time.perf_counter())
+        raise SystemExit
+
+    with sideloop.load(folder) as handle, contextlib.suppress(sideloop.EngineError):
+        handle._host.model().runner.execute = die  # type: ignore[method-assign]
+        handle.generate([5])
+    return time.perf_counter() - died[0]
+
+
 def run_script(code: str, *arguments: object) -> float:
     done = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True)
     if done.returncode or done.stderr:
@@ -152,6 +167,7 @@ def main() -> None:
         bridge(tiny, Path(scratch))
         for depth in (1000, 10_000):
             report(f"Each of {depth:,} queued requests", [queue(tiny, depth) for _ in range(3)])
+        report("The engine dies, until a waiter has raised and closed it", [death(Path(scratch)) for _ in range(10)])
     with sideloop.load(MODEL) as handle:
         stopping(handle)
     report(

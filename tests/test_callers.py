@@ -11,7 +11,18 @@ import pytest
 import trio
 
 import sideloop
-from support import DEADLINE, ENDLESS, Gate, eventually, in_threads, inject, is_idle, random_tokens, read_async
+from support import (
+    DEADLINE,
+    ENDLESS,
+    Gate,
+    eventually,
+    in_threads,
+    inject,
+    is_idle,
+    our_threads,
+    random_tokens,
+    read_async,
+)
 
 uvloop = pytest.importorskip("uvloop")
 SHORT = {"max_tokens": 20, "ignore_eos": True}
@@ -143,6 +154,56 @@ def test_work_stops_within_a_step(tiny_folder, load, stage, leave):
         assert (handle.stats().running + handle.stats().waiting, len(gate.plans[-1])) == (1, 1)
         assert handle.stats().used_blocks <= 1
         neighbour.cancel()
+
+
+def test_a_slow_async_reader_can_be_cancelled(tiny):
+    async def dawdle():
+        async for _ in tiny.stream("Hi", **ENDLESS):
+            threading.Event().wait(0.05)  # so that there is always more text
+
+    async def on_trio():
+        with trio.fail_after(0.2):
+            await dawdle()
+
+    with pytest.raises(asyncio.TimeoutError):
+        asyncio.run(asyncio.wait_for(dawdle(), 0.2))
+    with pytest.raises(trio.TooSlowError):
+        trio.run(on_trio)
+
+
+def test_a_cancel_that_an_interrupt_cut_short_still_stops_the_work(tiny):
+    stream = tiny.stream("Hi", **ENDLESS)
+    next(stream)
+    stream._mailbox.ending.listeners.clear()
+    stream.cancel()
+    eventually(lambda: is_idle(tiny))
+
+
+def test_a_handler_that_interrupts_a_future_s_lock_holder_completes_or_raises(tiny):
+    future = tiny.submit("Hi", **ENDLESS)
+    with future._condition:  # as `concurrent.futures.wait` holds it
+        assert future.cancel()
+        assert future.done()
+        assert concurrent.futures.wait([tiny.submit("Hi", max_tokens=1)], DEADLINE).done
+        if hasattr(future._condition._lock, "_recursion_count"):
+            with pytest.raises(sideloop.EngineError, match="same future"):
+                concurrent.futures.wait([future])
+    assert concurrent.futures.wait([future], DEADLINE).done
+
+
+def test_cancelling_aload_stops_its_work(tiny_folder, monkeypatch):
+    from sideloop_engine.model import loading
+
+    reached, resume, read_config = threading.Event(), threading.Event(), loading.read_config
+    monkeypatch.setattr(loading, "read_config", lambda *a: (reached.set(), resume.wait(DEADLINE), read_config(*a))[2])
+    monkeypatch.setattr(loading, "compile_kernels", finished := [].append)
+    before = our_threads()
+    with pytest.raises(asyncio.TimeoutError):
+        asyncio.run(asyncio.wait_for(sideloop.aload(tiny_folder), 0.05))
+    assert reached.wait(DEADLINE)
+    resume.set()
+    eventually(lambda: our_threads() <= before)
+    assert finished.__self__ == []
 
 
 def test_a_timeout_reaches_a_future_that_nobody_asks(tiny):

@@ -9,7 +9,7 @@ import pytest
 import trio
 
 import sideloop
-from sideloop._handle import Settings
+from sideloop._settings import Settings
 from sideloop_engine.params import FIELD_CHECKS
 from support import DEADLINE, ENDLESS, Gate, eventually, in_threads, is_idle, read_async, run_python
 
@@ -134,9 +134,9 @@ def test_a_dropped_future_runs_on_and_a_slow_callback_holds_up_nobody(tiny):
 
 
 def test_public_names():
-    assert set(sideloop.__all__) >= {name for name in vars(sideloop) if not name.startswith("_")}
+    assert {*sideloop.__all__, "gradio", "notebook"} >= {name for name in vars(sideloop) if not name.startswith("_")}
     assert set(sideloop.__all__) == {
-        "allow_nested_loops",
+        *("allow_nested_loops", "load_ipython_extension", "Batch", "Conversation"),
         *("load", "aload", "DEFAULT_MODEL", "Handle", "Stream", "RequestFuture", "SamplingParams", "Stats"),
         *("RequestOutput", "CompletionOutput", "Logprob", "RequestMetrics", "SideloopError", "InvalidRequestError"),
         *("RequestTimeoutError", "LoadError", "OverloadedError", "ClosedError", "EngineError"),

@@ -10,13 +10,18 @@ import sideloop
 from support import SMOL
 
 NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
-EXPECTED = {"quickstart": ["scattering", "Paris"]}
+EXPECTED = {
+    "quickstart": ["scattering", "Paris"],
+    "chat": ["Paris", "temperature=1"],
+    "labelling": ["France", "InvalidRequestError"],
+    "background": ["Tokyo", "tokens/s"],
+}
 
 
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
-def test_notebook(path):
+def test_notebook(path, tmp_path):
     notebook = nbformat.reads(path.read_text().replace(sideloop.DEFAULT_MODEL, SMOL), as_version=4)
-    nbclient.NotebookClient(notebook, timeout=240).execute()
+    nbclient.NotebookClient(notebook, timeout=240, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     shown = "".join(output.get("text") or output["data"]["text/plain"] for output in outputs)
     for text in EXPECTED[path.stem]:

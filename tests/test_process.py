@@ -59,6 +59,13 @@ def test_ctrl_c_stops_each_kind_of_wait_and_the_next_call_is_right(script):
             async for _ in handle.stream("Hi", **ENDLESS):
                 pass
 
+        async def block_the_loop():
+            for _ in handle.stream("Hi", **ENDLESS):
+                time.sleep(0.001)
+
+        async def wait_in_the_loop():
+            handle.generate("Hi", **ENDLESS)
+
         def read_held():
             global held
             held = handle.stream("Hi", **ENDLESS)
@@ -72,6 +79,8 @@ def test_ctrl_c_stops_each_kind_of_wait_and_the_next_call_is_right(script):
             lambda: asyncio.run(read()),
             lambda: asyncio.run(handle.agenerate("Hi", **ENDLESS)),
             lambda: trio.run(read),
+            lambda: asyncio.run(block_the_loop()),
+            lambda: asyncio.run(wait_in_the_loop()),
         ):
             start = handle.stats().generated_tokens
             assert interrupted(call, lambda: handle.stats().generated_tokens > start + 50)
@@ -79,7 +88,7 @@ def test_ctrl_c_stops_each_kind_of_wait_and_the_next_call_is_right(script):
             print(handle.generate("Hi", **SHORT).text == ANSWER)
         print(sum(thread.name == "sideloop-engine" for thread in threading.enumerate()))
     """)
-    assert printed == ["True"] * 7 + ["1"]
+    assert printed == ["True"] * 9 + ["1"]
 
 
 @posix

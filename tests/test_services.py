@@ -151,6 +151,8 @@ def test_grpc_serves_many_callers_and_names_bad_input(tiny):
                     call(messages.GenerateRequest(**fields))
                 assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
                 assert cause in caught.value.details()
+        with pytest.raises(grpc.RpcError, match="larger than max"):
+            stub.Generate(messages.GenerateRequest(prompt="x" * wire.MAX_BODY_BYTES))
 
 
 @pytest.mark.parametrize("method", ["Generate", "Stream"])
@@ -175,8 +177,12 @@ def test_each_command_serves_a_real_model_and_stops_on_ctrl_c(smol, service, tmp
         else:
             text = text_from(int(address[1]), "/stream", question)
         assert text == smol.generate(question).text
-        process.send_signal(signal.SIGINT)
-        assert process.wait(DEADLINE) in (0, 130)
+        with contextlib.ExitStack() as in_flight:
+            if service != "grpc":
+                connection = post(int(address[1]), "/stream", {"prompt": question, **ENDLESS})
+                in_flight.enter_context(connection.getresponse()).readline()
+            process.send_signal(signal.SIGINT)
+            assert process.wait(DEADLINE) in (0, 130)
     assert "Traceback" not in log.read_text()
 
 

@@ -81,7 +81,7 @@ def _chat(arguments: argparse.Namespace) -> None:
     from .chat import serve
 
     with _load(arguments) as handle:
-        serve(handle, arguments.host, arguments.port)
+        serve(handle, arguments.host, arguments.port, arguments.auth)
 
 
 def _service(module: str, extra: str) -> Any:
@@ -115,6 +115,13 @@ def _port(text: str) -> int:
     return int(text)
 
 
+def _login(text: str) -> tuple[str, str]:
+    user, _, password = text.partition(":")
+    if not user or not password:
+        raise argparse.ArgumentTypeError("expected USER:PASSWORD")
+    return user, password
+
+
 def _add_server(
     commands: Any, name: str, summary: str, port: int | None, action: Callable[[argparse.Namespace], None]
 ) -> argparse.ArgumentParser:
@@ -140,7 +147,10 @@ def _parser() -> argparse.ArgumentParser:
     _add_flags(run, "model options", _LOAD_FLAGS)
     run.set_defaults(action=_run)
 
-    _add_server(commands, "chat", "serve a chat page", None, _chat)
+    chat = _add_server(commands, "chat", "serve a chat page", None, _chat)
+    chat.add_argument(
+        "--auth", type=_login, action="append", metavar="USER:PASSWORD", help="require a login; may be repeated"
+    )
     _add_server(commands, "flask", "serve a threaded Flask app", 5000, _flask)
     _add_server(commands, "fastapi", "serve a FastAPI app", 8000, _fastapi)
     _add_server(commands, "grpc", "serve a synchronous gRPC service", 50051, _grpc)

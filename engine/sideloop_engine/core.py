@@ -79,6 +79,9 @@ class EngineCore:
         if result.error is not None:
             return self._fail(mailbox, result.error)
         self.scheduler.advance(completion, num_tokens)
+        if ending := mailbox.ending.value:  # the inbox says so too, unless an interrupt cut the cancel short
+            self.remove(mailbox)
+            return ending
         for drawn in result.tokens:
             try:
                 completion.append(drawn)

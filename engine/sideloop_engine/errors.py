@@ -16,6 +16,10 @@ class InvalidRequestError(SideloopError, ValueError):
     """The prompt or a setting is unusable. The call itself raises this, before any work starts."""
 
 
+class PromptTooLongError(InvalidRequestError):
+    """The prompt does not fit the context."""
+
+
 class RequestTimeoutError(SideloopError, TimeoutError):
     """The request outran its `timeout`. `partial` holds what it had produced."""
 

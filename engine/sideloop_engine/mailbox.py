@@ -72,8 +72,7 @@ class Mailbox:
         self.progress_listeners.notify()
 
     def cancel(self) -> None:
-        if not self.ending.is_set():
-            self.ending.set(CANCELLED)
+        self.ending.set(CANCELLED)
 
     def view(self) -> tuple[tuple[Progress, ...], bool]:
         """Each completion's progress, and whether it is final. A later view never shows less than an earlier one."""

@@ -87,6 +87,38 @@ class RequestOutput:
                 completion["logprobs"] = [{str(k): v for k, v in step.items()} for step in completion["logprobs"]]
         return {"text": self.text, "finish_reason": self.finish_reason, **fields}
 
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> RequestOutput:
+        """The inverse of `to_dict`."""
+        outputs = [CompletionOutput(**completion) for completion in fields["outputs"]]
+        for completion, stored in zip(outputs, fields["outputs"], strict=True):
+            if stored["logprobs"] is not None:
+                completion.logprobs = [{int(k): Logprob(**v) for k, v in step.items()} for step in stored["logprobs"]]
+        own = {name: value for name, value in fields.items() if name not in ("text", "finish_reason")}
+        own.update(outputs=outputs, metrics=RequestMetrics(**fields["metrics"]))
+        return cls(**own)
+
+    def summary(self) -> str:
+        """One line on the first completion's length and speed, and on why it was cut short, if it was."""
+        count, first, pace = len(self.token_ids), self.metrics.time_to_first_token, self.metrics.tokens_per_second
+        parts = [
+            f"{count:,} token{'s' * (count != 1)}",
+            pace is not None and f"{pace:,.0f} tokens/s",
+            first is not None and f"first after {first:.2f} s",
+            {"abort": "stopped", "length": "reached the length limit"}.get(self.finish_reason or ""),
+        ]
+        return " · ".join(part for part in parts if isinstance(part, str))
+
+    def __repr__(self) -> str:
+        others = f", n={len(self.outputs)}" if len(self.outputs) > 1 else ""
+        details = f"finish_reason={self.finish_reason!r}, tokens={len(self.token_ids)}{others}"
+        return f"RequestOutput(text={self.text!r}, {details})"
+
+    def _repr_html_(self) -> str:
+        from .markup import output_html
+
+        return output_html(self)
+
     def __str__(self) -> str:
         return self.text
 

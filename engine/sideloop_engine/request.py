@@ -79,6 +79,13 @@ class RequestRules:
     samples_by_default: bool
     defaults: SamplingParams
 
+    def effective_defaults(self) -> SamplingParams:
+        """The values that a request with no settings runs with, for controls to start from."""
+        neutral = {"temperature": 1.0, "top_p": 1.0, "max_tokens": min(DEFAULT_MAX_TOKENS, self.context_length)}
+        greedy = {} if self.samples_by_default else {"temperature": 0.0}
+        settings: dict[str, Any] = neutral | self.defaults.given() | greedy
+        return SamplingParams(**settings)
+
     def check_token_ids(self, name: str, tokens: Iterable[int]) -> None:
         for token in tokens:
             if not 0 <= token < self.vocab_size:

@@ -7,6 +7,9 @@ for text in handle.stream("Why is the sky blue?"):
     print(text, end="")
 """
 
+import importlib as _importlib
+import typing as _typing
+
 from sideloop_engine.errors import (
     ClosedError,
     EngineError,
@@ -19,6 +22,8 @@ from sideloop_engine.errors import (
 from sideloop_engine.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, Stats
 from sideloop_engine.params import SamplingParams
 
+from ._batch import Batch
+from ._conversation import Conversation
 from ._future import RequestFuture
 from ._handle import Handle
 from ._loading import DEFAULT_MODEL, aload, load
@@ -29,8 +34,10 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DEFAULT_MODEL",
+    "Batch",
     "ClosedError",
     "CompletionOutput",
+    "Conversation",
     "EngineError",
     "Handle",
     "InvalidRequestError",
@@ -48,4 +55,20 @@ __all__ = [
     "allow_nested_loops",
     "aload",
     "load",
+    "load_ipython_extension",
 ]
+
+
+def load_ipython_extension(shell: _typing.Any) -> None:
+    """`%load_ext sideloop` calls this, to add the `%%ask` cell magic."""
+    from .notebook._magic import register
+
+    register(shell)
+
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in ("gradio", "notebook"):  # slow to import, so only on first use
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

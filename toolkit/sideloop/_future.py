@@ -6,12 +6,15 @@ import concurrent.futures
 import contextlib
 import logging
 import os
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any
 
-from sideloop_engine.mailbox import Mailbox
+from sideloop_engine.errors import EngineError
+from sideloop_engine.latch import Latch
+from sideloop_engine.mailbox import CANCELLED, Mailbox
 from sideloop_engine.outputs import RequestOutput
 
 from ._courier import Courier
@@ -33,36 +36,43 @@ def _start_or_run(start: Callable[[Callable[[], None]], object], job: Callable[[
 class _Waiters(list[Any]):
     """`concurrent.futures.wait` and `as_completed` sign up here, which is the chance to refuse a hopeless wait."""
 
-    def __init__(self, mailbox: Mailbox) -> None:
-        self._mailbox = mailbox
+    def __init__(self, future: RequestFuture) -> None:
+        self._future = weakref.proxy(future)
 
     def append(self, waiter: Any) -> None:
-        if not self._mailbox.ending.is_set():
-            refuse_if_inherited(self._mailbox)
+        future = self._future
+        if future._state == "PENDING":
+            refuse_if_inherited(future._mailbox)
             refuse_on_own_thread()
+            if getattr(future._condition._lock, "_recursion_count", int)() > 1:
+                raise EngineError("This wait interrupted another use of the same future. Call its result() instead.")
         super().append(waiter)
 
 
 class RequestFuture(concurrent.futures.Future[RequestOutput]):
     """A standard future that can also be awaited. It stays pending until it ends, and runs on if dropped.
 
-    The mailbox decides the outcome, and the future mirrors it. Whoever sees the ending first does the mirroring,
-    so a waiter depends on no other thread.
+    Its own methods answer from the mailbox and wait for no lock. The base class's state mirrors the mailbox, for
+    `concurrent.futures.wait` and `as_completed`.
     """
 
     def __init__(self, mailbox: Mailbox, courier: Courier) -> None:
         super().__init__()
         self._mailbox = mailbox
-        self._waiters = _Waiters(mailbox)
+        self._waiters = _Waiters(self)
+        self._outcome: Latch[RequestOutput | BaseException] = Latch()
         self._callbacks: deque[Callable[[RequestFuture], object]] = deque()
         self._delivered = False
-        self._cancel_unannounced = [True]
 
         undelivered = [self._deliver]  # keeps a dropped future alive until it ends
 
         def on_end() -> None:
+            if undelivered:
+                courier.post(deliver_once)
+
+        def deliver_once() -> None:
             with contextlib.suppress(IndexError):
-                courier.post(undelivered.pop())
+                undelivered.pop()()
 
         mailbox.ending.listeners.add(on_end)
 
@@ -70,28 +80,30 @@ class RequestFuture(concurrent.futures.Future[RequestOutput]):
     def request_id(self) -> str:
         return self._mailbox.request.id
 
+    def done(self) -> bool:
+        return self._mailbox.ending.is_set()
+
+    def cancelled(self) -> bool:
+        return self._mailbox.ending.value is CANCELLED
+
     def cancel(self) -> bool:
         """Stop the request, at any point. False if it has already finished or failed."""
         if self._mailbox.process_id == os.getpid():
             self._mailbox.cancel()
-            self._mirror()
+            self._try_to_mirror()
         return self.cancelled()
 
     def result(self, timeout: float | None = None) -> RequestOutput:
-        if self.exception(timeout):
+        if isinstance(outcome := self._wait(timeout), BaseException):
             leave_quietly_at_exit()
-        return super().result(0)
+            raise outcome
+        return outcome
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        wait_for(self._mailbox, timeout=timeout)
-        self._mirror()
-        return super().exception(0)
+        return outcome if isinstance(outcome := self._wait(timeout), BaseException) else None
 
     async def _await_result(self) -> RequestOutput:
-        try:
-            await await_for(self._mailbox)
-        finally:
-            self._mirror()
+        await await_for(self._mailbox)
         return self.result()
 
     def __await__(self) -> Generator[Any, None, RequestOutput]:
@@ -106,33 +118,49 @@ class RequestFuture(concurrent.futures.Future[RequestOutput]):
         if self._delivered:
             self._run_callbacks()
 
+    def _wait(self, timeout: float | None) -> RequestOutput | BaseException:
+        if not wait_for(self._mailbox, timeout=timeout):
+            raise concurrent.futures.TimeoutError(f"Request {self.request_id} is still running.")
+        self._try_to_mirror()
+        if self.cancelled():
+            raise concurrent.futures.CancelledError
+        return self._final_outcome()
+
+    def _final_outcome(self) -> RequestOutput | BaseException:
+        return self._outcome.value or self._outcome.set(self._mailbox.error() or self._mailbox.output())
+
     def _mirror(self) -> None:
-        ending = self._mailbox.ending.value
-        if ending is None:
-            return
-        if ending.cancelled:
-            super().cancel()
-            with contextlib.suppress(IndexError):
-                self._cancel_unannounced.pop()
+        with self._condition:
+            if self._state != "PENDING":
+                return
+            if self.cancelled():
+                super().cancel()
                 self.set_running_or_notify_cancel()  # `wait` and `as_completed` hear of a cancel only through this
-        elif not self.done():
-            with contextlib.suppress(concurrent.futures.InvalidStateError):  # another thread was quicker
-                if error := self._mailbox.error():
-                    self.set_exception(error)
-                else:
-                    self.set_result(self._mailbox.output())
+            elif isinstance(outcome := self._final_outcome(), BaseException):
+                self.set_exception(outcome)
+            else:
+                self.set_result(outcome)
+
+    def _try_to_mirror(self) -> bool:
+        """Mirror only if that cannot block: a finalizer or a signal handler may have interrupted a lock's holder."""
+        condition: Any = self._condition
+        if condition._is_owned() or self._waiters:  # each waiter has locks of its own
+            return False
+        if not condition.acquire(blocking=False):
+            return False
+        try:
+            if mirrored := not self._waiters:
+                self._mirror()
+            return mirrored
+        finally:
+            condition.release()
 
     def _deliver(self) -> None:
-        """The courier's job, which must not block: a finalizer may hold any lock while it waits on the courier."""
-        if self._condition.acquire(blocking=False):
-            try:
-                if not self._waiters:  # each has locks of its own
-                    self._mirror()
-                    self._delivered = True
-                    if not self._callbacks:
-                        return
-            finally:
-                self._condition.release()
+        """The courier's job."""
+        if self._try_to_mirror():
+            self._delivered = True
+            if not self._callbacks:
+                return
         _start_or_run(start_detached, self._finish_delivery)
 
     def _finish_delivery(self) -> None:

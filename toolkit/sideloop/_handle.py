@@ -8,17 +8,19 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypedDict, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from sideloop_engine.checks import check, check_keywords
 from sideloop_engine.errors import SideloopError
 from sideloop_engine.mailbox import Mailbox
 from sideloop_engine.outputs import RequestOutput, Stats
-from sideloop_engine.params import FIELD_CHECKS, KEYWORD_ADVICE, SamplingParams
+from sideloop_engine.params import SamplingParams
 
+from ._batch import Batch
+from ._conversation import Conversation
 from ._future import RequestFuture
 from ._host import Host, leave_quietly_at_exit
+from ._settings import PROMPT_KEYWORDS, Settings, check_settings, sampling_params
 from ._stream import Stream
 from ._waiting import wait_async
 
@@ -28,44 +30,13 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from sideloop_engine.model.loading import LoadedModel
+    from sideloop_engine.request import Prompt as EncodedPrompt
 
     Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any] | NDArray[Any] | Tensor
 
 Reader = TypeVar("Reader")
 
-_PROMPT_KEYWORDS = ("raw", "system", "chat_template_kwargs", "continue_final_message")
 _CLOSE_WAIT_SECONDS = 10
-
-
-class Settings(TypedDict, total=False):
-    """The keywords of every call: how to read the prompt, how to queue it, and `SamplingParams`' fields."""
-
-    raw: bool
-    system: str | None
-    chat_template_kwargs: Mapping[str, Any] | None
-    continue_final_message: bool
-    priority: int
-    request_id: object
-    timeout: float | None
-    n: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    seed: int | None
-    repetition_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    logit_bias: Mapping[int, float] | None
-    allowed_token_ids: Sequence[int] | None
-    stop: str | Sequence[str] | None
-    stop_token_ids: Sequence[int] | None
-    include_stop_str_in_output: bool | None
-    min_tokens: int | None
-    max_tokens: int | None
-    ignore_eos: bool | None
-    skip_special_tokens: bool | None
-    logprobs: int | None
 
 
 class Handle:
@@ -80,6 +51,7 @@ class Handle:
         self.model_name = model.name
         self.runner = model.runner.name
         self.max_model_len = model.rules.context_length
+        self.sampling_defaults = model.rules.effective_defaults()
         self._host = Host(model)
         self._request_numbers = itertools.count(1)
         self._user_tokenizer: dict[None, Any] = {}
@@ -108,6 +80,29 @@ class Handle:
     ) -> RequestFuture:
         """Start a request, and return a future for its result."""
         return self._start(prompt, params, settings, lambda box: RequestFuture(box, self._host.loop_thread().courier))
+
+    def batch(
+        self,
+        prompts: Iterable[Any],
+        params: SamplingParams | Iterable[SamplingParams] | None = None,
+        *,
+        checkpoint: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+        **settings: Unpack[Settings],
+    ) -> Batch:
+        """Start many prompts at low priority. With a `checkpoint` file, rows that it holds are not done again."""
+        return Batch(self, prompts, params, checkpoint, progress, settings)
+
+    def conversation(
+        self, *, system: str | None = None, messages: Sequence[Mapping[str, Any]] | None = None, **settings: Any
+    ) -> Conversation:
+        """Start a chat that remembers its turns. `settings` are the defaults for each of them."""
+        return Conversation(self, system, messages, settings)
+
+    @property
+    def closed(self) -> bool:
+        """Whether the handle was closed, or its engine has died."""
+        return self._host.closed
 
     def stats(self) -> Stats:
         """The engine's load and totals. This never waits for a step."""
@@ -143,8 +138,20 @@ class Handle:
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
+    def _describe(self) -> str:
+        if self.closed:
+            return "closed"
+        stats = self.stats()
+        load = f"{stats.running} running, {stats.waiting} waiting"
+        return f"{self.runner} runner, {self.max_model_len:,} tokens of context, {load}"
+
     def __repr__(self) -> str:
-        return f"<sideloop.Handle {self.model_name!r}: {self.runner} runner, {self.max_model_len:,} tokens of context>"
+        return f"<sideloop.Handle {self.model_name!r}: {self._describe()}>"
+
+    def _repr_html_(self) -> str:
+        from sideloop_engine import markup
+
+        return f"<b>{markup.plain_html(self.model_name)}</b>{markup.faint(self._describe())}"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A Handle cannot be copied or pickled. Share it between threads, or load in each process.")
@@ -153,14 +160,13 @@ class Handle:
         self, prompt: Prompt, params: object, settings: Mapping[str, Any], reader: Callable[[Mailbox], Reader]
     ) -> Reader:
         started = time.monotonic()
-        check_keywords(settings, Settings.__annotations__, KEYWORD_ADVICE)
-        given = {name: value for name, value in settings.items() if value is not None}
-        timeout = check.number("timeout", given.get("timeout", math.inf), lambda s: s >= 0, "of seconds, at least 0")
+        given = check_settings(params, settings)
+        timeout = given.get("timeout", math.inf)
         mailbox = None
         try:
             thread = self._host.loop_thread()
             thread.engine.check_open()
-            mailbox = self._make_mailbox(prompt, params, given)
+            mailbox = self._make_mailbox(prompt, given)
             result = reader(mailbox)
             thread.engine.submit(mailbox)
             if timeout < math.inf:
@@ -173,15 +179,12 @@ class Handle:
                 leave_quietly_at_exit()
             raise
 
-    def _make_mailbox(self, prompt: Prompt, params: object, given: Mapping[str, Any]) -> Mailbox:
-        if params is not None and not isinstance(params, SamplingParams):
-            check.refuse("The second argument", params, "a sideloop.SamplingParams")
-        fields = {name: value for name, value in given.items() if name in FIELD_CHECKS}
-        merged = SamplingParams(**(params.given() if params else {}) | fields)
-        priority = check.integer("priority", given.get("priority", 0))
-        request_id = (
-            str(given["request_id"]) if "request_id" in given else f"{os.getpid():x}-{next(self._request_numbers)}"
+    def _encode(self, prompt: Prompt, given: Mapping[str, Any]) -> EncodedPrompt:
+        return self._host.model().prompts.encode(
+            prompt, **{name: given[name] for name in PROMPT_KEYWORDS if name in given}
         )
-        model = self._host.model()
-        encoded = model.prompts.encode(prompt, **{name: given[name] for name in _PROMPT_KEYWORDS if name in given})
-        return Mailbox(model.rules.make_request(request_id, encoded, merged, priority))
+
+    def _make_mailbox(self, prompt: Prompt, given: Mapping[str, Any]) -> Mailbox:
+        request_id = str(given.get("request_id", f"{os.getpid():x}-{next(self._request_numbers)}"))
+        encoded, rules = self._encode(prompt, given), self._host.model().rules
+        return Mailbox(rules.make_request(request_id, encoded, sampling_params(given), given.get("priority", 0)))

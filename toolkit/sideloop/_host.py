@@ -7,6 +7,7 @@ import os
 import threading
 import time
 import weakref
+from functools import partial
 from typing import TYPE_CHECKING
 
 from sideloop_engine.errors import ClosedError
@@ -14,6 +15,7 @@ from sideloop_engine.mailbox import Ending
 from sideloop_engine.outputs import Stats
 
 from ._loop_thread import CLOSED, LoopThread
+from ._threads import start_detached
 
 if TYPE_CHECKING:
     from sideloop_engine.model.loading import LoadedModel
@@ -31,7 +33,7 @@ class Host:
     def __init__(self, model: LoadedModel) -> None:
         self._model: LoadedModel | None = model
         self._loop_threads: dict[int, LoopThread] = {}  # by process id
-        self.loop_thread()
+        self._add_loop_thread(model).start(model)
 
     def model(self) -> LoadedModel:
         if (model := self._model) is None:
@@ -40,21 +42,33 @@ class Host:
 
     def loop_thread(self) -> LoopThread:
         """This process's loop thread. A fork takes no threads along, so a child starts its own at first use."""
-        if existing := self._loop_threads.get(os.getpid()):
-            return existing
-        model = self.model()
-        for inherited in list(self._loop_threads.values()):
-            inherited.engine.check_open()
+        thread = self.started_here()
+        if thread is None or not thread.started:
+            if is_exiting():
+                raise ClosedError(_EXITING.message)
+            for inherited in list(self._loop_threads.values()):
+                inherited.engine.check_open()
+            thread = self._add_loop_thread(model := self.model())
+            # Not from this thread, which a signal handler could interrupt in order to wait for the engine.
+            start_detached(partial(thread.start, model))
+            if self._model is None:  # closed meanwhile
+                thread.stop()
+        return thread
+
+    def _add_loop_thread(self, model: LoadedModel) -> LoopThread:
         fresh = LoopThread(model)
         winner = self._loop_threads.setdefault(os.getpid(), fresh)
         if winner is fresh:
-            _live_threads.add(fresh)
             reference = weakref.ref(fresh)
             fresh.finished.listeners.add(lambda: _live_threads.discard(reference()))
-            fresh.start(model)
-            if self._model is None:  # closed meanwhile
-                fresh.stop()
+            _live_threads.add(fresh)
         return winner
+
+    @property
+    def closed(self) -> bool:
+        return self._model is None or any(
+            thread.engine.ending.is_set() for thread in self._loop_threads.copy().values()
+        )
 
     def started_here(self) -> LoopThread | None:
         return self._loop_threads.get(os.getpid())

@@ -17,6 +17,7 @@ from sideloop_engine.errors import LoadError
 from sideloop_engine.latch import Latch
 from sideloop_engine.options import LoadOptions, parse_options
 
+from . import _rerun
 from ._handle import Handle
 from ._threads import Thread
 from ._waiting import wait, wait_async
@@ -42,6 +43,12 @@ class _Load:
         self.done: Latch[bool] = Latch()
         self._outcome: list[LoadedModel | BaseException] = []
         self._abandoned = False
+        self._identity = _rerun.call_identity(model, options)
+        earlier = _rerun.handles.get(self._identity)
+        self._earlier = earlier if earlier and not earlier.closed else None
+        if self._earlier:
+            self.done.set(True)
+            return
         # In the caller's context, so that Jupyter shows progress in the caller's cell.
         run = partial(contextvars.copy_context().run, self._run, model, options)
         # Some imports start a subprocess, which gevent allows only on the main thread.
@@ -71,14 +78,19 @@ class _Load:
         self._outcome.clear()
 
     def handle(self) -> Handle:
+        if self._earlier:
+            return self._earlier
         self._thread.join(1)
         if isinstance(outcome := self._outcome[0], BaseException):
             raise outcome
-        return Handle(outcome)
+        handle = Handle(outcome)
+        if self._identity is not None:
+            _rerun.handles[self._identity] = handle
+        return handle
 
 
-def _as_load_error(error: BaseException, model: str | os.PathLike[str]) -> LoadError:
-    if isinstance(error, LoadError):
+def _as_load_error(error: BaseException, model: str | os.PathLike[str]) -> BaseException:
+    if isinstance(error, LoadError | KeyboardInterrupt):  # a greenlet can be the one to get Ctrl-C
         return error
     wrapped = LoadError(f"{os.fspath(model)!r} could not be loaded. {type(error).__name__}: {error}")
     wrapped.__cause__ = error

@@ -32,9 +32,19 @@ class LoopThread:
         self.courier = Courier()
         self.finished: Latch[bool] = Latch()  # the model's memory is free
         self._runner = model.runner
+        self._unstarted = [True]
         self._threads: list[Thread] = []
 
+    @property
+    def started(self) -> bool:
+        return not self._unstarted
+
     def start(self, model: LoadedModel) -> None:
+        """Start the threads, unless another call has."""
+        try:
+            self._unstarted.pop()
+        except IndexError:
+            return
         try:
             self._spawn("courier", self.courier.run)
             self._spawn("engine", partial(self._run, model))

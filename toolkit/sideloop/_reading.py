@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable
 
 from sideloop_engine.checks import check
 from sideloop_engine.errors import EngineError
@@ -12,9 +11,7 @@ from sideloop_engine.latch import Listeners
 from sideloop_engine.mailbox import Mailbox
 
 from ._host import leave_quietly_at_exit
-from ._waiting import wait, wait_async
-
-Condition = Callable[[], bool]
+from ._waiting import Condition, wait, wait_async
 
 
 def refuse_if_inherited(mailbox: Mailbox) -> None:

@@ -131,6 +131,22 @@ class Stream(Updates[str]):
 
         return Updates(cursor, snapshot)
 
+    def snapshot(self) -> RequestOutput:
+        """Every completion so far, without waiting."""
+        return self._mailbox.output()
+
+    def show(self) -> None:
+        """Show the reply live from the cell's own thread, and return at its end. Outside Jupyter, print it."""
+        from .notebook._live import show
+
+        show({"": self}, block=True)
+        self.result()
+
+    def _ipython_display_(self) -> None:
+        from .notebook._live import show
+
+        show({"": self}, block=False)
+
     def read(self, timeout: float | None = None) -> str | None:
         """The next text, "" if none comes within `timeout` seconds, or None at the end."""
         stretch = self._cursor.next(timeout)

@@ -9,10 +9,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
+import signal
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any
 
 from sideloop_engine.errors import EngineError
 from sideloop_engine.latch import Listeners
@@ -24,6 +27,9 @@ from ._threads import gevent_is_active, on_main_thread, role
 _TICK_SECONDS = 0.05
 _LONGEST_SLEEP_SECONDS = 3600
 
+_interrupted_runs: weakref.WeakSet[Any] = weakref.WeakSet()
+
+Condition = Callable[[], bool]
 Waker = Callable[[], None]
 
 
@@ -46,8 +52,19 @@ def _listening(sources: Sequence[Listeners], wake: Waker) -> Iterator[None]:
             listeners.discard(wake)
 
 
-def wait(ready: Callable[[], bool], sources: Sequence[Listeners], timeout: float | None = None) -> bool:
+def _pass_on_deferred_interrupt() -> None:
+    """From Python 3.11, `asyncio.run` answers Ctrl-C by cancelling its task, which a blocking call would never see."""
+    if asyncio._get_running_loop() is not None and on_main_thread():
+        handler: Any = signal.getsignal(signal.SIGINT)
+        runner = getattr(getattr(handler, "func", None), "__self__", None)
+        if getattr(runner, "_interrupt_count", 0) and runner not in _interrupted_runs:
+            _interrupted_runs.add(runner)  # once, so that clean-up code can still make calls
+            raise asyncio.CancelledError
+
+
+def wait(ready: Condition, sources: Sequence[Listeners], timeout: float | None = None) -> bool:
     """Block until `ready()`, which is checked whenever a source notifies. False if the time runs out first."""
+    _pass_on_deferred_interrupt()
     if ready():
         return True
     if timeout is not None and timeout <= 0:
@@ -61,6 +78,7 @@ def wait(ready: Callable[[], bool], sources: Sequence[Listeners], timeout: float
             if left <= 0:
                 return False
             sleep(min(left, tick))
+            _pass_on_deferred_interrupt()
     return True
 
 
@@ -94,8 +112,10 @@ def _greenlet_sleeper() -> Iterator[tuple[Callable[[float], object], Waker]]:
     yield sleep, wake
 
 
-async def wait_async(ready: Callable[[], bool], sources: Sequence[Listeners]) -> None:
+async def wait_async(ready: Condition, sources: Sequence[Listeners]) -> None:
     """Like `wait`, on the asyncio or trio loop that is running now."""
+    if ready():  # yield all the same, or a slow reader could never be cancelled
+        await (sys.modules["trio"].lowlevel.checkpoint() if _in_trio_task() else asyncio.sleep(0))
     while not ready():
         refuse_on_own_thread()
         sleep, wake_loop = _trio_sleeper() if _in_trio_task() else _asyncio_sleeper()

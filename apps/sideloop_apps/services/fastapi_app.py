@@ -84,4 +84,14 @@ def _tied_to_client(stream: sideloop.Stream, request: Request) -> Iterator[None]
 
 
 def serve(model: str, host: str, port: int, **options: Any) -> None:
-    uvicorn.run(create_app(model, **options), host=host, port=port, timeout_graceful_shutdown=1)
+    app = create_app(model, **options)
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: Any = None) -> None:
+            await app.state.handle.aclose()  # first, since uvicorn would wait for every reply to end
+            await super().shutdown(sockets)
+
+    server = Server(uvicorn.Config(app, host=host, port=port, timeout_graceful_shutdown=5))
+    server.run()
+    if not server.started:
+        raise SystemExit(1)

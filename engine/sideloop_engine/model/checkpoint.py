@@ -6,6 +6,7 @@ and it cannot hand bfloat16 to NumPy. The format is a length, a JSON header, and
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 from collections.abc import Iterator
@@ -73,6 +74,24 @@ class Checkpoint:
             if not path.is_file():
                 raise LoadError(f"{files.name!r} lacks {filename}. The weights must be in safetensors files.")
             self.tensors |= _read_header(path)
+
+    def fingerprint(self, config: dict[str, Any], dtype: str) -> str:
+        """Tells models apart wherever their files lie, from the config and three samples of each tensor.
+
+        Batch checkpoints store hashes of this, so the recipe must not change within their format version.
+        """
+        settings = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
+        digest = hashlib.sha256(json.dumps([settings, dtype], sort_keys=True).encode())
+        for name, tensor in sorted(self.tensors.items()):
+            if tensor.dtype in DTYPES:
+                digest.update(name.encode())
+                size = math.prod(tensor.shape) * DTYPES[tensor.dtype].itemsize
+                length = min(size, 1024)
+                with tensor.path.open("rb") as file:
+                    for start in (0, (size - length) // 2, size - length):
+                        file.seek(tensor.offset + start)
+                        digest.update(file.read(length))
+        return digest.hexdigest()
 
     def get(self, name: str, *shape: int) -> StoredTensor:
         tensor = self.tensors.get(name)

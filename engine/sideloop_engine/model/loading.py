@@ -25,6 +25,7 @@ from .sizing import choose_sizes
 @dataclass(frozen=True)
 class LoadedModel:
     name: str
+    fingerprint: str
     options: LoadOptions
     runner: Runner
     scheduling: SchedulerConfig
@@ -48,7 +49,8 @@ def load_model(
     )
     # Sized once without the weights, so that a bad option is refused before a long download.
     rules = read_rules(files, config, tokenizer, size_up(weight_bytes=0).context_length)
-    weights = read_weights(Checkpoint(files), architecture, options.dtype, check_cancelled)
+    checkpoint = Checkpoint(files)
+    weights = read_weights(checkpoint, architecture, options.dtype, check_cancelled)
     sizes = size_up(weight_bytes=weights.num_bytes)
     rules = dataclasses.replace(rules, context_length=sizes.context_length)
     capacity = sizes.num_blocks * options.block_size  # no step can have more tokens than the cache
@@ -62,6 +64,7 @@ def load_model(
     compile_kernels(check_cancelled)
     return LoadedModel(
         name=files.name,
+        fingerprint=checkpoint.fingerprint(files.read_json("config.json") or {}, options.dtype),
         options=options,
         runner=FusedRunner(architecture, weights, scheduling, sizes.context_length, options.num_threads),
         scheduling=scheduling,

@@ -24,7 +24,7 @@ def normalize_messages(messages: Sequence[Any], system: str | None) -> list[dict
         return result
     if not isinstance(system, str):
         check.refuse("system", system, "a string")
-    if result[0]["role"] == "system":
+    if result and result[0]["role"] == "system":
         raise InvalidRequestError("system= was given, but the messages already start with a system message. Keep one.")
     return [{"role": "system", "content": system}, *result]
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from .. import limits
 from ..checks import check
-from ..errors import InvalidRequestError
+from ..errors import InvalidRequestError, PromptTooLongError
 from ..request import Prompt
 from .messages import normalize_messages
 from .template import ChatTemplate, Encode
@@ -44,8 +44,7 @@ class PromptEncoder:
             raise InvalidRequestError(f"The prompt is empty. Pass {_FORMS}.")
         if not isinstance(prompt, str) and isinstance(prompt[0], str):
             raise InvalidRequestError(
-                "The prompt is a list of strings, and a call takes one prompt. "
-                "For several, use handle.batch(prompts), or call handle.submit once for each."
+                "The prompt is a list of strings, and a call takes one prompt. For several, use handle.batch(prompts)."
             )
         if isinstance(prompt[0], list | tuple):
             check.refuse("The prompt", prompt, _FORMS)
@@ -120,7 +119,7 @@ class PromptEncoder:
             self._refuse_length(f"{num_tokens:,} tokens")
 
     def _refuse_length(self, size: str) -> NoReturn:
-        raise InvalidRequestError(
+        raise PromptTooLongError(
             f"The prompt is too long: it has {size}, and the context holds {self._context_length:,} tokens, "
             f"the reply included. Shorten the prompt{self._how_to_lengthen}."
         )
@@ -128,7 +127,7 @@ class PromptEncoder:
 
 def _check_characters(count: int) -> None:
     if count > limits.MAX_PROMPT_CHARACTERS:
-        raise InvalidRequestError(
+        raise PromptTooLongError(
             f"The prompt is too long: it has {count:,} characters, and the limit is "
             f"{limits.MAX_PROMPT_CHARACTERS:,}. Shorten it."
         )

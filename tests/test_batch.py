@@ -1,0 +1,193 @@
+import asyncio
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pandas
+import pytest
+
+import sideloop
+from sideloop._checkpoint import Checkpoint
+from support import ENDLESS, Gate, eventually, run_python
+from tiny import save_model
+
+SHORT = {"max_tokens": 6, "ignore_eos": True}
+PROMPTS = [f"Row {i}" for i in range(150)]
+
+
+def texts(outputs):
+    return [output.text for output in outputs]
+
+
+def test_results_come_in_input_order_with_a_progress_bar(tiny, capsys):
+    batch = tiny.batch(iter(PROMPTS), **SHORT)
+    assert texts(batch.results()) == [tiny.generate(prompt, **SHORT).text for prompt in PROMPTS]
+    assert "150row" in capsys.readouterr().err
+
+    async def collect():
+        return [row async for row in batch.as_completed()]
+
+    assert dict(batch.as_completed()) == dict(asyncio.run(collect())) == dict(enumerate(batch.results()))
+
+
+def test_settings_for_each_prompt(tiny):
+    params = [sideloop.SamplingParams(max_tokens=count) for count in (1, 2, 3)]
+    assert [len(output.token_ids) for output in tiny.batch(["Hi"] * 3, params, ignore_eos=True).results()] == [1, 2, 3]
+
+
+def test_a_series_keeps_its_index_and_bad_items_fail_alone(tiny):
+    series = pandas.Series(["Hi", None, float("nan"), "word " * 10**7, "There"], index=list("edcba"), dtype=object)
+    batch = tiny.batch(series, **SHORT)
+    frame = batch.to_pandas()
+    assert list(frame.index) == list("edcba")
+    assert list(frame.finish_reason) == ["length", "error", "error", "error", "length"]
+    assert frame.text["a"] == tiny.generate("There", **SHORT).text
+    assert "too long" in frame.error["b"]
+    assert list(batch.errors) == [1, 2, 3]
+    assert batch.results(return_exceptions=True)[2] is batch.errors[2]
+    with pytest.raises(sideloop.InvalidRequestError, match="None"):
+        batch.results()
+
+
+def test_what_is_wrong_with_the_whole_batch_is_refused_by_the_call(tiny, tmp_path):
+    (tmp_path / "data.jsonl").write_text('{"mine": 1}')
+    (tmp_path / "newer.jsonl").write_text('{"format": "sideloop-batch", "version": 99}\n')
+    for arguments, settings, message in (
+        (["Hi"], {}, "iterable of prompts"),
+        ([pandas.DataFrame({"a": ["Hi"]})], {}, "one column"),
+        ([["Hi"], [sideloop.SamplingParams()] * 2], {}, "1 prompts and 2"),
+        ([["Hi"]], {"top_p": 5}, "top_p"),
+        ([["Hi"]], {"checkpoint": tmp_path / "data.jsonl"}, "not a sideloop checkpoint"),
+        ([["Hi"]], {"checkpoint": tmp_path / "newer.jsonl"}, "version 99"),
+        ([["Hi"]], {"checkpoint": tmp_path / "no" / "folder"}, "cannot be used"),
+    ):
+        with pytest.raises(sideloop.InvalidRequestError, match=message):
+            tiny.batch(*arguments, **settings)
+    assert (tmp_path / "data.jsonl").read_text() == '{"mine": 1}'
+
+
+def test_an_endless_source_is_read_lazily_and_a_cancel_keeps_what_finished(tiny):
+    counter = itertools.count()
+    batch = tiny.batch((f"Row {i}" for i in counter), **SHORT)
+    seen = dict(itertools.islice(batch.as_completed(), 100))
+    batch.cancel()
+    results = batch.results()
+    assert all(results[position] == output for position, output in seen.items())
+    assert results.count(None) <= 64 >= next(counter) - len(results)
+
+
+def test_a_source_that_fails_is_reported_after_its_rows(tiny):
+    def source():
+        yield "Hi"
+        raise KeyError("broken")
+
+    rows = tiny.batch(source(), **SHORT).as_completed()
+    assert next(rows)[0] == 0
+    with pytest.raises(KeyError, match="broken"):
+        next(rows)
+
+
+def test_a_chat_starts_within_two_steps_and_waiting_rows_do_not_time_out(tiny_folder, load):
+    handle = load(tiny_folder, max_num_seqs=4)
+    with Gate(handle) as gate:
+        batch = handle.batch(["Hi"] * 1000, timeout=1e6, **ENDLESS)
+        gate.wait()
+        eventually(lambda: handle.stats().running + handle.stats().waiting == 4)
+        gate.step(3)
+        assert handle.stats().waiting == 0  # the other rows, and their clocks, have not started
+        chat = handle.stream([5], allowed_token_ids=[70], **ENDLESS)
+        gate.step(2)
+        assert chat.text
+        chat.cancel()
+        batch.cancel()
+    assert set(batch.to_pandas().finish_reason) == {"abort"}
+
+
+def test_closing_the_handle_ends_a_batch(tiny_folder, load):
+    handle = load(tiny_folder)
+    batch = handle.batch(itertools.repeat("Hi"), **ENDLESS)
+    handle.close()
+    with pytest.raises(sideloop.ClosedError):
+        batch.results()
+
+
+def work_for(handle, prompts, path, **settings):
+    before = handle.stats().generated_tokens
+    results = handle.batch(prompts, checkpoint=path, **SHORT | settings).results()
+    return results, (handle.stats().generated_tokens - before) // 6
+
+
+def test_rows_are_matched_by_model_prompt_and_settings(tiny, folder, tmp_path, load):
+    path, settings = tmp_path / "run.jsonl", {"temperature": 2, "logprobs": 2}
+    first, done = work_for(tiny, ["A", "B", "A"], path, **settings)
+    assert (done, first[0] == first[2]) == (3, False)
+    again, done = work_for(load(folder), ["C", "A", "A", "B"], path, timeout=99, **settings)  # the model has moved
+    assert (done, again[1:]) == (1, [first[0], first[2], first[1]])
+    assert work_for(tiny, ["A"], path, temperature=1)[1] == 1
+    assert work_for(tiny, ["A"], path, system="S", **settings)[1] == 1
+    shutil.rmtree(folder)
+    assert work_for(load(save_model(folder, mlp_bias=True)), ["A"], path, **settings)[1] == 1
+
+
+@pytest.mark.parametrize(
+    ("damage", "redone"),
+    [
+        (lambda content: content[:-40], 1),
+        (lambda content: content[:-1], 0),
+        (lambda content: content[:10], 4),
+        (lambda content: b"\xef\xbb\xbf" + content.replace(b"\n", b"\r\n") + b"\r\n", 0),
+        (lambda content: content.replace(b'"outputs"', b"\0\0", 1), 1),
+    ],
+    ids=["torn", "no last newline", "torn header", "saved on Windows", "a damaged row"],
+)
+def test_a_damaged_checkpoint_loses_nothing_else(tiny, tmp_path, damage, redone):
+    path = tmp_path / "run.jsonl"
+    first, _ = work_for(tiny, PROMPTS[:4], path)
+    path.write_bytes(damage(path.read_bytes()))
+    for expected in (redone, 0):
+        again, done = work_for(tiny, PROMPTS[:4], path)
+        assert (texts(again), done) == (texts(first), expected)
+
+
+def test_a_version_1_row_still_opens(tiny, tmp_path):
+    completion = {"index": 0, "text": "Hi", "token_ids": [5], "cumulative_logprob": None, "logprobs": None}
+    completion |= {"finish_reason": "stop", "stop_reason": None, "reasoning": "", "raw_text": "Hi"}
+    output = {"request_id": "1", "prompt": "A", "prompt_token_ids": [4], "prompt_logprobs": None, "finished": True}
+    output |= {"outputs": [completion], "metrics": {"time_to_first_token": 0.1, "tokens_per_second": None}}
+    row = {"key": "9ab39c6e34946573af97db684a217049-1", "position": 0, "output": output | {"num_cached_tokens": 0}}
+    (tmp_path / "old").write_text(f'{{"format": "sideloop-batch", "version": 1}}\n{json.dumps(row)}\n')
+    checkpoint = Checkpoint(tmp_path / "old", "model")
+    assert checkpoint.find(checkpoint.next_key("A", {"max_tokens": 6, "stop": ("x",), "priority": 3})).text == "Hi"
+    checkpoint.close()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a file size limit")
+def test_a_full_disk_loses_nothing_earlier(tiny, tiny_folder, tmp_path):
+    code = f"""
+        import resource, sys, sideloop
+        handle = sideloop.load(sys.argv[1])
+        resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
+        print(len(handle.batch({PROMPTS[:20]}, checkpoint=sys.argv[2], progress=False, **{SHORT}).results()))
+    """
+    done = run_python(code, tiny_folder, tmp_path / "run")
+    assert (done.stdout, done.stderr.count("UserWarning: Rows are not being saved")) == ("20\n", 1)
+    saved = (tmp_path / "run").read_bytes().count(b"\n") - 1
+    assert work_for(tiny, PROMPTS[:20], tmp_path / "run")[1] == 20 - saved < 20
+
+
+def test_a_killed_batch_resumes_and_redoes_nothing_that_was_saved(tiny, tiny_folder, tmp_path):
+    path, prompts = tmp_path / "run", [f"Row {i}" for i in range(1500)]
+    code = (
+        "import sys, sideloop; sideloop.load(sys.argv[1]).batch("
+        f"(f'Row {{i}}' for i in range(10**9)), checkpoint=sys.argv[2], progress=False, **{SHORT}).results()"
+    )
+    with subprocess.Popen([sys.executable, "-c", code, tiny_folder, path]) as process:
+        eventually(lambda: path.exists() and path.stat().st_size > 20_000)
+        process.kill()
+    saved = [json.loads(line)["position"] for line in path.read_bytes().split(b"\n")[1:-1]]
+    results, done = work_for(tiny, prompts, path)
+    assert done == len(set(range(1500)) - set(saved)) < 1500
+    assert texts(results) == texts(tiny.batch(prompts, **SHORT).results())

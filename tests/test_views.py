@@ -1,0 +1,133 @@
+"""The notebook and Gradio views, without a browser."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+import sideloop
+from jupyter import running_kernel
+from sideloop._escaping import defuse, escape, undefuse, unescape
+from sideloop.gradio import to_markdown, to_messages
+from support import ENDLESS, eventually, is_idle
+
+PIECES = ["<img src=x>", "![a](u)", "`", "``", "```", "\n", "\n\n", "    ", "- ", "> ", "\\", "&lt;", "a", "|", " "]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join))
+def test_escaped_markdown_has_no_image_and_reads_back(text):
+    assert "<img" not in MarkdownIt("js-default", {"html": True}).render(escape(text))
+    assert "<img" not in MarkdownIt("js-default", {"html": True}).render(defuse(text))
+    assert unescape(escape(text)) == undefuse(defuse(text)) == text
+
+
+def test_code_is_left_as_it_is():
+    assert escape("a<b `c<d`\n\n```\ne<f\n```") == "a&lt;b `c<d`\n\n```\ne<f\n```"
+
+
+def test_both_shapes_of_history_read_back_without_the_thinking(tiny):
+    output = tiny.generate("Hi", max_tokens=1)
+    output.outputs[0].text, output.outputs[0].reasoning = "1 <b> 2", "```\n</details>\n\n</details>"
+    shown = to_markdown(output)
+    assert shown.startswith("<details><summary>Thinking")
+    expected = [("user", "Hi <b>"), ("assistant", "1 <b> 2"), ("user", "More")]
+    for wrap in (str, lambda text: [{"type": "text", "text": text}]):
+        history = [{"role": "user", "content": wrap("Hi <b>")}, {"role": "assistant", "content": wrap(shown)}]
+        assert [tuple(m.values()) for m in to_messages(history, {"text": "More", "files": []})] == expected
+    with pytest.raises(sideloop.InvalidRequestError, match="file"):
+        to_messages([{"role": "user", "content": {"path": "cat.png"}}])
+
+
+def test_reprs_keep_text_as_text(tiny):
+    output = tiny.generate("Hi", max_tokens=3, logprobs=2, allowed_token_ids=tiny.tokenizer.encode("<")[1:])
+    output.outputs[0].text = "<script>x</script> ![a](http://localhost/a) [b](javascript:x) **bold**"
+    html = output._repr_html_()
+    assert not any(bad in html for bad in ("<script", "<img", 'href="javascript'))
+    assert "<strong>bold</strong>" in html
+    assert html.count(">&lt;</span>") == html.count('<span title="') == 3
+    assert repr(output).startswith("RequestOutput(text='<script>")
+    assert "fused runner" in repr(tiny)
+    assert "fused runner" in tiny._repr_html_()
+
+
+def test_the_chat_widgets_actions(tiny):
+    widget = sideloop.notebook.ChatWidget(tiny, system="S", allowed_token_ids=[70], max_tokens=3)
+    widget.send("One").result()
+    widget.send("Two").result()
+    assert len(widget.retry().result().token_ids) == 3
+    assert [message["content"] for message in widget.conversation.messages][1::2] == ["One", "Two"]
+    assert widget.send("word " * 10**7) is None
+    assert widget.retry() is None
+    assert "too long" in widget._transcript.value
+    assert len(widget.conversation.messages) == 5
+    widget.clear()
+    assert widget.conversation.messages == []
+
+
+def test_a_display_error_does_not_stop_generation(tiny):
+    from sideloop.notebook._live import follow
+
+    stream = tiny.stream("Hi", **ENDLESS | {"max_tokens": 3000})
+    follow([stream], lambda: 1 / 0)
+    assert stream.result().finish_reason == "length"
+    eventually(lambda: is_idle(tiny))
+
+
+@pytest.fixture(scope="module")
+def kernel(tiny_folder):
+    with running_kernel() as kernel:
+        kernel.load_cell = f"import sideloop, threading\nhandle = sideloop.load({str(tiny_folder)!r})\nhandle"
+        kernel.run(kernel.load_cell)
+        yield kernel
+
+
+def updates(kernel, cell):
+    return [content["data"] for content in kernel.of(cell, "update_display_data") if "text/html" in content["data"]]
+
+
+def test_live_views_return_at_once_and_stay_in_their_cells(kernel, tiny):
+    cells = {
+        token: kernel.start(f"s{token} = handle.stream([5], allowed_token_ids=[{token}], **{ENDLESS}); s{token}")
+        for token in (70, 71)
+    }
+    assert [kernel.finish(cell) for cell in cells.values()] == [None, None]
+    kernel.read_until(lambda _: all(len(updates(kernel, cell)) > 2 for cell in cells.values()))
+    lengths = kernel.run("s70.cancel(); s71.cancel(); print(len(s70.text), len(s71.text))").split()
+    for (token, cell), length in zip(cells.items(), lengths, strict=True):
+        kernel.read_until(lambda _, cell=cell: "stopped" in updates(kernel, cell)[-1]["text/html"])
+        assert updates(kernel, cell)[-1]["text/plain"] == tiny.tokenizer.decode([token]) * int(length)
+        assert len(updates(kernel, cell)) < int(length) / 10  # throttled
+
+
+def test_the_ask_magic(kernel, tiny):
+    kernel.run("%load_ext sideloop")
+    cell = kernel.start("%%ask max_tokens=9 system='Be brief'\nHi")
+    expected = tiny.generate("Hi", max_tokens=9, system="Be brief").text
+    kernel.read_until(lambda message: message["content"].get("data", {}).get("text/plain") == expected)
+    assert kernel.finish(cell) is None
+
+
+def test_running_the_load_cell_again_adds_no_model(kernel):
+    census = "import gc; print(sum(type(o) is sideloop.Handle and not o.closed for o in gc.get_objects()))"
+    for _ in range(10):
+        kernel.run(kernel.load_cell)
+    assert kernel.run(census) == "1"
+    assert kernel.run("print(sum(t.name == 'sideloop-engine' for t in threading.enumerate()))") == "1"
+    assert kernel.run("with sideloop.load(handle.model_name) as other: print(other is handle)") == "False"
+    kernel.run("handle.close()")
+    kernel.run(kernel.load_cell)
+    assert kernel.run("print(handle.closed)") == "False"
+
+
+def test_an_interrupted_batch_keeps_what_has_finished(kernel):
+    kernel.run("import itertools; batch = handle.batch(itertools.repeat('Hi'), max_tokens=2, progress=False)")
+    cell = kernel.start("""
+        for position, _ in batch.as_completed():
+            if position == 100:
+                threading.Timer(0.3, print, ["waiting"], {"flush": True}).start()
+                batch.results()
+    """)
+    kernel.wait_for_text(cell, "waiting")
+    kernel.manager.interrupt_kernel()
+    assert kernel.finish(cell) == "KeyboardInterrupt"
+    assert kernel.run("print(batch.to_pandas().finish_reason[100])") == "length"

@@ -1,0 +1,266 @@
+"""Many prompts, fed to the engine a few at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from sideloop_engine.checks import check
+from sideloop_engine.errors import EngineError, InvalidRequestError, OverloadedError
+from sideloop_engine.latch import Latch, Listeners
+from sideloop_engine.mailbox import Mailbox
+from sideloop_engine.outputs import RequestOutput
+from sideloop_engine.params import SamplingParams
+
+from ._checkpoint import Checkpoint
+from ._settings import check_settings
+from ._threads import Thread
+from ._waiting import Condition, wait, wait_async
+
+if TYPE_CHECKING:
+    from ._handle import Handle
+
+BATCH_PRIORITY = 100
+Outcome = RequestOutput | Exception
+Row = tuple[Any, Any]  # a prompt and its SamplingParams
+
+
+def _rows(prompts: Any, params: Any) -> Iterator[Row]:
+    if isinstance(prompts, str | bytes | Mapping) or hasattr(prompts, "columns") or not isinstance(prompts, Iterable):
+        check.refuse("prompts", prompts, "an iterable of prompts, such as a list or one column of a DataFrame")
+    # A copy of a list or a Series, so that editing it while the batch runs cannot shift the rows.
+    items = list(prompts) if isinstance(prompts, list) or hasattr(prompts, "iloc") else prompts
+    if params is None or isinstance(params, SamplingParams):
+        return zip(items, itertools.repeat(params))
+    if isinstance(params, str | Mapping) or not isinstance(params, Iterable):
+        check.refuse("The second argument", params, "a sideloop.SamplingParams, or one for each prompt")
+    if isinstance(prompts, Sized) and isinstance(params, Sized) and len(prompts) != len(params):
+        raise InvalidRequestError(f"There are {len(prompts):,} prompts and {len(params):,} SamplingParams.")
+    return zip(items, params, strict=True)
+
+
+def _progress_bar(total: int | None, shown: bool) -> Any:
+    from tqdm.auto import tqdm
+
+    without_monitor_thread = type("Bar", (tqdm,), {"monitor_interval": 0})
+    return without_monitor_thread(total=total, unit="row", mininterval=0.2, miniters=1, disable=not shown)
+
+
+class Batch:
+    """A running batch, made by `handle.batch`. It runs on if dropped.
+
+    Its own thread reads the prompts and is the only writer of the outcomes. Any thread may call any method.
+    """
+
+    def __init__(
+        self,
+        handle: Handle,
+        prompts: Any,
+        params: Any,
+        checkpoint: str | os.PathLike[str] | None,
+        progress: bool,
+        settings: Mapping[str, Any],
+    ) -> None:
+        rows, model = _rows(prompts, params), handle._host.model()
+        self._settings = {"priority": BATCH_PRIORITY} | check_settings(None, settings)
+        self._length = len(prompts) if isinstance(prompts, Sized) else None
+        self._index = prompts.index if hasattr(prompts, "iloc") else None
+        self._checkpoint = None if checkpoint is None else Checkpoint(checkpoint, model.fingerprint)
+        self._window = model.scheduling.max_num_seqs  # no more than can run, so a row's timeout is spent running
+        self._process_id = os.getpid()
+
+        self._completed: list[tuple[int, Outcome]] = []
+        self._running: dict[Mailbox, tuple[int, str]] = {}
+        self._num_read = 0
+        self._reading = False  # inside the user's iterator
+        self._failure: Exception | None = None
+        self._cancelled: Latch[bool] = Latch()
+        self._done: Latch[bool] = Latch()
+        self._row_ended, self._row_recorded = Listeners(), Listeners()
+        self._bar = _progress_bar(self._length, check.flag("progress", progress))
+        run = partial(contextvars.copy_context().run, self._run, handle, rows)
+        Thread("batch", run, greenlet_under_gevent=True)
+
+    @property
+    def done(self) -> bool:
+        return self._done.is_set()
+
+    @property
+    def errors(self) -> dict[int, Exception]:
+        """The failures so far, by position."""
+        return dict(sorted((i, outcome) for i, outcome in self._completed[:] if isinstance(outcome, Exception)))
+
+    def cancel(self) -> None:
+        """Stop the running rows and start no more. What has finished is kept."""
+        self._cancelled.set(True)
+        for mailbox in self._running.copy():
+            mailbox.cancel()
+
+    def results(self, return_exceptions: bool = False) -> list[Any]:
+        """Wait for the end, and return the outputs in input order, with None for the rows that a cancel cut off.
+
+        A failed row's error is raised, or with `return_exceptions` stands in its place.
+        """
+        self._wait(self._is_over)
+        self._raise_if_broken()
+        if not return_exceptions and (errors := self.errors):
+            raise errors[min(errors)].with_traceback(None)
+        outcomes = dict(self._completed[:])
+        return [outcomes.get(position) for position in range(max(self._length or 0, self._num_read))]
+
+    def as_completed(self) -> Completions:
+        """Each `(position, output or error)` as it ends, for `for` or `async for`."""
+        return Completions(self)
+
+    def to_pandas(self) -> Any:
+        """Wait for the end, and return a DataFrame of `text`, `finish_reason` and `error`, on the input's index."""
+        import pandas
+
+        def record(outcome: Outcome | None) -> tuple[str | None, ...]:
+            if isinstance(outcome, RequestOutput):
+                return outcome.text, outcome.finish_reason, None
+            return (None, "abort", None) if outcome is None else (None, "error", f"{type(outcome).__name__}: {outcome}")
+
+        records = [record(outcome) for outcome in self.results(return_exceptions=True)]
+        return pandas.DataFrame(records, columns=["text", "finish_reason", "error"], index=self._index)
+
+    def __repr__(self) -> str:
+        state = "cancelled" if self._cancelled.is_set() else "done" if self.done else "running"
+        total = "" if self._length is None else f" of {self._length:,}"
+        return f"<sideloop.Batch: {state}, {len(self._completed):,}{total} rows ended, {len(self.errors):,} failed>"
+
+    def _is_over(self) -> bool:
+        # After a cancel, do not wait for a thread that may be stuck in the user's iterator.
+        return self.done or (self._cancelled.is_set() and self._reading)
+
+    @contextlib.contextmanager
+    def _cancelling_on_interrupt(self) -> Iterator[list[Listeners]]:
+        if self._process_id != os.getpid() and not self.done:
+            raise EngineError("This batch belongs to the process that this one was forked from.")
+        try:
+            yield [self._row_recorded, self._done.listeners, self._cancelled.listeners]
+        except BaseException:
+            self.cancel()
+            raise
+
+    def _wait(self, ready: Condition) -> None:
+        with self._cancelling_on_interrupt() as sources:
+            wait(ready, sources)
+
+    def _raise_if_broken(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    def _run(self, handle: Handle, rows: Iterator[Row]) -> None:
+        try:
+            try:
+                while self._collect_until(self._window - 1) and (row := self._read(rows)):
+                    self._start_row(handle, self._num_read - 1, *row)
+            except Exception as error:  # the user's iterator failed; the rows that it did give still finish
+                self._failure = error
+            self._collect_until(0)
+        finally:
+            if self._checkpoint is not None:
+                self._checkpoint.close()
+            with contextlib.suppress(Exception):
+                self._bar.close()
+            self._done.set(True)
+
+    def _read(self, rows: Iterator[Row]) -> Row | None:
+        self._reading = True
+        try:
+            row = None if self._cancelled.is_set() else next(rows, None)
+        finally:
+            self._reading = False
+        if row is None or self._cancelled.is_set():
+            return None
+        self._num_read += 1
+        return row
+
+    def _start_row(self, handle: Handle, position: int, prompt: Any, params: Any) -> None:
+        handle._host.loop_thread().engine.check_open()  # a closed handle ends the batch, which may be endless
+        try:
+            settings = check_settings(params, self._settings)
+            key = self._checkpoint.next_key(prompt, settings) if self._checkpoint else ""
+            if self._checkpoint and (saved := self._checkpoint.find(key)):
+                self._record(position, saved)
+                return
+            if mailbox := self._submit(handle, prompt, settings):
+                self._running[mailbox] = position, key
+                mailbox.ending.listeners.add(self._row_ended.notify)
+                if self._cancelled.is_set():
+                    mailbox.cancel()
+        except Exception as error:
+            self._record(position, error)
+
+    def _submit(self, handle: Handle, prompt: Any, settings: Mapping[str, Any]) -> Mailbox | None:
+        while True:
+            with contextlib.suppress(OverloadedError):  # a full queue is no fault of this row's
+                return handle._start(prompt, None, settings, lambda mailbox: mailbox)
+            if wait(self._cancelled.is_set, [self._cancelled.listeners], timeout=0.05):
+                return None
+
+    def _collect_until(self, num_running: int) -> bool:
+        """Record the rows that end, until few enough run. False after a cancel."""
+
+        def ended() -> list[Mailbox]:
+            return [mailbox for mailbox in self._running if mailbox.ending.is_set()]
+
+        while True:
+            for mailbox in ended():
+                self._finish_row(mailbox, *self._running.pop(mailbox))
+            if len(self._running) <= num_running:
+                return not self._cancelled.is_set()
+            wait(lambda: bool(ended()), [self._row_ended])
+
+    def _finish_row(self, mailbox: Mailbox, position: int, key: str) -> None:
+        if error := mailbox.error():
+            self._record(position, error)
+        elif (ending := mailbox.ending.value) and not ending.cancelled:
+            output = mailbox.output()
+            if self._checkpoint is not None:
+                self._checkpoint.save(key, position, output)
+            self._record(position, output)
+
+    def _record(self, position: int, outcome: Outcome) -> None:
+        self._completed.append((position, outcome))
+        self._row_recorded.notify()
+        with contextlib.suppress(Exception):  # a display error must not stop the batch
+            self._bar.update()
+
+
+class Completions:
+    """A batch's rows in the order that they ended, from the first."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch, self._num_taken = batch, 0
+
+    def _ready(self) -> bool:
+        return self._batch._is_over() or len(self._batch._completed) > self._num_taken
+
+    def _take(self, stop: type[Exception]) -> tuple[int, Outcome]:
+        if len(self._batch._completed) == self._num_taken:
+            self._batch._raise_if_broken()
+            raise stop
+        self._num_taken += 1
+        return self._batch._completed[self._num_taken - 1]
+
+    def __iter__(self) -> Completions:
+        return self
+
+    def __next__(self) -> tuple[int, Outcome]:
+        self._batch._wait(self._ready)
+        return self._take(StopIteration)
+
+    def __aiter__(self) -> Completions:
+        return self
+
+    async def __anext__(self) -> tuple[int, Outcome]:
+        with self._batch._cancelling_on_interrupt() as sources:
+            await wait_async(self._ready, sources)
+        return self._take(StopAsyncIteration)

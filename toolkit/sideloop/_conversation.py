@@ -1,0 +1,162 @@
+"""A chat's history, kept within the context."""
+
+from __future__ import annotations
+
+import bisect
+import copy
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sideloop_engine.checks import check
+from sideloop_engine.errors import InvalidRequestError, PromptTooLongError
+from sideloop_engine.mailbox import Mailbox
+from sideloop_engine.outputs import RequestOutput
+from sideloop_engine.params import SamplingParams
+from sideloop_engine.request import DEFAULT_MAX_TOKENS
+from sideloop_engine.text.messages import normalize_messages
+
+from ._settings import check_settings
+from ._stream import Stream
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from ._handle import Handle
+    from ._settings import Settings
+
+Message = dict[str, Any]
+Content = str | Sequence[Mapping[str, Any]]
+
+
+class _Turn(NamedTuple):
+    mailbox: Mailbox  # not the Stream, so that dropping that still cancels
+    messages: list[Message]
+    num_dropped: int
+
+
+class Conversation:
+    """A history of turns, made by `handle.conversation`. It runs one turn at a time.
+
+    A turn joins `messages` when it ends with a reply, or is stopped after some text. A failed one changes nothing.
+    """
+
+    def __init__(self, handle: Handle, system: str | None, messages: Sequence[Any] | None, settings: Any) -> None:
+        check_settings(None, settings)
+        self.handle = handle
+        self.settings: dict[str, Any] = dict(settings)
+        self._messages = copy.deepcopy(normalize_messages(list(messages or ()), system))
+        self._num_dropped = 0
+        self._turn: _Turn | None = None
+
+    @property
+    def messages(self) -> list[Message]:
+        """The history as plain dicts, which you may edit between turns."""
+        self._settle()
+        return self._messages
+
+    @messages.setter
+    def messages(self, messages: Sequence[Any]) -> None:
+        self._abandon_turn()
+        self._messages = normalize_messages(list(messages), None)
+
+    @property
+    def num_dropped(self) -> int:
+        """How many messages have been dropped to fit the context."""
+        self._settle()
+        return self._num_dropped
+
+    def stream(self, content: Content, params: SamplingParams | None = None, **settings: Unpack[Settings]) -> Stream:
+        """Add a user turn, and stream the reply."""
+        history = self.messages
+        if self._turn is not None:
+            raise InvalidRequestError("The previous turn is still running. Wait for its stream, or cancel it.")
+        if not isinstance(content, str | list | tuple) or not content:
+            check.refuse("A turn", content, "a string that is not empty, or a list of parts")
+        given = self.settings | check_settings(params, settings)
+        whole = normalize_messages([*history, {"role": "user", "content": content}], None)
+        kept = self._fit(whole, given)
+        stream = self.handle.stream(kept, **given)
+        if dropped := len(whole) - len(kept):
+            warnings.warn(f"The context is full, so the oldest {dropped} messages are dropped.", stacklevel=2)
+        self._turn = _Turn(stream._mailbox, kept, dropped)
+        return stream
+
+    def generate(
+        self, content: Content, params: SamplingParams | None = None, **settings: Unpack[Settings]
+    ) -> RequestOutput:
+        with self.stream(content, params, **settings) as stream:
+            return stream.result()
+
+    async def agenerate(
+        self, content: Content, params: SamplingParams | None = None, **settings: Unpack[Settings]
+    ) -> RequestOutput:
+        with self.stream(content, params, **settings) as stream:
+            return await stream
+
+    def undo(self) -> str | None:
+        """Remove the last turn, running or not, and return its user message. None if there is no turn."""
+        messages = self.messages
+        if turn := self._abandon_turn():
+            return str(turn.messages[-1]["content"])
+        if not (starts := _turn_starts(messages)):
+            return None
+        asked = messages[starts[-1]]["content"]
+        del messages[starts[-1] :]
+        return str(asked)
+
+    def fork(self) -> Conversation:
+        """An independent copy of the finished turns, on the same handle."""
+        twin = Conversation(self.handle, None, self.messages, copy.deepcopy(self.settings))
+        twin._num_dropped = self._num_dropped
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Conversation:
+        return self.fork()
+
+    def __repr__(self) -> str:
+        return f"<sideloop.Conversation with {self.handle.model_name!r}: {len(self.messages)} messages>"
+
+    def _repr_html_(self) -> str:
+        from sideloop_engine import markup
+
+        return "".join(markup.faint(m["role"]) + markup.reply_html(str(m["content"])) for m in self.messages)
+
+    def _abandon_turn(self) -> _Turn | None:
+        turn, self._turn = self._turn, None
+        if turn is not None:
+            turn.mailbox.cancel()
+        return turn
+
+    def _settle(self) -> None:
+        turn = self._turn
+        if turn is None or not turn.mailbox.ending.is_set():
+            return
+        output = turn.mailbox.output()
+        if not turn.mailbox.error() and (output.text or output.finish_reason != "abort"):
+            self._messages[:] = [*turn.messages, {"role": "assistant", "content": output.text}]
+            self._num_dropped += turn.num_dropped
+        self._turn = None
+
+    def _fit(self, messages: list[Message], settings: Mapping[str, Any]) -> list[Message]:
+        """Drop whole turns from the start until there is room for a reply. System messages before them stay."""
+        context, starts = self.handle.max_model_len, _turn_starts(messages)
+
+        def without(turns: int) -> list[Message]:
+            return messages[: starts[0]] + messages[starts[turns] :]
+
+        def length(turns: int) -> int:
+            try:
+                return len(self.handle._encode(without(turns), settings).token_ids)
+            except PromptTooLongError:
+                return context
+
+        limit = context - max(1, min(settings.get("max_tokens") or DEFAULT_MAX_TOKENS, context // 4))
+        if len(starts) == 1 or length(0) <= limit:
+            return messages
+        # A drop spoils the prefix cache, so make room for several turns at once.
+        return without(bisect.bisect_left(range(len(starts) - 1), True, key=lambda n: length(n) <= limit * 3 // 4))
+
+
+def _turn_starts(messages: list[Message]) -> list[int]:
+    return [i for i, message in enumerate(messages) if message["role"] == "user"]

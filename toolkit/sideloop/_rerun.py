@@ -1,0 +1,50 @@
+"""Running a notebook's load cell again gives the handle that it gave before.
+
+IPython keeps every displayed value and many tracebacks alive, so each run would otherwise add a whole model.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Hashable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sideloop_engine.options import LoadOptions
+
+if TYPE_CHECKING:
+    from ._handle import Handle
+
+handles: weakref.WeakValueDictionary[Hashable, Handle] = weakref.WeakValueDictionary()
+_calls: dict[int, Counter[Hashable]] = {}  # in the current run of a cell
+
+
+def current_shell() -> Any:
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    return get_ipython() if get_ipython else None
+
+
+def _stamps(source: object) -> Hashable:
+    """Changes when a folder's files do, so that a model saved again is loaded again."""
+    try:
+        folder = Path(os.path.expanduser(str(source))).resolve()
+        return folder, frozenset((path.name, path.stat().st_mtime_ns) for path in folder.iterdir())
+    except (OSError, ValueError):
+        return source
+
+
+def call_identity(model: str | os.PathLike[str], options: LoadOptions) -> Hashable | None:
+    """What stays the same when a cell runs again, and differs for any other call. None outside IPython."""
+    shell = current_shell()
+    if shell is None or not isinstance(options.tokenizer, str | os.PathLike | None):
+        return None
+    run = shell.execution_count
+    if run not in _calls:
+        _calls.clear()
+    call = (shell.history_manager.input_hist_raw[-1], _stamps(model), _stamps(options.tokenizer), options)
+    counts = _calls.setdefault(run, Counter())
+    counts[call] += 1
+    return call, counts[call]

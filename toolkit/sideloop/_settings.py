@@ -1,0 +1,59 @@
+"""The keywords that every call takes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from sideloop_engine.checks import check, check_keywords
+from sideloop_engine.params import FIELD_CHECKS, KEYWORD_ADVICE, SamplingParams
+
+PROMPT_KEYWORDS = ("raw", "system", "chat_template_kwargs", "continue_final_message")
+
+
+class Settings(TypedDict, total=False):
+    """The keywords of every call: how to read the prompt, how to queue it, and `SamplingParams`' fields."""
+
+    raw: bool
+    system: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool
+    priority: int
+    request_id: object
+    timeout: float | None
+    n: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    allowed_token_ids: Sequence[int] | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    include_stop_str_in_output: bool | None
+    min_tokens: int | None
+    max_tokens: int | None
+    ignore_eos: bool | None
+    skip_special_tokens: bool | None
+    logprobs: int | None
+
+
+def check_settings(params: object, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge a call's keywords over its `SamplingParams`, and check all that needs no model. None means unset."""
+    check_keywords(settings, Settings.__annotations__, KEYWORD_ADVICE)
+    if params is not None and not isinstance(params, SamplingParams):
+        check.refuse("The second argument", params, "a sideloop.SamplingParams")
+    given = (params.given() if params else {}) | {name: value for name, value in settings.items() if value is not None}
+    if "timeout" in given:
+        given["timeout"] = check.number("timeout", given["timeout"], lambda s: s >= 0, "of seconds, at least 0")
+    if "priority" in given:
+        given["priority"] = check.integer("priority", given["priority"])
+    return given | sampling_params(given).given()
+
+
+def sampling_params(settings: Mapping[str, Any]) -> SamplingParams:
+    return SamplingParams(**{name: value for name, value in settings.items() if name in FIELD_CHECKS})

@@ -1,0 +1,162 @@
+"""A chat page on Gradio, and the pieces to build your own."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any
+
+import gradio as gr
+
+from sideloop_engine.errors import InvalidRequestError, SideloopError
+from sideloop_engine.outputs import RequestOutput
+
+from ._escaping import defuse, escape, undefuse, unescape
+from ._handle import Handle
+
+if TYPE_CHECKING:
+    from collections.abc import AsyncGenerator
+
+__all__ = ["chat_fn", "chat_interface", "to_markdown", "to_messages"]
+
+_UPDATE_SECONDS = 0.04
+_THINKING = re.compile(r"\A<details(?: open)?><summary>Thinking</summary>\n.*?\n\n</details>\s*", re.DOTALL)
+_EXAMPLES = ["Why is the sky blue?", "Write a Python function that reverses a string.", "Write a haiku about tea."]
+
+History = Sequence[Any]
+
+
+def to_markdown(output: RequestOutput) -> str:
+    """A reply for a Chatbot: its thinking in a collapsible block, and any tag or image in it as plain text."""
+    if not output.reasoning:
+        return escape(output.text)
+    opening = "<details>" if output.text else "<details open>"
+    # Quoted, so that a code fence left open in the thinking ends with it and cannot swallow the answer.
+    thinking = escape("\n".join(f"> {line}" for line in output.reasoning.splitlines()))
+    return f"{opening}<summary>Thinking</summary>\n\n{thinking}\n\n</details>\n\n{escape(output.text)}"
+
+
+def _text_of(content: Any) -> str:
+    """Pages send lists of parts, gradio_client sends bare strings, and multimodal boxes send {"text", "files"}."""
+    if isinstance(content, str | None):
+        return content or ""
+    if isinstance(content, list):
+        return "".join(map(_text_of, content))
+    if isinstance(content, Mapping) and isinstance(content.get("text"), str) and not content.get("files"):
+        return str(content["text"])
+    raise InvalidRequestError("A message holds a file or a component, and this model reads only text.")
+
+
+def to_messages(history: History, message: Any = None) -> list[dict[str, Any]]:
+    """A Chatbot's history and the new message, as messages for a handle. It undoes `to_markdown`, less the thinking."""
+    messages = []
+    for entry in history or ():
+        turn = entry if isinstance(entry, Mapping) else vars(entry)
+        if (turn.get("metadata") or {}).get("title"):  # Gradio's own form of thinking
+            continue
+        text = _text_of(turn["content"])
+        shown_by_us = turn["role"] == "assistant"
+        messages.append({"role": turn["role"], "content": unescape(_THINKING.sub("", text)) if shown_by_us else text})
+    return messages if message is None else [*messages, {"role": "user", "content": _text_of(message)}]
+
+
+async def _outputs(
+    handle: Handle, message: Any, history: History, settings: Mapping[str, Any]
+) -> AsyncGenerator[RequestOutput]:
+    # Async, because Gradio's Stop cancels an async generator at once, and closes a sync one late.
+    try:
+        conversation = handle.conversation(messages=to_messages(history), **settings)
+        with conversation.stream(_text_of(message)) as stream:
+            while True:
+                # Yielding on a clock, even while queued, is what lets Gradio notice a closed tab.
+                output = stream.snapshot()
+                if output.finished:
+                    break
+                yield output
+                await asyncio.sleep(_UPDATE_SECONDS)
+            yield await stream
+        if conversation.num_dropped:
+            gr.Info(f"The context is full, so the model did not see the oldest {conversation.num_dropped} messages.")
+    except SideloopError as error:
+        raise gr.Error(str(error).replace("&", "&amp;").replace("<", "&lt;"), print_exception=False) from None
+
+
+def chat_fn(handle: Handle, **defaults: Any) -> Callable[[Any, History], AsyncIterator[str]]:
+    """A function for `gr.ChatInterface`. Pass that `concurrency_limit=None`, or it serves one user at a time."""
+    handle.conversation(**defaults)  # a bad keyword fails here, and not at the first message
+
+    async def chat(message: Any, history: History) -> AsyncIterator[str]:
+        async with aclosing(_outputs(handle, message, history, defaults)) as outputs:
+            async for output in outputs:
+                yield to_markdown(output)
+
+    return chat
+
+
+def _map_user_text(messages: Any, change: Callable[[str], str]) -> Any:
+    return [
+        {**m, "content": [{"type": "text", "text": change(_text_of(m["content"]))}]} if m["role"] == "user" else m
+        for m in messages or ()
+    ]
+
+
+def _literal_chatbot() -> gr.Chatbot:
+    """A Chatbot on which the user's own tags and images stay text too."""
+    chatbot = gr.Chatbot(
+        show_label=False,
+        scale=1,
+        min_height=320,
+        height="58vh",
+        latex_delimiters=[],
+        buttons=["copy"],
+        allow_tags=False,
+    )
+    show, read = chatbot.postprocess, chatbot.preprocess
+    chatbot.postprocess = lambda value: show(_map_user_text(value, defuse))  # type: ignore[method-assign]
+    chatbot.preprocess = lambda payload: _map_user_text(read(payload), undefuse)  # type: ignore[method-assign]
+    return chatbot
+
+
+def chat_interface(handle: Handle, *, system: str = "", **defaults: Any) -> gr.ChatInterface:
+    """A complete chat page. Call its `launch()`, which in a notebook shows it inline."""
+    start = handle.sampling_defaults.given() | handle.conversation(**defaults).settings
+
+    async def chat(
+        message: str, history: History, system: str, temperature: float, top_p: float, max_tokens: float
+    ) -> AsyncIterator[tuple[str, str]]:
+        chosen = {"temperature": temperature, "top_p": top_p, "max_tokens": round(max_tokens)}
+        settings = {**defaults, **chosen, "system": system if system and system.strip() else None}
+        async with aclosing(_outputs(handle, message, history, settings)) as outputs:
+            async for output in outputs:
+                yield to_markdown(output), output.summary()
+
+    longest = max(handle.max_model_len, start["max_tokens"])
+    controls = [
+        gr.Textbox(system, label="System prompt", lines=2),
+        gr.Slider(0, max(2, start["temperature"]), start["temperature"], step=0.05, label="Temperature"),
+        gr.Slider(min(0.05, start["top_p"]), 1, start["top_p"], step=0.05, label="Top-p"),
+        gr.Slider(1, longest, start["max_tokens"], step=1, label="Longest reply, in tokens"),
+    ]
+    figures = gr.Markdown(elem_id="figures", min_height=24)
+    page = gr.ChatInterface(
+        chat,
+        chatbot=_literal_chatbot(),
+        additional_inputs=list(controls),
+        additional_inputs_accordion=gr.Accordion("Settings", open=False, render=False),
+        additional_outputs=[figures],
+        examples=[[example] for example in _EXAMPLES],
+        cache_examples=False,
+        editable=True,
+        title="sideloop",
+        description=escape(handle.model_name),
+        api_name="chat",
+        concurrency_limit=None,
+        analytics_enabled=False,
+        flagging_mode="never",
+    )
+    with page:
+        figures.render()  # type: ignore[no-untyped-call]
+    page.queue(default_concurrency_limit=None)
+    return page

@@ -1,0 +1,126 @@
+"""A chat inside a notebook."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import ipywidgets as widgets
+
+from sideloop_engine import markup
+from sideloop_engine.errors import SideloopError
+
+from .._handle import Handle
+from .._stream import Stream
+from ._live import follow, in_background, stream_html
+
+_USER_STYLE = "margin:.5em 0 .5em auto;width:fit-content;max-width:80%;padding:.3em .8em;border-radius:.8em"
+
+
+def _message_html(message: dict[str, Any]) -> str:
+    if message["role"] == "user":
+        return (
+            f'<div style="{_USER_STYLE};background:rgba(60,140,255,.18)">{markup.plain_html(message["content"])}</div>'
+        )
+    return markup.reply_html(message["content"]) if message["role"] == "assistant" else ""
+
+
+class ChatWidget(widgets.VBox):  # type: ignore[misc]
+    """A chat with Send, Stop, Retry and Clear. `settings` are keywords of `handle.stream`.
+
+    The history is in `.conversation`.
+    """
+
+    def __init__(self, handle: Handle, *, system: str = "", **settings: Any) -> None:
+        self.conversation = handle.conversation(**settings)
+        self._stream: Stream | None = None
+        self._asked: str | None = None  # the latest user message, if it has not joined the history
+        self._history_before: list[dict[str, Any]] = []  # its last message, when the latest turn began
+        self._earlier = ""  # the transcript before the latest reply
+
+        self._transcript = widgets.HTML()
+        self._input = widgets.Text(placeholder="Type a message, and press Enter", layout={"flex": "1", "width": "auto"})
+        self._input.on_msg(lambda _, content, buffers: self._send_typed() if content.get("event") == "submit" else None)
+        actions = {"Send": self._send_typed, "Stop": self.stop, "Retry": self.retry, "Clear": self.clear}
+        self._buttons = {name: widgets.Button(description=name, layout={"width": "5.5em"}) for name in actions}
+        for name, action in actions.items():
+            self._buttons[name].on_click(lambda _, action=action: action())
+        self._buttons["Send"].button_style = "primary"
+
+        self._system = widgets.Textarea(system, description="System", layout={"width": "auto"})
+        start = handle.sampling_defaults.given() | self.conversation.settings
+        self._knobs = {
+            "temperature": widgets.FloatSlider(start["temperature"], max=max(2, start["temperature"]), step=0.05),
+            "top_p": widgets.FloatSlider(start["top_p"], min=min(0.05, start["top_p"]), max=1, step=0.05),
+            "max_tokens": widgets.BoundedIntText(start["max_tokens"], min=1, max=10**7),
+        }
+        for name, knob in self._knobs.items():
+            knob.description = name
+        options = widgets.Accordion([widgets.VBox([self._system, *self._knobs.values()])], titles=["Settings"])
+        # A reversed column stays scrolled to its end as the text grows.
+        pane = widgets.Box([self._transcript], layout={"flex_flow": "column-reverse", "max_height": "26em"})
+        self._transcript.layout.flex = "none"
+        controls = widgets.HBox([self._input, *self._buttons.values()])
+        super().__init__([pane, controls, options], layout={"max_width": "56em"})
+        self._draw()
+
+    def send(self, text: str) -> Stream | None:
+        """Stop any running reply, and start a turn. None if it was refused, with the reason on show."""
+        self.stop()
+        history = [message for message in self.conversation.messages if message["role"] != "system"]
+        system = [{"role": "system", "content": self._system.value}] if self._system.value.strip() else []
+        self.conversation.messages = [*system, *history]
+        self._asked = text
+        self._earlier = "".join(map(_message_html, [*history, {"role": "user", "content": text}]))
+        try:
+            self._history_before = self.conversation.messages[-1:]
+            stream = self.conversation.stream(text, **{name: knob.value for name, knob in self._knobs.items()})
+        except SideloopError as error:
+            self._stream = None
+            self._earlier += markup.plain_html(str(error))
+        else:
+            self._stream = stream
+            in_background(partial(follow, [stream], self._draw))
+        self._draw()
+        return self._stream
+
+    def stop(self) -> None:
+        if self._stream is not None:
+            self._stream.cancel()
+
+    def retry(self) -> Stream | None:
+        """Answer the latest message again."""
+        self.stop()
+        if self._asked is None:
+            return None
+        latest = self.conversation.messages[-1:]
+        if self._stream is not None and list(map(id, latest)) != list(map(id, self._history_before)):
+            self.conversation.undo()
+        return self.send(self._asked)
+
+    def clear(self) -> None:
+        self.conversation.messages = []
+        self._stream, self._asked, self._earlier = None, None, ""
+        self._draw()
+
+    def _send_typed(self) -> None:
+        if self._input.value.strip() and self.send(self._input.value):
+            self._input.value = ""
+
+    def _view(self) -> tuple[str, bool]:
+        stream = self._stream
+        running = stream is not None and not stream._mailbox.ending.is_set()
+        dropped = 0 if running else self.conversation.num_dropped
+        notice = markup.faint(f"The context filled up, so {dropped} old messages were dropped.") if dropped else ""
+        return self._earlier + (stream_html(stream) if stream else "") + notice, running
+
+    def _draw(self) -> None:
+        # A click and a reply's thread can both draw. Whoever finishes with a stale view draws again.
+        stream: object = self
+        running = False
+        while stream is not self._stream or (running and self._stream and self._stream._mailbox.ending.is_set()):
+            stream = self._stream
+            content, running = self._view()
+            self._transcript.value = f'<div class="jp-RenderedHTMLCommon" style="line-height:1.5">{content}</div>'
+            self._buttons["Stop"].disabled = not running
+            self._buttons["Retry"].disabled = self._buttons["Clear"].disabled = self._asked is None
