@@ -42,9 +42,9 @@ def page():
         yield page
 
 
-def snap(page, name):
+def snap(page, name, height=760):
     if folder := os.environ.get("SIDELOOP_SCREENSHOTS"):
-        page.screenshot(path=Path(folder) / f"{name}.png")
+        page.screenshot(path=Path(folder) / f"{name}.png", clip={"x": 0, "y": 0, "width": 1000, "height": height})
 
 
 def assert_grows(locator):
@@ -147,8 +147,8 @@ def test_the_chat_command_with_a_login(page, tmp_path):
         page.locator("input[type=text]").fill("ada")
         page.locator("input[type=password]").fill("secret")
         page.get_by_role("button", name="Login").click()
-        page.get_by_text("Write a Python function").first.click()
-        expect(page.get_by_test_id("bot")).to_contain_text("def ")
+        page.get_by_text("Why is the sky blue?").first.click()
+        expect(page.get_by_test_id("bot")).to_contain_text("scattering")
         expect(page.locator("button.stop-button")).to_have_count(0)
         snap(page, "gradio")
 
@@ -195,7 +195,7 @@ def test_jupyterlab(page, tmp_path):
         live = run(1)
         assert_grows(live)
         expect(run(2)).to_contain_text("Meanwhile, 1 is running.")
-        snap(page, "notebook")
+        snap(page, "notebook", height=440)
         live.get_by_role("button", name="Stop").click()
         expect(live).to_contain_text("stopped")
         expect(live.get_by_role("button")).to_have_count(0)
