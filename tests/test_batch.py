@@ -2,6 +2,7 @@ import asyncio
 import itertools
 import json
 import os
+import queue
 import shutil
 import subprocess
 import sys
@@ -112,6 +113,31 @@ def test_closing_the_handle_ends_a_batch(tiny_folder, load):
     handle.close()
     with pytest.raises(sideloop.ClosedError):
         batch.results()
+    assert set(batch.to_pandas().finish_reason) == {"error"}
+
+
+def test_a_source_that_blocks_delays_no_result(tiny, tmp_path):
+    source = queue.Queue()
+    batch = tiny.batch(iter(source.get, None), checkpoint=tmp_path / "run", **SHORT)
+    rows = batch.as_completed()
+    for position in range(3):
+        source.put("Hi")
+        assert next(rows)[0] == position
+    assert (tmp_path / "run").read_text().count("\n") == 4
+    batch.cancel()
+    assert None not in batch.results()
+    source.put(None)
+
+
+def test_a_rows_clock_starts_at_its_first_step(tiny_folder, load):
+    handle = load(tiny_folder, max_num_seqs=1)
+    with handle.stream("Hi", **ENDLESS):
+        batch = handle.batch(["Hi"], timeout=0.05, **ENDLESS)
+        eventually(lambda: handle.stats().waiting == 1 == handle.stats().running)
+        with pytest.raises(sideloop.RequestTimeoutError):
+            handle.generate("Hi", timeout=0.2)
+        assert not batch.errors
+    assert isinstance(batch.results(return_exceptions=True)[0], sideloop.RequestTimeoutError)
 
 
 def work_for(handle, prompts, path, **settings):
@@ -128,6 +154,8 @@ def test_rows_are_matched_by_model_prompt_and_settings(tiny, folder, tmp_path, l
     assert (done, again[1:]) == (1, [first[0], first[2], first[1]])
     assert work_for(tiny, ["A"], path, temperature=1)[1] == 1
     assert work_for(tiny, ["A"], path, system="S", **settings)[1] == 1
+    (folder / "chat_template.jinja").write_text("In French: {{ messages[0].content }}")
+    assert work_for(load(folder), ["A"], path, **settings)[1] == 1
     shutil.rmtree(folder)
     assert work_for(load(save_model(folder, mlp_bias=True)), ["A"], path, **settings)[1] == 1
 

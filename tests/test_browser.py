@@ -21,6 +21,7 @@ expect.set_options(timeout=DEADLINE * 1000)
 HOSTILE = (
     '<script>window.ran=1</script> <img src="/fetched" onerror="window.ran=1"> ![pic](/fetched) '
     "[link](javascript:window.ran=1) <b>tag</b> and `a<b` with **bold**"
+    '\n\nSee http://127.0.0.1/`x <img src="/fetched"> `\n\n[a](`) <img src="/fetched"> `\n\n    <img src="/fetched">'
 )
 
 

@@ -1,5 +1,6 @@
 """The notebook and Gradio views, without a browser."""
 
+import gradio
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,6 +13,7 @@ from sideloop.gradio import to_markdown, to_messages
 from support import ENDLESS, eventually, is_idle
 
 PIECES = ["<img src=x>", "![a](u)", "`", "``", "```", "\n", "\n\n", "    ", "- ", "> ", "\\", "&lt;", "a", "|", " "]
+PIECES += ["[a](", ")"]
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join))
@@ -19,6 +21,15 @@ def test_escaped_markdown_has_no_image_and_reads_back(text):
     assert "<img" not in MarkdownIt("js-default", {"html": True}).render(escape(text))
     assert "<img" not in MarkdownIt("js-default", {"html": True}).render(defuse(text))
     assert unescape(escape(text)) == undefuse(defuse(text)) == text
+
+
+@pytest.mark.parametrize("text", ["Hi\n\n    <img src=x>", "def f():\n    return 1", "    a<b"])
+def test_a_reply_survives_gradios_dedent(tiny, text):
+    output = tiny.generate("Hi", max_tokens=1)
+    output.outputs[0].text = text
+    (message,) = gradio.Chatbot().postprocess([{"role": "assistant", "content": to_markdown(output)}]).model_dump()
+    assert "<img" not in MarkdownIt("js-default", {"html": True}).render(message["content"][0]["text"])
+    assert to_messages([message])[0]["content"] == text
 
 
 def test_code_is_left_as_it_is():
@@ -101,8 +112,8 @@ def test_live_views_return_at_once_and_stay_in_their_cells(kernel, tiny):
 
 def test_the_ask_magic(kernel, tiny):
     kernel.run("%load_ext sideloop")
-    cell = kernel.start("%%ask max_tokens=9 system='Be brief'\nHi")
-    expected = tiny.generate("Hi", max_tokens=9, system="Be brief").text
+    cell = kernel.start("%%ask max_tokens=9 system='Be brief' stop=['1', 'END']\nHi")
+    expected = tiny.generate("Hi", max_tokens=9, system="Be brief", stop=["1", "END"]).text
     kernel.read_until(lambda message: message["content"].get("data", {}).get("text/plain") == expected)
     assert kernel.finish(cell) is None
 

@@ -59,6 +59,9 @@ class EngineCore:
         """Run one step, and return the requests that it ended. There must be a request."""
         grants = self._next_retry() or cast(_Grants, self.scheduler.schedule(self._pacer.prefill_budget))
         plan = [completion.chunk(num_tokens) for completion, num_tokens in grants.items()]
+        for completion in grants:
+            if not completion.mailbox.started.is_set():
+                completion.mailbox.started.set(True)
         started = time.perf_counter()
         try:
             results = await self._runner.execute(plan)

@@ -61,6 +61,7 @@ class Mailbox:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.process_id = os.getpid()
+        self.started: Latch[bool] = Latch()  # it has been in a step
         self.ending: Latch[Ending] = Latch()
         self.progress_listeners = Listeners()
         self._submitted_at = time.perf_counter()

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from . import limits
-from .checks import check, check_keywords
+from .checks import brief, check, check_keywords
 from .errors import InvalidRequestError
 
 # What people who come from transformers or OpenAI's API type.
@@ -94,7 +94,7 @@ def _items(name: str, value: Any, limit: int, wanted: str) -> Any:
         check.refuse(name, value, wanted)
     if len(value) > limit:
         raise InvalidRequestError(f"{name} has {len(value):,} entries, and the limit is {limit:,}.")
-    return value
+    return sorted(value, key=brief) if isinstance(value, set | frozenset) else value  # the same order in every process
 
 
 def _token_ids(name: str, value: object) -> tuple[int, ...]:

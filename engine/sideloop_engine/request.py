@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import secrets
 from collections.abc import Iterable, Mapping
@@ -79,12 +80,10 @@ class RequestRules:
     samples_by_default: bool
     defaults: SamplingParams
 
-    def effective_defaults(self) -> SamplingParams:
-        """The values that a request with no settings runs with, for controls to start from."""
-        neutral = {"temperature": 1.0, "top_p": 1.0, "max_tokens": min(DEFAULT_MAX_TOKENS, self.context_length)}
-        greedy = {} if self.samples_by_default else {"temperature": 0.0}
-        settings: dict[str, Any] = neutral | self.defaults.given() | greedy
-        return SamplingParams(**settings)
+    def resolve(self, params: SamplingParams) -> SamplingParams:
+        """The settings, with the temperature, top-p and length that they would run with, for controls to start from."""
+        sampling, length = self._sampling(params), self._stopping(params, 0).max_tokens
+        return dataclasses.replace(params, temperature=sampling.temperature, top_p=sampling.top_p, max_tokens=length)
 
     def check_token_ids(self, name: str, tokens: Iterable[int]) -> None:
         for token in tokens:

@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import itertools
 import os
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from sideloop_engine.outputs import RequestOutput
 from sideloop_engine.params import SamplingParams
 
 from ._checkpoint import Checkpoint
+from ._courier import Courier
 from ._settings import check_settings
 from ._threads import Thread
 from ._waiting import Condition, wait, wait_async
@@ -31,7 +33,11 @@ Row = tuple[Any, Any]  # a prompt and its SamplingParams
 
 
 def _rows(prompts: Any, params: Any) -> Iterator[Row]:
-    if isinstance(prompts, str | bytes | Mapping) or hasattr(prompts, "columns") or not isinstance(prompts, Iterable):
+    if (
+        isinstance(prompts, str | bytes | Mapping)
+        or hasattr(type(prompts), "columns")
+        or not isinstance(prompts, Iterable)
+    ):
         check.refuse("prompts", prompts, "an iterable of prompts, such as a list or one column of a DataFrame")
     # A copy of a list or a Series, so that editing it while the batch runs cannot shift the rows.
     items = list(prompts) if isinstance(prompts, list) or hasattr(prompts, "iloc") else prompts
@@ -51,10 +57,21 @@ def _progress_bar(total: int | None, shown: bool) -> Any:
     return without_monitor_thread(total=total, unit="row", mininterval=0.2, miniters=1, disable=not shown)
 
 
+def _time_from_first_step(courier: Courier, mailbox: Mailbox, seconds: float) -> None:
+    def start_clock() -> None:
+        mailbox.started.listeners.discard(start_clock)
+        courier.time_out(mailbox, seconds, time.monotonic())
+
+    mailbox.started.listeners.add(start_clock)
+    if mailbox.started.is_set():
+        start_clock()
+
+
 class Batch:
     """A running batch, made by `handle.batch`. It runs on if dropped.
 
-    Its own thread reads the prompts and is the only writer of the outcomes. Any thread may call any method.
+    One thread feeds rows and another collects them, so a source that blocks delays no result.
+    Any thread may call any method.
     """
 
     def __init__(
@@ -71,20 +88,20 @@ class Batch:
         self._length = len(prompts) if isinstance(prompts, Sized) else None
         self._index = prompts.index if hasattr(prompts, "iloc") else None
         self._checkpoint = None if checkpoint is None else Checkpoint(checkpoint, model.fingerprint)
-        self._window = model.scheduling.max_num_seqs  # no more than can run, so a row's timeout is spent running
+        self._window = model.scheduling.max_num_seqs
         self._process_id = os.getpid()
 
         self._completed: list[tuple[int, Outcome]] = []
         self._running: dict[Mailbox, tuple[int, str]] = {}
         self._num_read = 0
-        self._reading = False  # inside the user's iterator
+        self._fed = False
         self._failure: Exception | None = None
         self._cancelled: Latch[bool] = Latch()
         self._done: Latch[bool] = Latch()
-        self._row_ended, self._row_recorded = Listeners(), Listeners()
+        self._changed, self._row_recorded = Listeners(), Listeners()  # for our two threads, and for readers
         self._bar = _progress_bar(self._length, check.flag("progress", progress))
-        run = partial(contextvars.copy_context().run, self._run, handle, rows)
-        Thread("batch", run, greenlet_under_gevent=True)
+        for job in (partial(self._feed, handle, rows), self._collect):
+            Thread("batch", partial(contextvars.copy_context().run, job), greenlet_under_gevent=True)
 
     @property
     def done(self) -> bool:
@@ -100,18 +117,20 @@ class Batch:
         self._cancelled.set(True)
         for mailbox in self._running.copy():
             mailbox.cancel()
+        self._changed.notify()
 
     def results(self, return_exceptions: bool = False) -> list[Any]:
         """Wait for the end, and return the outputs in input order, with None for the rows that a cancel cut off.
 
         A failed row's error is raised, or with `return_exceptions` stands in its place.
         """
-        self._wait(self._is_over)
-        self._raise_if_broken()
-        if not return_exceptions and (errors := self.errors):
-            raise errors[min(errors)].with_traceback(None)
-        outcomes = dict(self._completed[:])
-        return [outcomes.get(position) for position in range(max(self._length or 0, self._num_read))]
+        self._wait(self._done.is_set)
+        if not return_exceptions:
+            self._raise_if_broken()
+            if errors := self.errors:
+                raise errors[min(errors)].with_traceback(None)
+        outcomes, count = dict(self._completed[:]), self._num_read + (self._failure is not None)
+        return [outcomes.get(position, self._failure) for position in range(self._length or count)]
 
     def as_completed(self) -> Completions:
         """Each `(position, output or error)` as it ends, for `for` or `async for`."""
@@ -134,16 +153,12 @@ class Batch:
         total = "" if self._length is None else f" of {self._length:,}"
         return f"<sideloop.Batch: {state}, {len(self._completed):,}{total} rows ended, {len(self.errors):,} failed>"
 
-    def _is_over(self) -> bool:
-        # After a cancel, do not wait for a thread that may be stuck in the user's iterator.
-        return self.done or (self._cancelled.is_set() and self._reading)
-
     @contextlib.contextmanager
     def _cancelling_on_interrupt(self) -> Iterator[list[Listeners]]:
         if self._process_id != os.getpid() and not self.done:
             raise EngineError("This batch belongs to the process that this one was forked from.")
         try:
-            yield [self._row_recorded, self._done.listeners, self._cancelled.listeners]
+            yield [self._row_recorded, self._done.listeners]
         except BaseException:
             self.cancel()
             raise
@@ -156,14 +171,34 @@ class Batch:
         if self._failure is not None:
             raise self._failure
 
-    def _run(self, handle: Handle, rows: Iterator[Row]) -> None:
+    def _feed(self, handle: Handle, rows: Iterator[Row]) -> None:
+        cancelled = self._cancelled.is_set
         try:
-            try:
-                while self._collect_until(self._window - 1) and (row := self._read(rows)):
-                    self._start_row(handle, self._num_read - 1, *row)
-            except Exception as error:  # the user's iterator failed; the rows that it did give still finish
-                self._failure = error
-            self._collect_until(0)
+            while wait(lambda: cancelled() or len(self._running) < self._window, [self._changed]) and not cancelled():
+                handle._host.loop_thread().engine.check_open()  # a closed handle ends the batch, which may be endless
+                if (row := next(rows, None)) is None or cancelled():
+                    break
+                self._num_read += 1
+                self._start_row(handle, self._num_read - 1, *row)
+        except Exception as error:  # the rows that did start still finish
+            self._failure = error
+        finally:
+            self._fed = True
+            self._changed.notify()
+
+    def _collect(self) -> None:
+        def ended() -> list[Mailbox]:
+            return [mailbox for mailbox in self._running.copy() if mailbox.ending.is_set()]
+
+        def over() -> bool:
+            return (self._fed or self._cancelled.is_set()) and not self._running
+
+        try:
+            while not over():
+                wait(lambda: over() or bool(ended()), [self._changed])
+                for mailbox in ended():
+                    self._finish_row(mailbox, *self._running.pop(mailbox))
+                self._changed.notify()
         finally:
             if self._checkpoint is not None:
                 self._checkpoint.close()
@@ -171,30 +206,23 @@ class Batch:
                 self._bar.close()
             self._done.set(True)
 
-    def _read(self, rows: Iterator[Row]) -> Row | None:
-        self._reading = True
-        try:
-            row = None if self._cancelled.is_set() else next(rows, None)
-        finally:
-            self._reading = False
-        if row is None or self._cancelled.is_set():
-            return None
-        self._num_read += 1
-        return row
-
     def _start_row(self, handle: Handle, position: int, prompt: Any, params: Any) -> None:
-        handle._host.loop_thread().engine.check_open()  # a closed handle ends the batch, which may be endless
         try:
             settings = check_settings(params, self._settings)
             key = self._checkpoint.next_key(prompt, settings) if self._checkpoint else ""
             if self._checkpoint and (saved := self._checkpoint.find(key)):
                 self._record(position, saved)
                 return
+            timeout = settings.pop("timeout", None)
             if mailbox := self._submit(handle, prompt, settings):
+                if timeout is not None:
+                    _time_from_first_step(handle._host.loop_thread().courier, mailbox, timeout)
+                mailbox.ending.listeners.add(self._changed.notify)
                 self._running[mailbox] = position, key
-                mailbox.ending.listeners.add(self._row_ended.notify)
                 if self._cancelled.is_set():
                     mailbox.cancel()
+                if mailbox.ending.is_set():  # before the collector knew of it
+                    self._changed.notify()
         except Exception as error:
             self._record(position, error)
 
@@ -204,19 +232,6 @@ class Batch:
                 return handle._start(prompt, None, settings, lambda mailbox: mailbox)
             if wait(self._cancelled.is_set, [self._cancelled.listeners], timeout=0.05):
                 return None
-
-    def _collect_until(self, num_running: int) -> bool:
-        """Record the rows that end, until few enough run. False after a cancel."""
-
-        def ended() -> list[Mailbox]:
-            return [mailbox for mailbox in self._running if mailbox.ending.is_set()]
-
-        while True:
-            for mailbox in ended():
-                self._finish_row(mailbox, *self._running.pop(mailbox))
-            if len(self._running) <= num_running:
-                return not self._cancelled.is_set()
-            wait(lambda: bool(ended()), [self._row_ended])
 
     def _finish_row(self, mailbox: Mailbox, position: int, key: str) -> None:
         if error := mailbox.error():
@@ -241,7 +256,7 @@ class Completions:
         self._batch, self._num_taken = batch, 0
 
     def _ready(self) -> bool:
-        return self._batch._is_over() or len(self._batch._completed) > self._num_taken
+        return self._batch.done or len(self._batch._completed) > self._num_taken
 
     def _take(self, stop: type[Exception]) -> tuple[int, Outcome]:
         if len(self._batch._completed) == self._num_taken:

@@ -34,7 +34,7 @@ def _plain(value: Any) -> Any:
 
 
 class Checkpoint:
-    """Opened on the caller's thread, and then used by the batch's thread alone."""
+    """Opened on the caller's thread, after which one thread calls `next_key` and `find`, and another `save`."""
 
     def __init__(self, path: str | os.PathLike[str], model_fingerprint: str) -> None:
         self._path, self._model = Path(path).expanduser(), model_fingerprint

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import copy
+import itertools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -47,6 +48,7 @@ class Conversation:
         self.settings: dict[str, Any] = dict(settings)
         self._messages = copy.deepcopy(normalize_messages(list(messages or ()), system))
         self._num_dropped = 0
+        self._warns = True
         self._turn: _Turn | None = None
 
     @property
@@ -77,7 +79,8 @@ class Conversation:
         whole = normalize_messages([*history, {"role": "user", "content": content}], None)
         kept = self._fit(whole, given)
         stream = self.handle.stream(kept, **given)
-        if dropped := len(whole) - len(kept):
+        dropped = len(whole) - len(kept)
+        if dropped and self._warns:
             warnings.warn(f"The context is full, so the oldest {dropped} messages are dropped.", stacklevel=2)
         self._turn = _Turn(stream._mailbox, kept, dropped)
         return stream
@@ -154,8 +157,14 @@ class Conversation:
         limit = context - max(1, min(settings.get("max_tokens") or DEFAULT_MAX_TOKENS, context // 4))
         if len(starts) == 1 or length(0) <= limit:
             return messages
-        # A drop spoils the prefix cache, so make room for several turns at once.
-        return without(bisect.bisect_left(range(len(starts) - 1), True, key=lambda n: length(n) <= limit * 3 // 4))
+        # A drop spoils the prefix cache, so cut only every `context` characters, about a quarter of the context.
+        # These places stay put as a history grows, which serves callers who pass the whole of it each time.
+        sizes = [0, *itertools.accumulate(len(message["content"]) for message in messages)]
+        strides = [(sizes[start] - sizes[starts[0]]) // context for start in starts]
+        cuts = [n for n in range(1, len(starts) - 1) if strides[n] > strides[n - 1]]
+        if not cuts or length(cuts[-1]) > limit:  # few characters to a token, or a few long turns
+            cuts, limit = list(range(1, len(starts))), limit * 3 // 4
+        return without(cuts[bisect.bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda n: length(n) <= limit)])
 
 
 def _turn_starts(messages: list[Message]) -> list[int]:

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from sideloop_engine.markup import markdown_parser
 
 _CODE_SPAN = re.compile(r"\\[\\`]|(?P<code>(?<!`)(?P<ticks>`+)(?!`).+?(?<!`)(?P=ticks)(?!`))", re.DOTALL)
+# A link or a bare URL can take a backtick for itself, and then renderers disagree on what is code.
+_MAY_SWALLOW_A_BACKTICK = re.compile(r"""\]\((?![^\s()`"'\\]*\))|(?:://|www\.)\S*`""", re.IGNORECASE)
 _ESCAPES = {"&": "&amp;", "<": "&lt;", "![": "!&#91;"}
 _UNSAFE, _ESCAPED = re.compile(r"&(?=#?\w+;)|<|!\["), re.compile("|".join(_ESCAPES.values()))
 _ORIGINALS = {escaped: original for original, escaped in _ESCAPES.items()}
@@ -16,6 +18,8 @@ _DIAGRAM, _DIAGRAM_AS_TEXT = "mermaid", "text mermaid"  # a rendered diagram can
 
 
 def _outside_code_spans(text: str, change: Callable[[str], str]) -> str:
+    if _MAY_SWALLOW_A_BACKTICK.search(text):
+        return change(text)
     parts, done = [], 0
     for match in _CODE_SPAN.finditer(text):
         if match["code"]:

@@ -51,7 +51,6 @@ class Handle:
         self.model_name = model.name
         self.runner = model.runner.name
         self.max_model_len = model.rules.context_length
-        self.sampling_defaults = model.rules.effective_defaults()
         self._host = Host(model)
         self._request_numbers = itertools.count(1)
         self._user_tokenizer: dict[None, Any] = {}
@@ -178,6 +177,9 @@ class Handle:
             if isinstance(error, SideloopError):
                 leave_quietly_at_exit()
             raise
+
+    def _resolved(self, settings: Mapping[str, Any]) -> SamplingParams:
+        return self._host.model().rules.resolve(sampling_params(check_settings(None, settings)))
 
     def _encode(self, prompt: Prompt, given: Mapping[str, Any]) -> EncodedPrompt:
         return self._host.model().prompts.encode(

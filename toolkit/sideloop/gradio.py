@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import aclosing
@@ -23,6 +24,8 @@ __all__ = ["chat_fn", "chat_interface", "to_markdown", "to_messages"]
 
 _UPDATE_SECONDS = 0.04
 _THINKING = re.compile(r"\A<details(?: open)?><summary>Thinking</summary>\n.*?\n\n</details>\s*", re.DOTALL)
+# Gradio dedents a message, which would spoil code and bring a tag in it to life. These unseen lines prevent that.
+_MARGIN = "[//]: #\n[//]: #\n\n"
 _EXAMPLES = ["Why is the sky blue?", "Write a Python function that reverses a string.", "Write a haiku about tea."]
 
 History = Sequence[Any]
@@ -30,12 +33,13 @@ History = Sequence[Any]
 
 def to_markdown(output: RequestOutput) -> str:
     """A reply for a Chatbot: its thinking in a collapsible block, and any tag or image in it as plain text."""
+    answer = escape(output.text.expandtabs())  # as Gradio will, so that we both see the same blocks
     if not output.reasoning:
-        return escape(output.text)
+        return answer if inspect.cleandoc(answer).rstrip() == answer.rstrip() else _MARGIN + answer
     opening = "<details>" if output.text else "<details open>"
     # Quoted, so that a code fence left open in the thinking ends with it and cannot swallow the answer.
-    thinking = escape("\n".join(f"> {line}" for line in output.reasoning.splitlines()))
-    return f"{opening}<summary>Thinking</summary>\n\n{thinking}\n\n</details>\n\n{escape(output.text)}"
+    thinking = escape("\n".join(f"> {line}" for line in output.reasoning.expandtabs().splitlines()))
+    return f"{opening}<summary>Thinking</summary>\n\n{thinking}\n\n</details>\n\n{answer}"
 
 
 def _text_of(content: Any) -> str:
@@ -57,8 +61,9 @@ def to_messages(history: History, message: Any = None) -> list[dict[str, Any]]:
         if (turn.get("metadata") or {}).get("title"):  # Gradio's own form of thinking
             continue
         text = _text_of(turn["content"])
-        shown_by_us = turn["role"] == "assistant"
-        messages.append({"role": turn["role"], "content": unescape(_THINKING.sub("", text)) if shown_by_us else text})
+        if turn["role"] == "assistant":
+            text = unescape(_THINKING.sub("", text.removeprefix(_MARGIN)))
+        messages.append({"role": turn["role"], "content": text})
     return messages if message is None else [*messages, {"role": "user", "content": _text_of(message)}]
 
 
@@ -68,6 +73,7 @@ async def _outputs(
     # Async, because Gradio's Stop cancels an async generator at once, and closes a sync one late.
     try:
         conversation = handle.conversation(messages=to_messages(history), **settings)
+        conversation._warns = False  # the page says so instead
         with conversation.stream(_text_of(message)) as stream:
             while True:
                 # Yielding on a clock, even while queued, is what lets Gradio notice a closed tab.
@@ -121,7 +127,7 @@ def _literal_chatbot() -> gr.Chatbot:
 
 def chat_interface(handle: Handle, *, system: str = "", **defaults: Any) -> gr.ChatInterface:
     """A complete chat page. Call its `launch()`, which in a notebook shows it inline."""
-    start = handle.sampling_defaults.given() | handle.conversation(**defaults).settings
+    start = handle._resolved(defaults).given()
 
     async def chat(
         message: str, history: History, system: str, temperature: float, top_p: float, max_tokens: float

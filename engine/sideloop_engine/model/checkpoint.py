@@ -75,13 +75,12 @@ class Checkpoint:
                 raise LoadError(f"{files.name!r} lacks {filename}. The weights must be in safetensors files.")
             self.tensors |= _read_header(path)
 
-    def fingerprint(self, config: dict[str, Any], dtype: str) -> str:
-        """Tells models apart wherever their files lie, from the config and three samples of each tensor.
+    def fingerprint(self, description: list[Any]) -> str:
+        """Tells models apart wherever their files lie, from a description and three samples of each tensor.
 
         Batch checkpoints store hashes of this, so the recipe must not change within their format version.
         """
-        settings = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
-        digest = hashlib.sha256(json.dumps([settings, dtype], sort_keys=True).encode())
+        digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
         for name, tensor in sorted(self.tensors.items()):
             if tensor.dtype in DTYPES:
                 digest.update(name.encode())

@@ -68,6 +68,14 @@ def read_rules(files: ModelFiles, config: Any, tokenizer: Any, context_length: i
     )
 
 
+def describe_behaviour(files: ModelFiles, tokenizer: Any, rules: RequestRules) -> list[Any]:
+    """What shapes a reply besides the weights, for the model's fingerprint."""
+    config = files.read_json("config.json") or {}
+    settings = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
+    sampling = [rules.samples_by_default, rules.defaults.given(), sorted(rules.eos_token_ids)]
+    return [settings, tokenizer.chat_template, tokenizer.backend_tokenizer.get_vocab_size(), sampling]
+
+
 def _sampling_defaults(model_name: str, generation: dict[str, Any]) -> SamplingParams:
     samples, defaults = generation.get("do_sample"), {}
     for name in _INHERITED:

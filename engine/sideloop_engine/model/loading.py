@@ -17,7 +17,7 @@ from ..scheduler import SchedulerConfig
 from ..text.detokenizer import Vocabulary
 from ..text.prompts import PromptEncoder
 from .checkpoint import Checkpoint
-from .description import read_config, read_rules, read_tokenizer
+from .description import describe_behaviour, read_config, read_rules, read_tokenizer
 from .files import ModelFiles
 from .sizing import choose_sizes
 
@@ -64,7 +64,7 @@ def load_model(
     compile_kernels(check_cancelled)
     return LoadedModel(
         name=files.name,
-        fingerprint=checkpoint.fingerprint(files.read_json("config.json") or {}, options.dtype),
+        fingerprint=checkpoint.fingerprint([*describe_behaviour(files, tokenizer, rules), options.dtype]),
         options=options,
         runner=FusedRunner(architecture, weights, scheduling, sizes.context_length, options.num_threads),
         scheduling=scheduling,

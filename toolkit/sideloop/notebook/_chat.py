@@ -33,10 +33,13 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
 
     def __init__(self, handle: Handle, *, system: str = "", **settings: Any) -> None:
         self.conversation = handle.conversation(**settings)
+        self.conversation._warns = False  # the transcript says so instead
+        history = self.conversation.messages
+        system = system or "\n\n".join(message["content"] for message in history if message["role"] == "system")
         self._stream: Stream | None = None
         self._asked: str | None = None  # the latest user message, if it has not joined the history
         self._history_before: list[dict[str, Any]] = []  # its last message, when the latest turn began
-        self._earlier = ""  # the transcript before the latest reply
+        self._earlier = "".join(map(_message_html, history))  # the transcript before the latest reply
 
         self._transcript = widgets.HTML()
         self._input = widgets.Text(placeholder="Type a message, and press Enter", layout={"flex": "1", "width": "auto"})
@@ -48,7 +51,7 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
         self._buttons["Send"].button_style = "primary"
 
         self._system = widgets.Textarea(system, description="System", layout={"width": "auto"})
-        start = handle.sampling_defaults.given() | self.conversation.settings
+        start = handle._resolved(self.conversation.settings).given()
         self._knobs = {
             "temperature": widgets.FloatSlider(start["temperature"], max=max(2, start["temperature"]), step=0.05),
             "top_p": widgets.FloatSlider(start["top_p"], min=min(0.05, start["top_p"]), max=1, step=0.05),
@@ -79,6 +82,10 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
             self._stream = None
             self._earlier += markup.plain_html(str(error))
         else:
+            if (turn := self.conversation._turn) and turn.num_dropped:
+                self._earlier += markup.faint(
+                    f"The context is full: the oldest {turn.num_dropped} messages are dropped."
+                )
             self._stream = stream
             in_background(partial(follow, [stream], self._draw))
         self._draw()
@@ -110,9 +117,7 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
     def _view(self) -> tuple[str, bool]:
         stream = self._stream
         running = stream is not None and not stream._mailbox.ending.is_set()
-        dropped = 0 if running else self.conversation.num_dropped
-        notice = markup.faint(f"The context filled up, so {dropped} old messages were dropped.") if dropped else ""
-        return self._earlier + (stream_html(stream) if stream else "") + notice, running
+        return self._earlier + (stream_html(stream) if stream else ""), running
 
     def _draw(self) -> None:
         # A click and a reply's thread can both draw. Whoever finishes with a stale view draws again.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-import shlex
+import re
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -12,6 +12,8 @@ from sideloop_engine.errors import InvalidRequestError
 
 from .._handle import Handle
 from .._stream import Stream
+
+_WORD = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\[[^\]]*\]|\{[^}]*\}|\S)+""")  # quotes are kept
 
 
 def _literal(text: str) -> Any:
@@ -34,7 +36,7 @@ def _find_handle(namespace: dict[str, Any], names: list[str]) -> Handle:
 def register(shell: Any) -> None:
     def ask(line: str, cell: str) -> Stream:
         """%%ask [HANDLE] [KEYWORD=VALUE ...]: send the cell's text to a model, and show the reply live."""
-        words = [word.partition("=") for word in shlex.split(line)]
+        words = [word.partition("=") for word in _WORD.findall(line)]
         handle = _find_handle(shell.user_ns, [name for name, equals, _ in words if not equals])
         try:
             return handle.stream(cell.strip(), **{name: _literal(value) for name, equals, value in words if equals})
