@@ -91,7 +91,7 @@ def test_seeds(tiny):
     def sample(**settings):
         return [tuple(c.token_ids) for c in tiny.generate(PROMPT, max_tokens=20, ignore_eos=True, **settings).outputs]
 
-    assert sample(seed=1) == sample(seed=1) == sample(seed=1, n=3)[:1]
+    assert sample(seed=1) == sample(seed=1.0) == sample(seed=1, n=3)[:1]
     assert len({*sample(seed=1, n=3), *sample(seed=2**70 + 2), *sample(seed=-5), *sample(n=2), *sample(n=2)}) == 9
 
 

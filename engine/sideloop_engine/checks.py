@@ -39,6 +39,8 @@ class Checker:
         raise self.error(f"{name} must be {wanted}, not {brief(value)}.")
 
     def integer(self, name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
+        if isinstance(value, float) and value.is_integer():  # as pandas and some JSON writers give them
+            value = int(value)
         if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
             bounds = f" from {low} to {high}" if high < math.inf else f" of at least {low}" if low > -math.inf else ""
             self.refuse(name, value, f"an integer{bounds}")

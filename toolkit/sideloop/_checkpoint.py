@@ -72,7 +72,7 @@ class Checkpoint:
             raise InvalidRequestError(f"{self._path} exists, and is not a sideloop checkpoint. Choose another path.")
         if header.get("version") != _VERSION:
             raise InvalidRequestError(
-                f"{self._path} has format version {header.get('version')}, and this release reads {_VERSION}. "
+                f"{self._path} has format version {header.get('version')!r}, and this release reads {_VERSION}. "
                 "Upgrade sideloop, or choose another path."
             )
 

@@ -83,7 +83,7 @@ def _sampling_defaults(model_name: str, generation: dict[str, Any]) -> SamplingP
         if value is None or (name == "temperature" and not value and not samples):
             continue  # a temperature of 0 only restates greedy, and must not overrule a caller who samples
         try:
-            defaults[name] = FIELD_CHECKS[name](name, int(value) if str(value).endswith(".0") else value)
+            defaults[name] = FIELD_CHECKS[name](name, value)
         except InvalidRequestError as error:
             if samples or name.endswith("penalty"):  # a greedy model never uses the others
                 raise LoadError(f"In the generation_config.json of {model_name!r}, {error}") from None
