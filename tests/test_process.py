@@ -124,6 +124,7 @@ def test_a_script_that_ends_mid_generation_exits_cleanly_20_times(script):
                 handle = sideloop.load(FOLDER)
                 streams = [handle.stream([5] * (1 + 400 * run), **ENDLESS), handle.stream("Hi", **ENDLESS)]
                 handle.submit("Hi", **ENDLESS).add_done_callback(lambda future: future.result())
+                handle.batch(["Hi"] * 100, progress=False, max_tokens=10**4 if run % 2 else 1)
                 for reader in (
                     lambda: handle.generate("Hi", **ENDLESS),
                     lambda: asyncio.run(handle.agenerate("Hi", **ENDLESS)),

@@ -1,5 +1,8 @@
 """The notebook and Gradio views, without a browser."""
 
+import asyncio
+import inspect
+
 import gradio
 import pytest
 from hypothesis import given
@@ -9,7 +12,8 @@ from markdown_it import MarkdownIt
 import sideloop
 from jupyter import running_kernel
 from sideloop._escaping import defuse, escape, undefuse, unescape
-from sideloop.gradio import to_markdown, to_messages
+from sideloop.gradio import chat_fn, to_markdown, to_messages
+from sideloop.notebook._live import follow
 from support import ENDLESS, eventually, is_idle
 
 PIECES = ["<img src=x>", "![a](u)", "`", "``", "```", "\n", "\n\n", "    ", "- ", "> ", "\\", "&lt;", "a", "|", " "]
@@ -49,6 +53,22 @@ def test_both_shapes_of_history_read_back_without_the_thinking(tiny):
         to_messages([{"role": "user", "content": {"path": "cat.png"}}])
 
 
+def test_chat_fn_yields_the_growing_reply_and_readable_errors(tiny):
+    chat = chat_fn(tiny, system="S", max_tokens=300, allowed_token_ids=[70])
+
+    async def replies(message):
+        return [reply async for reply in chat(message, [{"role": "user", "content": "Hi"}])]
+
+    assert inspect.isasyncgenfunction(chat)
+    *earlier, last = asyncio.run(replies("More"))
+    assert last == tiny.tokenizer.decode([70] * 300)
+    assert all(last.startswith(reply) for reply in earlier)
+    with pytest.raises(gradio.Error, match="too long"):
+        asyncio.run(replies("word " * 10**7))
+    with pytest.raises(TypeError, match="max_tokens"):
+        chat_fn(tiny, max_new_tokens=5)
+
+
 def test_reprs_keep_text_as_text(tiny):
     output = tiny.generate("Hi", max_tokens=3, logprobs=2, allowed_token_ids=tiny.tokenizer.encode("<")[1:])
     output.outputs[0].text = "<script>x</script> ![a](http://localhost/a) [b](javascript:x) **bold**"
@@ -76,8 +96,6 @@ def test_the_chat_widgets_actions(tiny):
 
 
 def test_a_display_error_does_not_stop_generation(tiny):
-    from sideloop.notebook._live import follow
-
     stream = tiny.stream("Hi", **ENDLESS | {"max_tokens": 3000})
     follow([stream], lambda: 1 / 0)
     assert stream.result().finish_reason == "length"
