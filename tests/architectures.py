@@ -13,7 +13,7 @@ from tiny import BOS, EOS, VOCAB_SIZE
 
 MODEL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 PAD = 0
-WIDTH, LAYERS, HEADS, HEAD_SIZE, EXPERTS, WINDOW, POSITIONS = 64, 4, 4, 16, 8, 12, 256
+WIDTH, LAYERS, HEADS, HEAD_SIZE, EXPERTS, WINDOW, POSITIONS = 64, 4, 4, 16, 8, 12, 512
 MAX_PARAMETERS = 6_000_000
 
 
@@ -58,7 +58,7 @@ SHRUNK = _by_field(
     (2 * WINDOW, "local_attention rel_extent floor_scale log_scaling_n_floor"),
     (HEAD_SIZE, "index_head_dim indexer_head_dim"),
     (16, "index_n_heads indexer_n_heads"),
-    (2, "max_window_layers"),
+    (2, "max_window_layers interleave_moe_layer_step"),
     # Recurrent layers
     (8, "mamba_n_heads mamba_num_heads mamba_d_state ssm_state_size state_size"),
     (16, "mamba_head_dim mamba_chunk_size chunk_size"),
@@ -73,13 +73,15 @@ SHRUNK = _by_field(
     (8.0, "final_logit_softcapping logits_soft_cap output_logit_soft_cap"),
     (3.0, "attn_logit_softcapping"),
     (1.5, "swiglu_limit"),
+    # Linear attention normalises outputs that can be near zero, which magnifies rounding errors.
+    (1e-3, "rms_norm_eps"),
 )
 # For fields whatever their default.
 FORCED = _by_field(
     (2, "num_key_value_heads num_experts_per_tok num_experts_per_token moe_k moe_topk moe_top_k top_k_experts"),
     (EXPERTS, "num_experts num_local_experts n_routed_experts moe_num_experts"),
     (WINDOW, "sliding_window"),
-    (True, "is_decoder use_sliding_window use_qk_norm qk_layernorm"),
+    (True, "is_decoder use_sliding_window use_qk_norm qk_layernorm scale_embedding"),
     (False, "use_mamba_kernels"),
     (BOS, "bos_token_id decoder_start_token_id"),
     (EOS, "eos_token_id"),
@@ -92,10 +94,12 @@ TOWER = re.compile("vision|audio|vq|depth")
 TOWER_SHRUNK = _by_field(
     (1, "num_hidden_layers depth num_blocks num_global_layers conf_num_hidden_layers encoder_layers"),
     (WIDTH, "vision_output_dim projector_input_dim projector_output_dim output_channels mlp_dim"),
+    (WIDTH, "adapter_in_dim adapter_input_size adapter_out_dim downsample_hidden_size"),
 )
 
 SLIDING_AND_FULL = ["sliding_attention", "full_attention"] * 2
 LINEAR_AND_FULL = ["linear_attention", "full_attention"] * 2
+INDEXED_AND_FULL = ["indexed_attention", "full_attention"] * 2
 CONV_AND_FULL = ["conv", "full_attention"] * 2
 DENSE_THEN_SPARSE = ["dense", "sparse", "sparse", "sparse"]
 GEMMA4 = {"global_head_dim": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
@@ -103,8 +107,14 @@ QWEN4_INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim
 QWEN4_EXPERTS = QWEN4_INDEXER | {"indexer_compress_ratio": 4, "ple_layer_ids": [1], "ple_embed_dim": WIDTH}
 # By the model type of a config or of a sub-config.
 EXCEPTIONS = {
+    "axk2": {"n_group": 2, "topk_group": 1},
     "bamba": {"attn_layer_indices": [1, 3]},
+    "blt": {"num_hidden_layers": LAYERS},  # generate sizes its cache by this field, which the config lacks
     "cohere2_moe": {"mlp_layer_types": DENSE_THEN_SPARSE, "prefix_dense_intermediate_size": 80},
+    "cohere_compass_text": {
+        "layer_types": SLIDING_AND_FULL,
+        "rope_parameters": {"sliding_attention": {"rope_type": "default", "rope_theta": 1e4}, "full_attention": None},
+    },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 2.0}},
     "deepseek_v2": {"n_group": 2, "topk_group": 1, "topk_method": "group_limited_greedy"},
     "deepseek_v4": {
@@ -115,12 +125,31 @@ EXCEPTIONS = {
         "index_topk": 4,
         "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
     },
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "doge": {"sliding_window": None},  # it would hide the dynamic mask
+    "dory": {
+        "n_input_layers": 1,
+        "n_recurrent_layers": 2,
+        "n_output_layers": 1,
+        "initializer_range": 1.0,
+        "ngpt_alpha_init": 0.3,
+    },
     "dots1": {"n_shared_experts": 1},
-    "falcon_h1": {"mamba_d_ssm": 128},
+    "dots3_note_text": {
+        "head_dim": 24,
+        "swa_num_attention_heads": 2,
+        "swa_num_key_value_heads": 2,
+        "swa_q_lora_rank": 24,
+        "swa_kv_lora_rank": 32,
+        "swa_head_dim": 32,
+        "swa_qk_nope_head_dim": 24,
+        "swa_v_head_dim": 12,
+    },
+    "dots3_note_vision_encoder": {"mlp_layer_types": ["dense"]},
+    "falcon_h1": {"mamba_d_ssm": 128, "key_multiplier": 0.75, "ssm_multipliers": [0.8, 1.2, 0.9, 1.1, 0.7]},
     "gemma3n_text": {"num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.95, 0.95, 0.0, 0.0]},
     "gemma4_text": GEMMA4 | {"enable_moe_block": True, "moe_intermediate_size": 32},
     "gemma4_unified_text": GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "glm_moe_dsa": {"indexer_types": ["full", "shared"] * 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": LINEAR_AND_FULL, "position_embedding_type": "rope"},
     "hunyuan_v1_dense": {"head_dim": HEAD_SIZE},
@@ -128,6 +157,16 @@ EXCEPTIONS = {
     "inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 3, "n_layers_per_attn_res_block": 1},
     "inkling2_text": {"n_layers_per_attn_res_block": 2},
     "inkling_text": {"mlp_layer_types": DENSE_THEN_SPARSE, "log_scaling_n_floor": 2 * WINDOW},
+    "jamba": {"num_hidden_layers": 6, "attn_layer_period": 3},
+    "kolibri1_1": {  # rounds keys and values to four bits, so a rounding error can grow into a large one
+        "num_attention_heads": 16,
+        "index_num_heads": 8,
+        "index_topk": 8,
+        "index_pool_size": 32,
+        "index_compression": 4,
+        "index_num_local_tokens": 4,
+        "index_num_sink_tokens": 2,
+    },
     "laguna": {"layer_types": SLIDING_AND_FULL, "num_attention_heads_per_layer": [6, 4, 6, 4]},
     "lfm2": {"layer_types": CONV_AND_FULL},
     "lfm2_moe": {"layer_types": CONV_AND_FULL},
@@ -135,17 +174,40 @@ EXCEPTIONS = {
     "mamba2": {"num_heads": 8},
     "mellum": {"layer_types": SLIDING_AND_FULL, "mlp_layer_types": DENSE_THEN_SPARSE},
     "mimo_v2_flash": {"head_dim": 24},
+    "minicpm3": {"dim_model_base": 48, "scale_emb": 3},
     "minimax": {"block_size": 16},
+    "minimax_m3_vl_text": {
+        "layer_types": INDEXED_AND_FULL,
+        "mlp_layer_types": DENSE_THEN_SPARSE,
+        "index_n_heads": 2,
+        "index_block_size": 4,
+        "index_topk_blocks": 3,
+    },
     "ministral": {"head_dim": HEAD_SIZE, "layer_types": SLIDING_AND_FULL},
+    "ministral3": {
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 16.0,
+            "original_max_position_embeddings": POSITIONS // 16,
+            "llama_4_scaling_beta": 0.1,
+        }
+    },
     "mllama_text_model": {"cross_attention_layers": [2]},
+    "olmo": {"clip_qkv": 2.0},
     "qwen4_exp_text": QWEN4_EXPERTS,
     "qwen4_moe_text": QWEN4_EXPERTS,
-    "reformer": {"attn_layers": ["local"] * LAYERS, "axial_pos_shape": (16, 16), "axial_pos_embds_dim": (16, 48)},
+    "reformer": {"attn_layers": ["local"] * LAYERS, "axial_pos_shape": (16, 32), "axial_pos_embds_dim": (16, 48)},
     "xlm": {"causal": True},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128},  # its cache rounds the key width up to 64
     "xmod": {"default_language": "en_XX"},
+    "youtu": {"pad_token_id": None},  # loading zeroes the embedding of the pad token
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
+    "zamba2": {"use_shared_attention_adapter": True, "use_mem_rope": True, "num_key_value_heads": HEADS},
     "zaya": {"num_experts_per_tok": 1, "layer_types": ["hybrid_sliding", "hybrid"] * 2},
 }
+# For heads that read a hidden state far smaller than one.
+HEAD_GAINS = {"dory": 8.0} | {model_type: 4.0 for model_type in MODEL_TYPES if model_type.startswith("qwen4")}
 
 
 def _merge(settings, changes):
@@ -191,11 +253,15 @@ def _randomise(model):
     """The stock start (zero biases, unit gains, faint weights) would hide a feature that is left out."""
     for name, weight in model.named_parameters():
         module = model.get_submodule(name.rpartition(".")[0])
-        if isinstance(module, torch.nn.Embedding) or module is model.get_output_embeddings():
+        if weight.ndim == 2 and (isinstance(module, torch.nn.Embedding) or module is model.get_output_embeddings()):
             if weight.requires_grad:  # the frozen ones are sinusoids, which are not saved
                 weight.normal_(0.0, 0.2)
-        elif weight.squeeze().ndim > 1 and not re.search("A_log|norm.weight", name):
-            weight.normal_(0.0, _fan_in(module, weight) ** -0.5)
+        elif name.endswith(("A_log", "dt_bias", "dt_proj.bias")):
+            weight.normal_(-1.5, 0.5)  # a recurrent state that matters, and that lasts for tens of tokens
+        elif weight.squeeze().ndim > 1 and not name.endswith("norm.weight"):
+            # Strong branches make all the positions of a post-norm model alike.
+            gain = 0.5 if name.endswith("output.dense.weight") else 1.0
+            weight.normal_(0.0, gain * _fan_in(module, weight) ** -0.5)
         else:
             # Around the stock value, because a gain is stored either as itself or as its difference from one.
             offset = 0.0 if weight.any() else 1.0
@@ -215,10 +281,13 @@ def build(model_type, **overrides):
     """A seeded float32 model in eval mode. Overrides are config fields; a dict is merged into its sub-config."""
     config_class = transformers.CONFIG_MAPPING[model_type]
     settings = _merge(_small_settings(config_class()), overrides)
+    auto_class = transformers.AutoModelForCausalLM
+    if model_type == "mllama":  # its causal class loads from the whole model, but not from what it saves itself
+        auto_class = transformers.AutoModelForImageTextToText
 
     def construct():
         config = config_class(**copy.deepcopy(settings))
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
+        return auto_class.from_config(config, dtype=torch.float32, attn_implementation="eager")
 
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         with torch.device("meta"):  # a size that no rule knows could otherwise fill the memory
@@ -228,4 +297,6 @@ def build(model_type, **overrides):
         torch.default_generator.manual_seed(0)
         model = construct()
         _randomise(model)
+        if model_type in HEAD_GAINS:
+            model.get_output_embeddings().weight.mul_(HEAD_GAINS[model_type])
     return model.eval()
