@@ -21,6 +21,12 @@ def rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * gain
 
 
+def rounded_rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    """As in transformers' Llama: normalized in float32, and rounded to the dtype of `x` before and after the gain."""
+    unit = x.float() * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + epsilon)
+    return (unit.to(x.dtype) * gain).to(x.dtype)
+
+
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return torch.nn.functional.silu(gate) * up
 
@@ -33,14 +39,49 @@ def rotate(x: Tensor, positions: Tensor, frequencies: Tensor, scale: float) -> T
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
-    """Causal attention for one whole sequence. Each tensor is [length, its heads, head_size]."""
-    length, heads, size = queries.shape
+def rotate_by(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """`rotate`, given tables [rows, head_size] such as transformers' rotary modules return."""
+    low, high = x.chunk(2, dim=-1)
+    return x * cos[:, None] + torch.cat([-high, low], dim=-1) * sin[:, None]
+
+
+def store(keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor) -> Tensor:
+    """The cache with each row's key and value in its slot. A row whose slot is -1 is left out."""
+    kept = slots >= 0
+    return cache.index_copy(0, slots[kept], torch.cat([keys, values], dim=-1)[kept].to(cache.dtype))
+
+
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    window: int | None = None,
+    *,
+    scale: float | None = None,
+    chunk: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Causal attention for the last `len(queries)` positions of one sequence.
+
+    Each tensor is [its positions, its heads, its head size]. `sinks` [heads] are logits that take a share of the
+    softmax and have no value. `paging.Attention` defines the other options.
+    """
+    count, heads, size = queries.shape
+    length = len(keys)
     keys, values = (tensor.repeat_interleave(heads // tensor.shape[1], dim=1) for tensor in (keys, values))
-    distance = torch.arange(length)[:, None] - torch.arange(length)
-    hidden = (distance < 0) | (distance >= (window or length))
-    scores = torch.einsum("qhd,khd->hqk", queries, keys) / math.sqrt(size)
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -math.inf).softmax(-1), values)
+    seen = torch.arange(length, device=queries.device)
+    seeing = seen[length - count :, None]
+    hidden = (seen > seeing) | (seeing - seen >= (window or length))
+    if chunk:
+        hidden |= seen // chunk != seeing // chunk
+    scores = torch.einsum("qhd,khd->hqk", queries, keys) * (size**-0.5 if scale is None else scale)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = scores.masked_fill(hidden, -math.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(scores.dtype)[:, None, None].expand(heads, count, 1)], dim=-1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :length], values)
 
 
 def adjust_logits(

@@ -1,0 +1,209 @@
+"""Writes a step's keys and values to the cache, as they are or after the norm and rotation that queries also get."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..paging import Rows
+from .rowwise import apply_gain
+from .tiling import power_of_two
+
+_HEADS_PER_PROGRAM = 8
+
+
+@triton.jit
+def _copy_heads(
+    targets: tl.tensor,  # [heads, 1] pointers
+    sources: tl.tensor,  # likewise
+    column_stride: tl.tensor,
+    live: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, WIDTH)[None, :].to(tl.int64)
+    inside = live & (columns < SIZE)
+    x = tl.load(sources + columns * column_stride, mask=inside, other=0.0)
+    tl.store(targets + columns, x.to(targets.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def _rotate_heads(
+    targets: tl.tensor,  # [heads, 1] pointers
+    sources: tl.tensor,  # likewise
+    column_stride: tl.tensor,
+    live: tl.tensor,
+    cos: tl.tensor,  # points at this row's
+    sin: tl.tensor,
+    gain: tl.tensor,  # or None
+    epsilon: tl.tensor,
+    HALF: tl.constexpr,
+    HALF_WIDTH: tl.constexpr,
+) -> None:
+    lows = tl.arange(0, HALF_WIDTH)[None, :].to(tl.int64)
+    highs = lows + HALF
+    in_half = lows < HALF
+    inside = live & in_half
+    low = tl.load(sources + lows * column_stride, mask=inside, other=0.0).to(tl.float32)
+    high = tl.load(sources + highs * column_stride, mask=inside, other=0.0).to(tl.float32)
+    if gain is not None:
+        mean_square = tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF)
+        factor = tl.rsqrt(tl.where(live, mean_square + epsilon, 1.0))
+        low = apply_gain(low * factor, tl.load(gain + lows, mask=in_half, other=0.0), sources.dtype.element_ty)
+        high = apply_gain(high * factor, tl.load(gain + highs, mask=in_half, other=0.0), sources.dtype.element_ty)
+        low, high = low.to(tl.float32), high.to(tl.float32)
+    cos_low = tl.load(cos + lows, mask=in_half, other=0.0).to(tl.float32)
+    sin_low = tl.load(sin + lows, mask=in_half, other=0.0).to(tl.float32)
+    cos_high = tl.load(cos + highs, mask=in_half, other=0.0).to(tl.float32)
+    sin_high = tl.load(sin + highs, mask=in_half, other=0.0).to(tl.float32)
+    tl.store(targets + lows, (low * cos_low - high * sin_low).to(targets.dtype.element_ty), mask=inside)
+    tl.store(targets + highs, (high * cos_high + low * sin_high).to(targets.dtype.element_ty), mask=inside)
+
+
+@triton.jit(do_not_specialize_on_alignment=["slots"])
+def store_kernel(
+    keys: tl.tensor,
+    key_row_stride: tl.tensor,
+    key_head_stride: tl.tensor,
+    key_column_stride: tl.tensor,
+    values: tl.tensor,
+    value_row_stride: tl.tensor,
+    value_head_stride: tl.tensor,
+    value_column_stride: tl.tensor,
+    cache: tl.tensor,
+    slots: tl.tensor,
+    SLOT_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    HEADS_PER_PROGRAM: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    heads = tl.program_id(1).to(tl.int64) * HEADS_PER_PROGRAM + tl.arange(0, HEADS_PER_PROGRAM)[:, None]
+    slot = tl.load(slots + row)
+    if slot < 0:
+        return
+    live = heads < KV_HEADS
+    entries = cache + slot * SLOT_STRIDE + heads * HEAD_STRIDE
+    key_heads = keys + row * key_row_stride + heads * key_head_stride
+    value_heads = values + row * value_row_stride + heads * value_head_stride
+    _copy_heads(entries, key_heads, key_column_stride, live, KEY_SIZE, KEY_WIDTH)
+    _copy_heads(entries + KEY_SIZE, value_heads, value_column_stride, live, VALUE_SIZE, VALUE_WIDTH)
+
+
+@triton.jit(do_not_specialize_on_alignment=["slots"])
+def rotate_and_store_kernel(
+    output: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    query_gain: tl.tensor,  # or None
+    key_gain: tl.tensor,  # or None
+    epsilon: tl.tensor,
+    HEADS: tl.constexpr,
+    queries: tl.tensor,
+    query_row_stride: tl.tensor,
+    query_head_stride: tl.tensor,
+    query_column_stride: tl.tensor,
+    keys: tl.tensor,
+    key_row_stride: tl.tensor,
+    key_head_stride: tl.tensor,
+    key_column_stride: tl.tensor,
+    values: tl.tensor,
+    value_row_stride: tl.tensor,
+    value_head_stride: tl.tensor,
+    value_column_stride: tl.tensor,
+    cache: tl.tensor,
+    slots: tl.tensor,
+    SLOT_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    HEADS_PER_PROGRAM: tl.constexpr,
+) -> None:
+    """A program serves the same head numbers of the queries and, as far as they go, of the keys and values."""
+    HALF: tl.constexpr = KEY_SIZE // 2
+    HALF_WIDTH: tl.constexpr = KEY_WIDTH // 2
+    row = tl.program_id(0).to(tl.int64)
+    first_head = tl.program_id(1).to(tl.int64) * HEADS_PER_PROGRAM
+    heads = first_head + tl.arange(0, HEADS_PER_PROGRAM)[:, None]
+    cos += row * KEY_SIZE
+    sin += row * KEY_SIZE
+
+    rotated = output + (row * HEADS + heads) * KEY_SIZE
+    query_heads = queries + row * query_row_stride + heads * query_head_stride
+    live = heads < HEADS
+    _rotate_heads(rotated, query_heads, query_column_stride, live, cos, sin, query_gain, epsilon, HALF, HALF_WIDTH)
+
+    slot = tl.load(slots + row)
+    if (first_head < KV_HEADS) & (slot >= 0):
+        entries = cache + slot * SLOT_STRIDE + heads * HEAD_STRIDE
+        key_heads = keys + row * key_row_stride + heads * key_head_stride
+        value_heads = values + row * value_row_stride + heads * value_head_stride
+        stored = heads < KV_HEADS
+        _rotate_heads(entries, key_heads, key_column_stride, stored, cos, sin, key_gain, epsilon, HALF, HALF_WIDTH)
+        _copy_heads(entries + KEY_SIZE, value_heads, value_column_stride, stored, VALUE_SIZE, VALUE_WIDTH)
+
+
+def store(keys: Tensor, values: Tensor, cache: Tensor, rows: Rows) -> None:
+    """Write `keys` and `values`, each [rows, kv_heads, its size], to `rows.slots`."""
+    count, kv_heads, _ = keys.shape
+    with torch.cuda.device_of(cache):
+        store_kernel[count, math.ceil(kv_heads / _HEADS_PER_PROGRAM)](*_store_arguments(keys, values, cache, rows))
+
+
+def rotate_and_store(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    cache: Tensor,
+    rows: Rows,
+    query_gain: Tensor | None = None,
+    key_gain: Tensor | None = None,
+    epsilon: float = 0.0,
+) -> Tensor:
+    """Rotate the queries and keys by `cos` and `sin` [rows, head_size], `store`, and return the queries.
+
+    Where a gain [head_size] is given, each head is RMS-normalized first.
+    """
+    count, heads, size = queries.shape
+    if size % 2 or not cos.shape == sin.shape == (count, size):
+        raise ValueError(f"cos and sin must be [{count}, {size}], with an even head size, not {list(cos.shape)}")
+    output = queries.new_empty(count, heads, size)
+    with torch.cuda.device_of(cache):
+        rotate_and_store_kernel[count, math.ceil(heads / _HEADS_PER_PROGRAM)](
+            output,
+            cos.contiguous(),
+            sin.contiguous(),
+            None if query_gain is None else query_gain.contiguous(),
+            None if key_gain is None else key_gain.contiguous(),
+            float(epsilon),
+            heads,
+            queries,
+            *queries.stride(),
+            *_store_arguments(keys, values, cache, rows),
+        )
+    return output
+
+
+def _store_arguments(keys: Tensor, values: Tensor, cache: Tensor, rows: Rows) -> tuple[object, ...]:
+    """All of `store_kernel`'s arguments, which are also the last of `rotate_and_store_kernel`'s."""
+    _, kv_heads, key_size = keys.shape
+    value_size = values.shape[2]
+    return (
+        *(keys, *keys.stride()),
+        *(values, *values.stride()),
+        *(cache, rows.slots, cache.stride(0), cache.stride(1)),
+        *(kv_heads, key_size, value_size, power_of_two(key_size), power_of_two(value_size), _HEADS_PER_PROGRAM),
+    )
