@@ -7,6 +7,7 @@ interleaving of threads.
 import argparse
 import asyncio
 import concurrent.futures
+import dataclasses
 import faulthandler
 import gc
 import os
@@ -34,7 +35,7 @@ class InjectedError(Exception):
     pass
 
 
-def make_jobs(rng, count=200):
+def make_jobs(rng, count):
     jobs = []
     for seed in range(count):
         prompt = random_tokens(rng.choice([0, 20, 50]), seed % 3) + random_tokens(rng.randint(1, 30), seed)
@@ -143,7 +144,17 @@ class Caller:
         return trio.run(main)
 
 
-def judge(call, expected):
+def rounded_like(got, wanted):
+    """The completion, with the wanted logprobs if its own differ from them by rounding alone."""
+    if got.logprobs is None:
+        return got
+    for ours, theirs in zip(got.logprobs, wanted.logprobs, strict=True):
+        assert ours.keys() == theirs.keys()
+        assert all(abs(ours[token].logprob - theirs[token].logprob) < 1e-4 for token in ours)
+    return dataclasses.replace(got, logprobs=wanted.logprobs, cumulative_logprob=wanted.cumulative_logprob)
+
+
+def judge(call, expected, exact):
     """Name how a call ended, after checking whatever it produced against the solo answer."""
     try:
         output, outcome = call(), "finished"
@@ -159,13 +170,13 @@ def judge(call, expected):
             assert got.token_ids == wanted.token_ids[: len(got.token_ids)]
             outcome = "cancelled" if outcome == "finished" else outcome
         else:
-            assert got == wanted
+            assert (got if exact else rounded_like(got, wanted)) == wanted
     return outcome
 
 
-def run(folder, requests, seed, callers=24, rounds=1, report=print):
+def run(folder, requests, seed, callers=24, rounds=1, report=print, runner="auto", num_jobs=200):
     rng, threads_before = random.Random(seed), our_threads()
-    jobs, outcomes, victims = make_jobs(rng), Counter(), {}
+    jobs, outcomes, victims = make_jobs(rng, num_jobs), Counter(), {}
     with sideloop.load(folder, enable_prefix_caching=False, num_threads=1) as alone:
         answers = [alone.generate(prompt, **settings) for prompt, settings in jobs]
 
@@ -173,12 +184,15 @@ def run(folder, requests, seed, callers=24, rounds=1, report=print):
         caller, seen = Caller(handle, random.Random(caller_seed), victims), Counter()
         for _ in range(count):
             index = caller.rng.randrange(len(jobs))
-            seen[judge(lambda: caller.call(*jobs[index]), answers[index])] += 1  # noqa: B023
+            seen[judge(lambda: caller.call(*jobs[index]), answers[index], handle.runner == "fused")] += 1  # noqa: B023
         return seen
 
     # A cache of 600 tokens for all the callers, so that eviction and preemption are constant.
     options = {"kv_cache_memory_bytes": 600 * 384, "block_size": 8, "max_num_seqs": 12, "max_num_batched_tokens": 48}
-    with sideloop.load(folder, **options) as handle, concurrent.futures.ThreadPoolExecutor(callers) as pool:
+    with (
+        sideloop.load(folder, runner=runner, **options) as handle,
+        concurrent.futures.ThreadPoolExecutor(callers) as pool,
+    ):
         sabotage(handle, random.Random(seed), victims)
         for _ in range(rounds):
             shares = [len(range(i, requests // rounds, callers)) for i in range(callers)]
@@ -195,9 +209,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=100_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--runner", default="auto")
     arguments = parser.parse_args()
     faulthandler.dump_traceback_later(600 + arguments.requests / 20, exit=True)  # a hang shows every stack
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
-        totals = run(save_model(os.path.join(scratch, "model")), arguments.requests, arguments.seed, rounds=10)
+        model = save_model(os.path.join(scratch, "model"))
+        totals = run(model, arguments.requests, arguments.seed, rounds=10, runner=arguments.runner)
     print(f"No hang and no wrong answer in {time.monotonic() - started:.0f} s: {dict(totals)}")

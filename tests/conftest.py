@@ -5,22 +5,27 @@ import pytest
 import transformers
 
 import sideloop
-from support import SMOL, eventually, is_idle, our_threads
+from sideloop_engine.options import parse_options
+from support import SMOL, eventually, is_idle, our_threads, share, shared_handles
 from tiny import save_model
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
 transformers.utils.logging.disable_progress_bar()
 
-_shared_handles = []
+
+def pytest_addoption(parser):
+    parser.addoption("--runner", default="auto", help="the runner of every load that names none")
 
 
-def _share(source, **options):
-    with sideloop.load(source, **options) as handle:
-        handle.generate([5], max_tokens=1)  # by now, all its threads have started
-        _shared_handles.append(handle)
-        yield handle
-        _shared_handles.remove(handle)
+@pytest.fixture(scope="session")
+def runner(request):
+    return request.config.getoption("--runner")
+
+
+@pytest.fixture(autouse=True)
+def _default_runner(runner, monkeypatch):
+    monkeypatch.setattr("sideloop._loading.parse_options", lambda given: parse_options({"runner": runner} | given))
 
 
 @pytest.fixture(scope="session")
@@ -30,13 +35,13 @@ def tiny_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny(tiny_folder):
-    yield from _share(tiny_folder)
+def tiny(tiny_folder, runner):
+    yield from share(tiny_folder, runner=runner)
 
 
 @pytest.fixture(scope="session")
 def smol():
-    yield from _share(SMOL)
+    yield from share(SMOL)
 
 
 @pytest.fixture
@@ -66,6 +71,6 @@ def load(nothing_leaks):
 def nothing_leaks():
     before = our_threads()
     yield
-    for handle in _shared_handles:
+    for handle in shared_handles:
         eventually(lambda: is_idle(handle), "no request or block left")  # noqa: B023
     eventually(lambda: our_threads() <= before, "no thread left")

@@ -15,9 +15,23 @@ import psutil
 import torch
 import transformers
 
+import sideloop
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEADLINE = 60  # far above any honest wait: it only catches hangs
 ENDLESS = {"ignore_eos": True, "max_tokens": 10**6}
+
+
+shared_handles = []
+
+
+def share(source, **options):
+    """The body of a fixture whose handle several tests use."""
+    with sideloop.load(source, **options) as handle:
+        handle.generate([5], max_tokens=1)  # by now, all its threads have started
+        shared_handles.append(handle)
+        yield handle
+        shared_handles.remove(handle)
 
 
 def eventually(condition, what="the condition"):

@@ -196,7 +196,7 @@ def test_cancelling_aload_stops_its_work(tiny_folder, monkeypatch):
 
     reached, resume, read_config = threading.Event(), threading.Event(), loading.read_config
     monkeypatch.setattr(loading, "read_config", lambda *a: (reached.set(), resume.wait(DEADLINE), read_config(*a))[2])
-    monkeypatch.setattr(loading, "compile_kernels", finished := [].append)
+    monkeypatch.setattr("sideloop_engine.runners.compiling.compile_kernels", finished := [].append)
     before = our_threads()
     with pytest.raises(asyncio.TimeoutError):
         asyncio.run(asyncio.wait_for(sideloop.aload(tiny_folder), 0.05))

@@ -165,8 +165,11 @@ def test_close_racing_with_submits_strands_nobody(tiny_folder):
 
 def model_memory(handle):
     """Weak references to every mapping: weights, cache and activations."""
+    if handle.runner != "fused":
+        backend = runner_of(handle)._backend
+        return [weakref.ref(tensor) for tensor in (*backend.twin.module.parameters(), *getattr(backend, "_cache", ()))]
     references = []
-    for phase in runner_of(handle)._program.phases:
+    for phase in runner_of(handle)._program().phases:
         for owner in phase.arguments:
             while getattr(owner, "base", None) is not None:
                 owner = owner.base

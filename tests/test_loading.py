@@ -46,9 +46,9 @@ def edit_weights(folder, change):
     ],
     ids=str,
 )
-def test_a_config_that_cannot_be_honoured_is_declined(folder, changes, message):
+def test_fused_declines_a_config_that_it_cannot_honour(folder, changes, message):
     edit_json(folder / "config.json", **changes)
-    refused(message, folder)
+    refused(message, folder, runner="fused")
 
 
 def test_a_tensor_that_would_be_ignored_is_declined(folder):

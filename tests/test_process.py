@@ -12,7 +12,7 @@ from support import DEADLINE, run_python
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork or POSIX signals")
 PRELUDE = """
-import asyncio, concurrent.futures, os, sys, threading, time
+import asyncio, concurrent.futures, functools, os, sys, threading, time
 import sideloop
 FOLDER, ENDLESS, SHORT = sys.argv[1], {"ignore_eos": True, "max_tokens": 10**6}, {"max_tokens": 9}
 
@@ -23,9 +23,10 @@ def wait_until_idle(handle):
 
 
 @pytest.fixture
-def script(tiny, tiny_folder):
+def script(tiny, tiny_folder, runner):
     """Run code that must end cleanly. ANSWER is the reply to "Hi"."""
     prelude = f"{PRELUDE}\nANSWER = {tiny.generate('Hi', max_tokens=9).text!a}\n"
+    prelude += f"sideloop.load = functools.partial(sideloop.load, runner={runner!r})\n"
 
     def run(code, first=""):
         done = run_python(first + prelude + textwrap.dedent(code), tiny_folder)

@@ -63,6 +63,11 @@ class BlockPool:
         if self._block_by_hash.setdefault(block_hash, block) == block:
             self._hash_by_block[block] = block_hash
 
+    def withdraw_all(self) -> None:
+        self._blank += self._cached
+        for record in (self._cached, self._block_by_hash, self._hash_by_block):
+            record.clear()
+
     def withdraw(self, block: int) -> None:
         """Stop offering a block that the caller holds."""
         if block in self._hash_by_block:

@@ -33,7 +33,7 @@ class Completion(Sequence):
     def chunk(self, num_tokens: int) -> Chunk:
         start = self.num_computed
         draw = self._draw() if num_tokens == self.gap else None
-        return Chunk(self.token_ids[start : start + num_tokens], start, tuple(self.block_table), draw)
+        return Chunk(self.token_ids[start : start + num_tokens], start, tuple(self.block_table), draw, self.id)
 
     def _draw(self) -> Draw:
         stopping = self._stopping

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import cast
 
 from .completion import Completion
@@ -21,8 +22,11 @@ _Grants = dict[Completion, int]
 
 
 class EngineCore:
-    def __init__(self, runner: Runner, config: SchedulerConfig, vocabulary: Vocabulary) -> None:
-        self.scheduler = Scheduler(config)
+    def __init__(
+        self, runner: Runner, config: SchedulerConfig, vocabulary: Vocabulary, weights_revision: Callable[[], int] = int
+    ) -> None:
+        self.scheduler = Scheduler(config, runner.forget)
+        self._weights_revision, self._known_revision = weights_revision, weights_revision()
         self.requests: dict[Mailbox, list[Completion]] = {}
         self._runner, self._vocabulary = runner, vocabulary
         self._pacer = Pacer(runner.attention_parity)
@@ -42,6 +46,14 @@ class EngineCore:
         for completion in self.requests.pop(mailbox, ()):
             self.scheduler.remove(completion, distrust=distrust)
 
+    def rest(self) -> None:
+        self._runner.rest()
+
+    def sleep(self) -> None:
+        """There must be no request."""
+        self.scheduler.forget_prefixes()
+        self._runner.sleep()
+
     def stats(self) -> Stats:
         running = len({cast(Completion, sequence).mailbox for sequence in self.scheduler.running})
         return Stats(
@@ -57,6 +69,9 @@ class EngineCore:
 
     async def step(self) -> list[tuple[Mailbox, Ending]]:
         """Run one step, and return the requests that it ended. There must be a request."""
+        if (revision := self._weights_revision()) != self._known_revision:
+            self._known_revision = revision
+            self.scheduler.forget_prefixes()
         grants = self._next_retry() or cast(_Grants, self.scheduler.schedule(self._pacer.prefill_budget))
         plan = [completion.chunk(num_tokens) for completion, num_tokens in grants.items()]
         for completion in grants:

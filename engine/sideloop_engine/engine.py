@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import weakref
 from _queue import SimpleQueue  # the C queue: re-entrant, and left alone by gevent
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from .core import EngineCore
@@ -29,6 +29,7 @@ class Engine:
         self._stats = Stats(total_blocks=total_blocks)
         self._wake_loop: Callable[[], object] | None = None  # set while the loop sleeps
         self._draining = False
+        self._sleep_orders: dict[Latch[Ending], set[Mailbox]] = {}  # each with the requests that it waits for
 
     def submit(self, mailbox: Mailbox) -> None:
         self.check_open()
@@ -61,6 +62,17 @@ class Engine:
         self._draining = True
         self._wake()
 
+    @contextlib.contextmanager
+    def ordering_sleep(self) -> Iterator[Latch[Ending]]:
+        """Give back the memory once the unfinished requests have ended, unless a later one needs it by then."""
+        done: Latch[Ending] = Latch()
+        try:
+            self._sleep_orders[done] = self._unfinished.copy()
+            self._wake()
+            yield done
+        finally:
+            self._sleep_orders.pop(done, None)
+
     def stats(self) -> Stats:
         stats = self._stats
         if self.ending.is_set():
@@ -86,12 +98,14 @@ class Engine:
         try:
             while not self.ending.is_set():
                 self._read_inbox(core)
+                if self._sleep_orders:
+                    self._obey_sleep_orders(core)
                 if core.requests:
                     self._settle(core, await core.step())
                 elif self._draining and not self._unfinished:
                     return
                 else:
-                    await self._sleep()
+                    await self._idle()
         finally:
             self._inbox = SimpleQueue()
 
@@ -113,14 +127,30 @@ class Engine:
     def _settle(self, core: EngineCore, ended: list[tuple[Mailbox, Ending]]) -> None:
         # Stats first: a caller who has a result must find its blocks returned.
         self._stats = core.stats()
+        if not core.requests:
+            core.rest()
         for mailbox, ending in ended:
             self._unfinished.discard(mailbox)
             mailbox.ending.set(ending)
 
-    async def _sleep(self) -> None:
+    def _due_sleep_orders(self) -> list[Latch[Ending]]:
+        orders = self._sleep_orders.copy().items()
+        return [done for done, awaited in orders if not done.is_set() and awaited.isdisjoint(self._unfinished)]
+
+    def _obey_sleep_orders(self, core: EngineCore) -> None:
+        for done in self._due_sleep_orders():
+            try:
+                if not core.requests:
+                    core.sleep()
+            except Exception as error:
+                done.set(Ending(False, EngineError, f"The memory could not be given back: {error}", error))
+            done.set(Ending())
+
+    async def _idle(self) -> None:
         woken = asyncio.Event()
         self._wake_loop = partial(asyncio.get_running_loop().call_soon_threadsafe, woken.set)
         # Checked after the line above, so that whoever comes later sees a way to wake the loop.
-        if self._inbox.empty() and not self.ending.is_set() and not (self._draining and not self._unfinished):
+        drained = self._draining and not self._unfinished
+        if self._inbox.empty() and not (self.ending.is_set() or drained or self._due_sleep_orders()):
             await woken.wait()
         self._wake_loop = None

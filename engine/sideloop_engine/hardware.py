@@ -10,6 +10,7 @@ import psutil
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+_MAX_DEFAULT_THREADS = 16  # memory bandwidth runs out well before this
 
 
 def _words(path: Path) -> list[str]:
@@ -38,6 +39,10 @@ def usable_cores() -> int:
         if len(quota) == 2 and all(word.isdigit() for word in quota):
             limits.append(int(quota[0]) // int(quota[1]))
     return max(1, min(limits))
+
+
+def default_threads() -> int:
+    return min(usable_cores(), _MAX_DEFAULT_THREADS)
 
 
 def total_memory() -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,16 +33,26 @@ class LoadOptions:
     runner: str = "auto"
     num_threads: int | None = None
     max_model_len: int | None = None
-    max_num_seqs: int = 64
-    max_num_batched_tokens: int = 512
+    max_num_seqs: int = 0
+    """This and the next are 0 until the runner has filled in its own default."""
+    max_num_batched_tokens: int = 0
     max_queued_requests: int = 65_536
     block_size: int = 16
     kv_cache_memory_bytes: int | None = None
     gpu_memory_utilization: float | None = None
     """The share of the device's memory for weights and cache. On a CPU, that is the machine's memory."""
-    enable_prefix_caching: bool = True
+    enable_prefix_caching: bool | None = None
+    """By default on, if the runner has it."""
+    adapt_switch_interval: bool = True
     quantization: str | None = None
     pipeline_parallel_size: int = 1
+
+    def with_defaults(self, max_num_seqs: int = 64, max_num_batched_tokens: int = 512) -> LoadOptions:
+        return dataclasses.replace(
+            self,
+            max_num_seqs=self.max_num_seqs or max_num_seqs,
+            max_num_batched_tokens=self.max_num_batched_tokens or max_num_batched_tokens,
+        )
 
 
 def parse_options(keywords: dict[str, Any]) -> LoadOptions:
@@ -57,15 +68,17 @@ def parse_options(keywords: dict[str, Any]) -> LoadOptions:
 
 def _parse(name: str, value: Any) -> Any:
     match name:
-        case "trust_remote_code" | "enable_prefix_caching":
+        case "trust_remote_code" | "enable_prefix_caching" | "adapt_switch_interval":
             return _check.flag(name, value)
         case "dtype":
             dtype = str(value).removeprefix("torch.")
             return _choice(name, _DTYPE_ALIASES.get(dtype, dtype), "auto", "bfloat16", "float16", "float32")
         case "device":
-            return _choice(name, "cpu" if str(value) == "cpu:0" else str(value), "auto", "cpu")
+            device = str(value).replace("cpu:0", "cpu")
+            numbered = re.fullmatch(r"(cuda|mps):(0|[1-9]\d?)", device)
+            return device if numbered else _choice(name, device, "auto", "cpu", "cuda", "mps")
         case "runner":
-            return _choice(name, value, "auto", "fused")
+            return _choice(name, value, "auto", "fused", "paged", "native")
         case "quantization":
             _check.refuse(name, value, "None, since weights run at the checkpoint's precision")
         case "pipeline_parallel_size":

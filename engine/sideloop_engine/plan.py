@@ -7,6 +7,10 @@ from typing import NamedTuple
 
 from .request import Sampling
 
+# Why a draw failed.
+NOT_A_NUMBER = "the model's logits are NaN or infinite"
+NO_TOKEN_ALLOWED = "the sampling settings rule out every token"
+
 
 class Draw(NamedTuple):
     """Asks for a token to be chosen after a chunk's last one."""
@@ -25,6 +29,11 @@ class Chunk(NamedTuple):
     first_position: int
     block_table: Sequence[int]
     draw: Draw | None
+    sequence_id: int = 0
+
+    @property
+    def end_position(self) -> int:
+        return self.first_position + len(self.token_ids)
 
 
 Plan = Sequence[Chunk]

@@ -31,8 +31,9 @@ class SchedulerConfig:
 class Scheduler:
     """The caller guarantees that no sequence outgrows the whole cache."""
 
-    def __init__(self, config: SchedulerConfig) -> None:
-        self.config = config
+    def __init__(self, config: SchedulerConfig, on_release: Callable[[int], None] = lambda _: None) -> None:
+        """`on_release` gets the id of each sequence that loses its blocks."""
+        self.config, self._on_release = config, on_release
         self.pool = BlockPool(config.num_blocks)
         self.running: list[Sequence] = []  # by rank
         self._waiting: dict[tuple[int, int], Sequence] = {}
@@ -70,9 +71,15 @@ class Scheduler:
         size, start = self.config.block_size, sequence.num_computed
         sequence.num_computed += num_tokens
         sequence.most_computed = max(sequence.most_computed, sequence.num_computed)
-        if self.config.enable_prefix_caching:
+        if self.config.enable_prefix_caching and not sequence.outdated:
             for index in range(start // size, sequence.num_computed // size):
                 self.pool.publish(sequence.block_table[index], sequence.block_hash(index, size))
+
+    def forget_prefixes(self) -> None:
+        """The weights have changed. Running sequences keep their blocks, but nobody else will get them."""
+        self.pool.withdraw_all()
+        for sequence in self.running:
+            sequence.outdated = True
 
     def _blocks_missing(self, sequence: Sequence) -> int:
         return -(-len(sequence.token_ids) // self.config.block_size) - len(sequence.block_table)
@@ -82,7 +89,8 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.block_table)
-        sequence.block_table, sequence.num_computed = [], 0
+        sequence.block_table, sequence.num_computed, sequence.outdated = [], 0, False
+        self._on_release(sequence.id)
 
     def _preempt_last(self) -> None:
         sequence = self.running.pop()

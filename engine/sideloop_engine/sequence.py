@@ -13,12 +13,13 @@ class Sequence:
     def __init__(self, token_ids: Iterable[int], priority: int, arrival: int, cache_key: bytes = b"") -> None:
         self.token_ids = array("q", token_ids)
         self.prompt_length = len(self.token_ids)
-        self.priority = priority
+        self.id, self.priority = arrival, priority
         self.rank = (priority, arrival)  # lower goes first; unique
         self.block_table: list[int] = []  # empty unless running
         self.num_computed = 0
         self.most_computed = 0  # survives preemption, so that recovered work does not count as cached
         self.num_cached = 0
+        self.outdated = False  # its blocks were computed with weights that have since changed
         self._hashes = [cache_key]
 
     @property

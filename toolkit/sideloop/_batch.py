@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import itertools
 import os
 import time
@@ -21,7 +20,7 @@ from sideloop_engine.params import SamplingParams
 from ._checkpoint import Checkpoint
 from ._courier import Courier
 from ._settings import check_settings
-from ._threads import Thread
+from ._threads import start_for_caller
 from ._waiting import Condition, wait, wait_async
 
 if TYPE_CHECKING:
@@ -87,7 +86,7 @@ class Batch:
         self._settings = {"priority": BATCH_PRIORITY} | check_settings(None, settings)
         self._length = len(prompts) if isinstance(prompts, Sized) else None
         self._index = prompts.index if hasattr(prompts, "iloc") else None
-        self._checkpoint = None if checkpoint is None else Checkpoint(checkpoint, model.fingerprint)
+        self._checkpoint = None if checkpoint is None else Checkpoint(checkpoint, handle._fingerprint())
         self._window = model.scheduling.max_num_seqs
         self._process_id = os.getpid()
 
@@ -101,7 +100,7 @@ class Batch:
         self._changed, self._row_recorded = Listeners(), Listeners()  # for our two threads, and for readers
         self._bar = _progress_bar(self._length, check.flag("progress", progress))
         for job in (partial(self._feed, handle, rows), self._collect):
-            Thread("batch", partial(contextvars.copy_context().run, job), greenlet_under_gevent=True)
+            start_for_caller("batch", job)
 
     @property
     def done(self) -> bool:

@@ -16,17 +16,20 @@ from sideloop_engine.mailbox import Mailbox
 from sideloop_engine.outputs import RequestOutput, Stats
 from sideloop_engine.params import SamplingParams
 
+from . import _rerun
 from ._batch import Batch
 from ._conversation import Conversation
+from ._errand import Errand
 from ._future import RequestFuture
 from ._host import Host, leave_quietly_at_exit
 from ._settings import PROMPT_KEYWORDS, Settings, check_settings, sampling_params
 from ._stream import Stream
-from ._waiting import wait_async
+from ._waiting import wait, wait_async
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
+    from torch.nn import Module
     from typing_extensions import Unpack
 
     from sideloop_engine.model.loading import LoadedModel
@@ -37,6 +40,7 @@ if TYPE_CHECKING:
 Reader = TypeVar("Reader")
 
 _CLOSE_WAIT_SECONDS = 10
+_NOT_UPDATED = "The weights could not be updated."
 
 
 class Handle:
@@ -49,7 +53,7 @@ class Handle:
 
     def __init__(self, model: LoadedModel) -> None:
         self.model_name = model.name
-        self.runner = model.runner.name
+        self.runner, self.device = model.runner.name, model.runner.device
         self.max_model_len = model.rules.context_length
         self._host = Host(model)
         self._request_numbers = itertools.count(1)
@@ -98,6 +102,25 @@ class Handle:
         """Start a chat that remembers its turns. `settings` are the defaults for each of them."""
         return Conversation(self, system, messages, settings)
 
+    def update_weights(self, weights: Module | Mapping[str, Tensor] | None = None) -> None:
+        """Serve the live model as it is now, or another model or a state dict. Your tensors are never written to."""
+        current = self._host.model().weights
+        current.is_stale()  # on a GPU, this waits for the optimizer step that the caller has queued
+        Errand(lambda _: current.update(weights), _NOT_UPDATED).result()
+        _rerun.forget(self)
+
+    def sleep(self, timeout: float | None = None) -> None:
+        """Wait for the unfinished requests, then give back the cache and the device's memory until the next one."""
+        engine = self._host.loop_thread().engine
+        with engine.ordering_sleep() as done:
+            if not wait(
+                lambda: done.is_set() or engine.ending.is_set(), [done.listeners, engine.ending.listeners], timeout
+            ):
+                raise TimeoutError(f"Requests were still running after {timeout:g} seconds, so the handle stays awake.")
+        if done.value and (error := done.value.error()):
+            raise error
+        engine.check_open()
+
     @property
     def closed(self) -> bool:
         """Whether the handle was closed, or its engine has died."""
@@ -142,7 +165,7 @@ class Handle:
             return "closed"
         stats = self.stats()
         load = f"{stats.running} running, {stats.waiting} waiting"
-        return f"{self.runner} runner, {self.max_model_len:,} tokens of context, {load}"
+        return f"{self.runner} runner on {self.device}, {self.max_model_len:,} tokens of context, {load}"
 
     def __repr__(self) -> str:
         return f"<sideloop.Handle {self.model_name!r}: {self._describe()}>"
@@ -166,6 +189,7 @@ class Handle:
             thread = self._host.loop_thread()
             thread.engine.check_open()
             mailbox = self._make_mailbox(prompt, given)
+            self._refresh_weights()
             result = reader(mailbox)
             thread.engine.submit(mailbox)
             if timeout < math.inf:
@@ -177,6 +201,15 @@ class Handle:
             if isinstance(error, SideloopError):
                 leave_quietly_at_exit()
             raise
+
+    def _refresh_weights(self) -> None:
+        weights = self._host.model().weights
+        if weights.is_stale():
+            Errand(lambda _: weights.refresh(), _NOT_UPDATED).result()
+
+    def _fingerprint(self) -> str:
+        self._refresh_weights()
+        return self._host.model().weights.fingerprint()
 
     def _resolved(self, settings: Mapping[str, Any]) -> SamplingParams:
         return self._host.model().rules.resolve(sampling_params(check_settings(None, settings)))

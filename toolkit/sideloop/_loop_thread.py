@@ -75,7 +75,8 @@ class LoopThread:
             loop = asyncio.SelectorEventLoop(getattr(selectors, "PollSelector", selectors.SelectSelector)())
             loop.set_debug(False)
             try:
-                loop.run_until_complete(self.engine.serve(EngineCore(self._runner, model.scheduling, model.vocabulary)))
+                core = EngineCore(self._runner, model.scheduling, model.vocabulary, lambda: model.weights.revision)
+                loop.run_until_complete(self.engine.serve(core))
             finally:
                 loop.close()
         except BaseException as error:

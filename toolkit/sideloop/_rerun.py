@@ -36,10 +36,10 @@ def _stamps(source: object) -> Hashable:
         return source
 
 
-def call_identity(model: str | os.PathLike[str], options: LoadOptions) -> Hashable | None:
+def call_identity(model: object, options: LoadOptions) -> Hashable | None:
     """What stays the same when a cell runs again, and differs for any other call. None outside IPython."""
     shell = current_shell()
-    if shell is None or not isinstance(options.tokenizer, str | os.PathLike | None):
+    if shell is None or not all(isinstance(part, str | os.PathLike | None) for part in (model, options.tokenizer)):
         return None
     run = shell.execution_count
     if run not in _calls:
@@ -48,3 +48,9 @@ def call_identity(model: str | os.PathLike[str], options: LoadOptions) -> Hashab
     counts = _calls.setdefault(run, Counter())
     counts[call] += 1
     return call, counts[call]
+
+
+def forget(handle: Handle) -> None:
+    """The handle no longer holds what its cell would load."""
+    for identity in [identity for identity, known in handles.items() if known is handle]:
+        handles.pop(identity, None)

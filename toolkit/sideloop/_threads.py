@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import _thread
+import contextvars
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 
@@ -66,3 +68,11 @@ class Thread:
             self._running.release()
             if self._thread is not None:
                 self._thread.join(1)
+
+
+def start_for_caller(name: str, target: Callable[[], None]) -> Thread:
+    """Run in the caller's context, so that Jupyter shows output in the caller's cell.
+
+    Under gevent it is a greenlet: the job may import a library that starts a subprocess, or run the user's code.
+    """
+    return Thread(name, partial(contextvars.copy_context().run, target), greenlet_under_gevent=True)

@@ -1,4 +1,4 @@
-"""Reading safetensors files a slab at a time.
+"""Finding and checking a model's weight files.
 
 The safetensors library maps whole files, which keeps a second copy of the model resident while it is packed,
 and it cannot hand bfloat16 to NumPy. The format is a length, a JSON header, and then the raw tensors.
@@ -9,71 +9,26 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from collections.abc import Iterator
+import pickle
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+import torch
 
 from ..errors import LoadError
 from .files import ModelFiles
+from .tensors import DTYPES, HeldTensor, Readable, StoredTensor
 
-# NumPy has no bfloat16, so uint16 carries its bits.
-DTYPES: dict[str, np.dtype[Any]] = {
-    "bfloat16": np.dtype(np.uint16),
-    "float16": np.dtype(np.float16),
-    "float32": np.dtype(np.float32),
-}
 _DTYPE_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-_SLAB_BYTES = 2**20
-
-
-def convert(values: NDArray[Any], dtype: str) -> NDArray[Any]:
-    """Convert between the `DTYPES`, rounding to the nearest even."""
-    if values.dtype == DTYPES[dtype]:
-        return values
-    wide = (values.astype(np.uint32) << 16).view(np.float32) if values.dtype == np.uint16 else values.astype(np.float32)
-    if dtype != "bfloat16":
-        return wide.astype(DTYPES[dtype])
-    bits = wide.view(np.uint32)
-    return np.where(np.isnan(wide), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+_WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 @dataclass(frozen=True)
-class StoredTensor:
-    path: Path
-    offset: int
-    dtype: str
-    shape: tuple[int, ...]
-
-    def slabs(self, row_multiple: int) -> Iterator[tuple[int, NDArray[Any]]]:
-        """Yield each slab's first row and its rows. All slabs but the last have a multiple of `row_multiple`."""
-        dtype, rows, rest = DTYPES[self.dtype], self.shape[0], self.shape[1:]
-        per_slab = row_multiple * max(1, _SLAB_BYTES // (row_multiple * dtype.itemsize * math.prod(rest)))
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            for first in range(0, rows, per_slab):
-                size = min(per_slab, rows - first) * math.prod(rest) * dtype.itemsize
-                yield first, np.frombuffer(file.read(size), dtype).reshape(-1, *rest)
-
-    def floats(self) -> NDArray[np.float32]:
-        return np.concatenate([convert(slab, "float32") for _, slab in self.slabs(1)])
-
-
 class Checkpoint:
-    def __init__(self, files: ModelFiles) -> None:
-        self._name = files.name
-        self.tensors: dict[str, StoredTensor] = {}
-        index = files.read_json("model.safetensors.index.json")
-        # Saving a small model over a sharded one leaves the old index behind.
-        sharded = index is not None and not (files.folder / "model.safetensors").is_file()
-        for filename in sorted(set(index["weight_map"].values())) if index and sharded else ["model.safetensors"]:
-            path = files.fetch(filename)
-            if not path.is_file():
-                raise LoadError(f"{files.name!r} lacks {filename}. The weights must be in safetensors files.")
-            self.tensors |= _read_header(path)
+    name: str
+    tensors: dict[str, Readable]
 
     def fingerprint(self, description: list[Any]) -> str:
         """Tells models apart wherever their files lie, from a description and three samples of each tensor.
@@ -86,24 +41,54 @@ class Checkpoint:
                 digest.update(name.encode())
                 size = math.prod(tensor.shape) * DTYPES[tensor.dtype].itemsize
                 length = min(size, 1024)
-                with tensor.path.open("rb") as file:
-                    for start in (0, (size - length) // 2, size - length):
-                        file.seek(tensor.offset + start)
-                        digest.update(file.read(length))
+                for start in (0, (size - length) // 2, size - length):
+                    digest.update(bytes(tensor.read(start, length)))
         return digest.hexdigest()
 
-    def get(self, name: str, *shape: int) -> StoredTensor:
+    def get(self, name: str, *shape: int) -> Readable:
         tensor = self.tensors.get(name)
         if tensor is None:
-            raise LoadError(f"The weights of {self._name!r} lack {name}, which its config.json calls for.")
+            raise LoadError(f"The weights of {self.name!r} lack {name}, which its config.json calls for.")
         if tensor.shape != shape:
-            raise LoadError(f"{name} in {tensor.path} has the shape {tensor.shape}, and config.json implies {shape}.")
+            raise LoadError(f"{name} in {tensor.origin} has the shape {tensor.shape}, and config.json implies {shape}.")
         if tensor.dtype not in DTYPES:
-            raise LoadError(f"{name} in {tensor.path} is {tensor.dtype}. Only {', '.join(DTYPES)} weights can be read.")
+            raise LoadError(f"{name} in {tensor.origin} is {tensor.dtype}. Only {', '.join(DTYPES)} can be read.")
         return tensor
 
+    def main_dtype(self) -> str:
+        """The precision of most of the weights."""
+        sizes = dict.fromkeys(DTYPES, 0)
+        for tensor in self.tensors.values():
+            if tensor.dtype in sizes:
+                sizes[tensor.dtype] += math.prod(tensor.shape)
+        return max(sizes, key=sizes.__getitem__)
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+
+def read_checkpoint(files: ModelFiles) -> Checkpoint:
+    tensors: dict[str, Readable] = {}
+    for filename in _weight_files(files):
+        path = files.fetch(filename)
+        if not path.is_file():
+            raise LoadError(f"{files.name!r} lacks {filename}, which its index of weights lists.")
+        tensors |= _read_header(path) if filename.endswith(".safetensors") else _read_pickle(path)
+    return Checkpoint(files.name, tensors)
+
+
+def _weight_files(files: ModelFiles) -> list[str]:
+    for whole in _WHOLE_FILES:
+        index = files.read_json(f"{whole}.index.json")
+        # Saving a small model over a sharded one leaves the old index behind.
+        if (files.folder / whole if index is not None else files.fetch(whole)).is_file():
+            return [whole]
+        if index is not None:
+            shards = index.get("weight_map")
+            if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+                raise LoadError(f"{files.folder / whole}.index.json must have a weight_map from tensors to files.")
+            return sorted(set(shards.values()))
+    raise LoadError(f"{files.name!r} has no weights: it lacks {' and '.join(_WHOLE_FILES)}, and an index of shards.")
+
+
+def _read_header(path: Path) -> dict[str, Readable]:
     file_size = path.stat().st_size
     try:
         with path.open("rb") as file:
@@ -116,9 +101,22 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
             raise ValueError("it is cut short")
         return {
             name: StoredTensor(
-                path, start + e["data_offsets"][0], _DTYPE_NAMES.get(e["dtype"], e["dtype"]), tuple(e["shape"])
+                str(path), _DTYPE_NAMES.get(e["dtype"], e["dtype"]), tuple(e["shape"]), start + e["data_offsets"][0]
             )
             for name, e in header.items()
         }
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise LoadError(f"{path} is not a whole safetensors file ({error}). Download or copy it again.") from error
+
+
+def _read_pickle(path: Path) -> dict[str, Readable]:
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {name: HeldTensor.of(str(path), tensor) for name, tensor in content.items()}
+    except pickle.UnpicklingError as error:
+        # torch's own message advises running the file's code.
+        raise LoadError(
+            f"{path} is damaged, or holds more than tensors. It is not unpickled, since that could run code."
+        ) from error
+    except Exception as error:
+        raise LoadError(f"{path} is not a whole PyTorch state dict ({error}). Download or copy it again.") from error

@@ -18,11 +18,15 @@ from tqdm.auto import tqdm
 from ..errors import LoadError
 
 _SMALL_FILES = re.compile(
-    r"(config|generation_config|model\.safetensors\.index|special_tokens_map|added_tokens|chat_template|vocab)\.json"
-    r"|tokenizer(_config)?\.(json|model)|merges\.txt|[^/]*\.jinja"
+    r"(config|generation_config|(model\.safetensors|pytorch_model\.bin)\.index|special_tokens_map|added_tokens)\.json"
+    r"|(chat_template|vocab|tokenizer|tokenizer_config)\.json|(merges|vocab)\.txt|[^/]*\.(jinja|model|tiktoken)"
 )
 _LANDMARKS = ("config.json", "tokenizer_config.json")
 _HUB_TIMEOUT_SECONDS = 10
+
+
+def untrusted_code(name: str) -> LoadError:
+    return LoadError(f"{name!r} has model code of its own (auto_map). If you trust it, pass trust_remote_code=True.")
 
 
 class ModelFiles:

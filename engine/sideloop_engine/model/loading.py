@@ -1,33 +1,38 @@
-"""From a name to everything that an engine needs."""
+"""From a name, a folder or a live model to everything that an engine needs."""
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
+from torch import nn
+
+from ..checks import brief
+from ..errors import LoadError
 from ..options import LoadOptions
 from ..request import RequestRules
-from ..runners.base import Runner
-from ..runners.fused import FusedRunner, compile_kernels, describe_architecture, read_weights
+from ..runners.base import Runner, UnsupportedError
 from ..scheduler import SchedulerConfig
 from ..text.detokenizer import Vocabulary
 from ..text.prompts import PromptEncoder
-from .checkpoint import Checkpoint
+from . import live
 from .description import describe_behaviour, read_config, read_rules, read_tokenizer
+from .devices import choose_device
 from .files import ModelFiles
-from .sizing import choose_sizes
+from .sizing import Memory, Placement, choose_sizes, schedule_for
+from .snapshot import Snapshot
+from .source import FileSource, LiveSource, Source
+from .weights import Weights
 
 
 @dataclass(frozen=True)
 class LoadedModel:
     name: str
-    fingerprint: str
     options: LoadOptions
     runner: Runner
+    weights: Weights
     scheduling: SchedulerConfig
     rules: RequestRules
     tokenizer: Any
@@ -35,41 +40,71 @@ class LoadedModel:
     vocabulary: Vocabulary
 
 
-def load_model(
-    source: str | os.PathLike[str], options: LoadOptions, check_cancelled: Callable[[], None]
-) -> LoadedModel:
+def load_model(model: object, options: LoadOptions, check_cancelled: Callable[[], None]) -> LoadedModel:
     """`check_cancelled` is called often, and raises to give up."""
     check_cancelled()
-    files = ModelFiles(source, options.revision, options.trust_remote_code, check_cancelled)
-    config = read_config(files, options.trust_remote_code)
-    architecture = describe_architecture(files.name, config)
-    tokenizer = read_tokenizer(files, options)
-    size_up = partial(
-        choose_sizes, options, architecture.usual_length, architecture.longest_length, architecture.bytes_per_token
-    )
-    # Sized once without the weights, so that a bad option is refused before a long download.
-    rules = read_rules(files, config, tokenizer, size_up(weight_bytes=0).context_length)
-    checkpoint = Checkpoint(files)
-    weights = read_weights(checkpoint, architecture, options.dtype, check_cancelled)
-    sizes = size_up(weight_bytes=weights.num_bytes)
-    rules = dataclasses.replace(rules, context_length=sizes.context_length)
-    capacity = sizes.num_blocks * options.block_size  # no step can have more tokens than the cache
-    scheduling = SchedulerConfig(
-        num_blocks=sizes.num_blocks,
-        block_size=options.block_size,
-        max_num_seqs=min(options.max_num_seqs, sizes.num_blocks),
-        max_num_batched_tokens=min(options.max_num_batched_tokens, capacity),
-        enable_prefix_caching=options.enable_prefix_caching,
-    )
-    compile_kernels(check_cancelled)
+    source = _open(model, options, check_cancelled)
+    snapshot = Snapshot(source)
+    tokenizer = read_tokenizer(source, options, check_cancelled)
+    read_rules(source, tokenizer, 1, 1)  # so that a bad generation config is refused before a long download
+    try:
+        runner, scheduling, sizes, vocab_size = _place(source, options, tokenizer, check_cancelled)
+    except UnsupportedError as error:
+        way_out = "" if options.runner == "auto" else " Drop runner= to let another try."
+        raise LoadError(f"{source.name!r} is not supported: {error}.{way_out}") from error.__cause__
+    rules = read_rules(source, tokenizer, vocab_size, sizes.context_length)
     return LoadedModel(
-        name=files.name,
-        fingerprint=checkpoint.fingerprint([*describe_behaviour(files, tokenizer, rules), options.dtype]),
+        name=source.name,
         options=options,
-        runner=FusedRunner(architecture, weights, scheduling, sizes.context_length, options.num_threads),
+        runner=runner,
+        weights=Weights(snapshot, runner, [*describe_behaviour(source, tokenizer, rules), options.dtype]),
         scheduling=scheduling,
         rules=rules,
         tokenizer=tokenizer,
         prompts=PromptEncoder(tokenizer, sizes.context_length, sizes.how_to_lengthen),
         vocabulary=Vocabulary(tokenizer.backend_tokenizer, rules.eos_token_ids),
+    )
+
+
+def _open(model: object, options: LoadOptions, check_cancelled: Callable[[], None]) -> Source:
+    if isinstance(model, str | os.PathLike):
+        files = ModelFiles(model, options.revision, options.trust_remote_code, check_cancelled)
+        return FileSource(files, read_config(files, options.trust_remote_code), options.trust_remote_code)
+    if not isinstance(model, nn.Module):
+        raise LoadError(f"model must be a Hub name or a folder, or a transformers model, not {brief(model)}.")
+    if options.revision is not None:
+        raise LoadError(f"revision={options.revision!r} applies to Hub models, and this one is in memory.")
+    live.check_servable(inner := live.unwrap(model))
+    return LiveSource(inner)
+
+
+def _place(source: Source, options: LoadOptions, tokenizer: Any, check_cancelled: Callable[[], None]) -> Placement:
+    device = choose_device(source, options)
+    beats_mps = device.type == "mps" and options.device == "auto" and source.model is None
+    if options.runner == "fused" and options.device not in ("auto", "cpu"):
+        raise UnsupportedError("fused", f"it runs on the CPU, and device is {options.device!r}")
+    if options.runner == "fused" or (options.runner == "auto" and (device.type == "cpu" or beats_mps)):
+        try:
+            return _place_fused(source, options.with_defaults(), check_cancelled)
+        except UnsupportedError:
+            if options.runner == "fused":
+                raise
+    from .eager_loading import load_eager  # transformers' model code takes seconds to import
+
+    return load_eager(source, options, device, tokenizer, check_cancelled)
+
+
+def _place_fused(source: Source, options: LoadOptions, check_cancelled: Callable[[], None]) -> Placement:
+    from ..runners.compiling import compile_kernels
+    from ..runners.fused import FusedRunner, describe_architecture, read_weights
+
+    model = describe_architecture(source)
+    # Sized once without the weights, so that a bad option is refused before a long download.
+    choose_sizes(options, model.lengths, model.bytes_per_token, 0, Memory.of_host())
+    weights = read_weights(source, model, options.dtype, check_cancelled)
+    sizes = choose_sizes(options, model.lengths, model.bytes_per_token, weights.num_bytes, Memory.of_host())
+    limits = schedule_for(options, sizes)
+    compile_kernels(check_cancelled)
+    return Placement(
+        FusedRunner(model, weights, limits, sizes.context_length, options), limits, sizes, model.vocab_size
     )

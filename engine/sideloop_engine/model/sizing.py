@@ -3,12 +3,27 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .. import hardware
 from ..errors import LoadError
 from ..options import LoadOptions
+from ..runners.base import Runner
+from ..scheduler import SchedulerConfig
+from .lengths import Lengths
 
-_DEFAULT_CACHE_BYTES = 2 * 2**30
+
+@dataclass(frozen=True)
+class Memory:
+    """A device's bytes."""
+
+    total: int
+    free: int
+    default_cache_bytes: int
+
+    @classmethod
+    def of_host(cls) -> Memory:
+        return cls(hardware.total_memory(), hardware.available_memory(), 2 * 2**30)
 
 
 @dataclass(frozen=True)
@@ -18,27 +33,45 @@ class Sizes:
     how_to_lengthen: str  # ends the error for a prompt that is too long
 
 
+class Placement(NamedTuple):
+    """A runner that has accepted a model, and the limits that it was built for."""
+
+    runner: Runner
+    scheduling: SchedulerConfig
+    sizes: Sizes
+    vocab_size: int
+
+
+def schedule_for(options: LoadOptions, sizes: Sizes, *, shares_prefixes: bool = True) -> SchedulerConfig:
+    capacity = sizes.num_blocks * options.block_size  # no step can have more tokens than the cache
+    return SchedulerConfig(
+        num_blocks=sizes.num_blocks,
+        block_size=options.block_size,
+        max_num_seqs=min(options.max_num_seqs, sizes.num_blocks),
+        max_num_batched_tokens=min(options.max_num_batched_tokens, capacity),
+        enable_prefix_caching=shares_prefixes and options.enable_prefix_caching is not False,
+    )
+
+
 def choose_sizes(
-    options: LoadOptions, usual_length: int, longest_length: int, bytes_per_token: int, weight_bytes: int
+    options: LoadOptions, lengths: Lengths, bytes_per_token: int, weight_bytes: int, memory: Memory
 ) -> Sizes:
     """Any sequence within the context length fits the cache alone."""
-    length = options.max_model_len or usual_length
-    if length > longest_length:
-        raise LoadError(f"max_model_len is {length:,}, and this model can take {longest_length:,} tokens at most.")
+    length = lengths.choose(options)
     block_bytes = options.block_size * bytes_per_token
     one_context = -(-length // options.block_size) * block_bytes
 
     if options.kv_cache_memory_bytes is not None:
         budget, source = options.kv_cache_memory_bytes, "kv_cache_memory_bytes"
-        if budget > hardware.total_memory():
-            raise LoadError(f"kv_cache_memory_bytes is {budget:,}, and the machine has {hardware.total_memory():,}.")
+        if budget > memory.total:
+            raise LoadError(f"kv_cache_memory_bytes is {budget:,}, and the device has {memory.total:,}.")
     elif options.gpu_memory_utilization is not None:
-        budget = int(options.gpu_memory_utilization * hardware.total_memory()) - weight_bytes
+        budget = int(options.gpu_memory_utilization * memory.total) - weight_bytes
         source = "gpu_memory_utilization"
     else:
         # A quarter of what is free leaves room for the user's own work, unless they asked for a length.
-        free = hardware.available_memory()
-        wanted = max(one_context, min(_DEFAULT_CACHE_BYTES, options.max_num_seqs * one_context))
+        free = memory.free
+        wanted = max(one_context, min(memory.default_cache_bytes, options.max_num_seqs * one_context))
         budget = min(wanted, max(free // 4, min(free, one_context) if options.max_model_len else 0))
         source = "kv_cache_memory_bytes"
 
@@ -53,4 +86,4 @@ def choose_sizes(
         raise LoadError(f"The KV cache would have {max(0, budget):,} bytes, and {need}. Raise {source}.")
     if capacity < length:
         return Sizes(num_blocks, capacity, f", or load with a higher {source}: the KV cache sets this limit")
-    return Sizes(num_blocks, length, ", or load with a higher max_model_len" if length < longest_length else "")
+    return Sizes(num_blocks, length, ", or load with a higher max_model_len" if length < lengths.longest else "")

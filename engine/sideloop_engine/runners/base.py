@@ -3,25 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
+from ..errors import LoadError
 from ..plan import ChunkResult, Plan
+
+if TYPE_CHECKING:
+    from ..model.source import Source
 
 Spawn = Callable[[str, Callable[[], None]], object]  # starts a named thread, which its owner joins
 
 
+class UnsupportedError(LoadError):
+    """A runner cannot serve this model, though another might."""
+
+    def __init__(self, runner: str, reason: str) -> None:
+        super().__init__(runner, reason)
+
+    def __str__(self) -> str:
+        return "the {} runner cannot serve it: {}".format(*self.args)
+
+
 class Runner(Protocol):
-    """Owns the weights and the KV cache. All but `interrupt` is called on the engine's thread."""
+    """Owns the weights and the KV cache. All but `interrupt` and `rebind` is called on the engine's thread."""
 
     name: str
+    device: str
     attention_parity: float
     """The context length at which a token's attention takes as long as the rest of its work."""
+
+    @property
+    def shares_weights(self) -> bool:
+        """Whether it reads the source's own tensors, and so needs no `rebind` when only their values change."""
 
     def start(self, spawn: Spawn) -> None:
         """Set up what belongs to one process. A forked child calls this again."""
 
     async def execute(self, plan: Plan) -> Sequence[ChunkResult]:
         """Compute each chunk's keys and values, and its draw. After an error, the same chunks can be run again."""
+
+    def forget(self, sequence_id: int) -> None:
+        """The sequence has ended, or will start again from its first token."""
+
+    def rest(self) -> None:
+        """No request is left."""
+
+    def sleep(self) -> None:
+        """Give back the cache and the device's memory, until the next `execute`. No sequence is running."""
+
+    def rebind(self, source: Source) -> None:
+        """From one thread at a time: use these weights from the next step on, or raise and change nothing."""
 
     def interrupt(self) -> None:
         """From any thread: make the current and all later `execute` calls raise soon."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..paging import ROWS_PER_TILE, Attention, Rows
 from .decode import decode_kernel, merge_kernel
 from .prefill import prefill_kernel
-from .tiling import MAX_SPLITS, Tiling, chip_of, count_splits, decode_tiling, dot_size, prefill_tiling
+from .tiling import LAUNCH_OPTIONS, MAX_SPLITS, Tiling, chip_of, count_splits, decode_tiling, dot_size, prefill_tiling
 
 # Stands in for a missing window or chunk, so that local and global layers run the same compiled kernel.
 _UNLIMITED = 2**30
@@ -44,7 +44,9 @@ def _decode(
     decode_kernel[count * parts, attention.kv_heads, splits](
         means, log_weights, rows.slots, PARTS=parts, **_shared_arguments(queries, cache, rows, attention, tiling)
     )
-    merge_kernel[count, attention.heads](output, means, log_weights, sinks, splits, size, dot_size(size), MAX_SPLITS)
+    merge_kernel[count, attention.heads](
+        output, means, log_weights, sinks, splits, size, dot_size(size), MAX_SPLITS, **LAUNCH_OPTIONS
+    )
 
 
 def _prefill(
@@ -86,4 +88,5 @@ def _shared_arguments(
         "KEYS": tiling.keys,
         "num_warps": tiling.warps,
         "num_stages": tiling.stages,
+        **LAUNCH_OPTIONS,
     }

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..paging import Rows
 from .rowwise import apply_gain
-from .tiling import power_of_two
+from .tiling import LAUNCH_OPTIONS, power_of_two
 
 _HEADS_PER_PROGRAM = 8
 
@@ -158,7 +158,9 @@ def store(keys: Tensor, values: Tensor, cache: Tensor, rows: Rows) -> None:
     """Write `keys` and `values`, each [rows, kv_heads, its size], to `rows.slots`."""
     count, kv_heads, _ = keys.shape
     with torch.cuda.device_of(cache):
-        store_kernel[count, math.ceil(kv_heads / _HEADS_PER_PROGRAM)](*_store_arguments(keys, values, cache, rows))
+        store_kernel[count, math.ceil(kv_heads / _HEADS_PER_PROGRAM)](
+            *_store_arguments(keys, values, cache, rows), **LAUNCH_OPTIONS
+        )
 
 
 def rotate_and_store(
@@ -193,6 +195,7 @@ def rotate_and_store(
             queries,
             *queries.stride(),
             *_store_arguments(keys, values, cache, rows),
+            **LAUNCH_OPTIONS,
         )
     return output
 

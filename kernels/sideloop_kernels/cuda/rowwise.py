@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiling import power_of_two
+from .tiling import LAUNCH_OPTIONS, power_of_two
 
 _SWIGLU_COLUMNS = 1024
 _NORM_COLUMNS_PER_WARP = 512
@@ -68,6 +68,7 @@ def add_and_norm(residual: Tensor, delta: Tensor | None, gain: Tensor, epsilon: 
             size,
             width,
             num_warps=max(1, min(16, width // _NORM_COLUMNS_PER_WARP)),
+            **LAUNCH_OPTIONS,
         )
     return output
 
@@ -99,6 +100,6 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     output = gate.new_empty(count, size)
     with torch.cuda.device_of(gate):
         swiglu_kernel[count, math.ceil(size / _SWIGLU_COLUMNS)](
-            output, gate, *gate.stride(), up, *up.stride(), size, _SWIGLU_COLUMNS
+            output, gate, *gate.stride(), up, *up.stride(), size, _SWIGLU_COLUMNS, **LAUNCH_OPTIONS
         )
     return output

@@ -9,6 +9,7 @@ import torch
 
 from ..paging import Attention
 
+LAUNCH_OPTIONS = {"enable_fp_fusion": True}  # Triton's default varies by release, and 3.9 warns unless it is given
 MAX_SPLITS = 32
 _MIN_DOT_SIZE = 16
 _DECODE_PROGRAMS_PER_PROCESSOR = 4

@@ -7,10 +7,8 @@ Only the Stop button is a widget, and it goes when the streams end.
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import ipywidgets
@@ -20,7 +18,7 @@ from sideloop_engine import markup
 
 from .._rerun import current_shell
 from .._stream import Stream
-from .._threads import Thread
+from .._threads import start_for_caller
 from .._waiting import wait
 
 _logger = logging.getLogger("sideloop")
@@ -67,8 +65,7 @@ def follow(streams: Sequence[Stream], draw: Draw) -> None:
 
 
 def in_background(job: Callable[[], None]) -> None:
-    """Run in a copy of the cell's context, so that the kernel sends any output to that cell."""
-    Thread("view", partial(contextvars.copy_context().run, job))
+    start_for_caller("view", job)
 
 
 def _bundle(columns: Mapping[str, Stream]) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """The `fused` runner: the Llama family on CPU, with the whole step in one GIL-free call."""
 
 from .architecture import describe_architecture
-from .runner import FusedRunner, compile_kernels
+from .runner import FusedRunner
 from .weights import read_weights
 
-__all__ = ["FusedRunner", "compile_kernels", "describe_architecture", "read_weights"]
+__all__ = ["FusedRunner", "describe_architecture", "read_weights"]

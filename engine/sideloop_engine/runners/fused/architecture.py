@@ -12,9 +12,12 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from sideloop_kernels.cpu.attention import Heads
 
-from ...errors import LoadError
+from ...checks import brief
+from ...model.lengths import Lengths, read_lengths
+from ...model.llama_family import FAMILIES, changed_module
+from ...model.source import Source
+from ..base import UnsupportedError
 
-_FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 # "dynamic" starts to rescale only past max_position_embeddings, which is as far as we let it go.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic")
 _ROPE_KEYS = {
@@ -37,24 +40,27 @@ class Architecture:
     tied_embeddings: bool
     rope_frequencies: NDArray[np.float32]
     rope_scale: float
-    usual_length: int
-    longest_length: int
+    lengths: Lengths
+
+    def difference(self, other: Architecture) -> str | None:
+        """Tied or not, embeddings need the same kernels and cache."""
+        for name, value in vars(self).items():
+            if name != "tied_embeddings" and not np.array_equal(value, vars(other)[name]):
+                return f"{name} is {brief(vars(other)[name])}, and was {brief(value)}"
+        return None
 
     @property
     def bytes_per_token(self) -> int:
         return len(self.windows) * 2 * self.heads.kv_count * self.heads.size * 4
 
 
-def describe_architecture(name: str, config: Any) -> Architecture:
+def describe_architecture(source: Source) -> Architecture:
+    config = source.config
     if obstacle := _obstacle(config):
-        raise LoadError(
-            f"{name!r} is not supported: the fused runner does not implement {obstacle}. "
-            f"It serves unquantized {', '.join(_FAMILIES.values())} causal language models."
-        )
+        raise UnsupportedError("fused", f"it does not implement {obstacle}")
+    if source.model is not None and (module := changed_module(source.model)):
+        raise UnsupportedError("fused", f"{module} has been replaced or hooked")
     frequencies, scale = _rope(config)
-    rope, usual_length = config.rope_parameters, config.max_position_embeddings
-    trained_length = rope.get("original_max_position_embeddings", usual_length)
-    stretched = trained_length * (rope["factor"] or 0) if rope["rope_type"] in ("linear", "yarn") else 0
     return Architecture(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -67,15 +73,14 @@ def describe_architecture(name: str, config: Any) -> Architecture:
         tied_embeddings=config.tie_word_embeddings,
         rope_frequencies=frequencies,
         rope_scale=scale,
-        usual_length=usual_length,
-        longest_length=max(usual_length, int(stretched)),
+        lengths=read_lengths(config),
     )
 
 
 def _obstacle(config: Any) -> str | None:
-    if config.model_type not in _FAMILIES:
+    if config.model_type not in FAMILIES:
         return f"model_type={config.model_type!r}"
-    family = _FAMILIES[config.model_type]
+    family = FAMILIES[config.model_type]
     rope = config.rope_parameters
     layer_types = set(getattr(config, "layer_types", None) or ())
     known_layer_types = {"full_attention", "sliding_attention"} if family.startswith("Qwen") else {"full_attention"}

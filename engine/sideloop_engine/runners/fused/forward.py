@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import numpy as np
+from numpy.typing import NDArray
+
 from sideloop_kernels.cpu.attention import attend
 from sideloop_kernels.cpu.linear import embed, linear
 from sideloop_kernels.cpu.matrix import whole_pairs
@@ -16,10 +19,21 @@ from .architecture import Architecture
 from .weights import Weights
 
 
+def allocate_cache(model: Architecture, limits: SchedulerConfig) -> NDArray[np.float32]:
+    # Blocks come first, so that a short conversation touches one compact stretch of memory.
+    heads = model.heads
+    return lazy_floats(limits.num_blocks, len(model.windows), heads.kv_count, 2, heads.size * limits.block_size)
+
+
 def build_program(
-    model: Architecture, weights: Weights, limits: SchedulerConfig, context_length: int, threads: int
+    model: Architecture,
+    weights: Weights,
+    cache: NDArray[np.float32],
+    limits: SchedulerConfig,
+    context_length: int,
+    threads: int,
 ) -> Program:
-    """Allocate the cache and the activations, and lay out a step over them."""
+    """Allocate the activations, and lay out a step over them."""
     heads, epsilon, rows = model.heads, model.epsilon, limits.max_num_batched_tokens
     residual, delta, normed = (lazy_floats(rows, whole_pairs(model.hidden_size)) for _ in range(3))
     row_angles = lazy_floats(rows, heads.size)
@@ -28,8 +42,6 @@ def build_program(
     gate_up = lazy_floats(rows, 2 * whole_pairs(model.mlp_size))
     gated = lazy_floats(rows, whole_pairs(model.mlp_size))
     logits = lazy_floats(min(rows, limits.max_num_seqs), weights.head.width)
-    # Blocks come first, so that a short conversation touches one compact stretch of memory.
-    cache = lazy_floats(limits.num_blocks, len(weights.layers), heads.kv_count, 2, heads.size * limits.block_size)
 
     phases = [embed(weights.embeddings, residual), angles(model.rope_frequencies, model.rope_scale, row_angles)]
     for index, (layer, window) in enumerate(zip(weights.layers, model.windows, strict=True)):

@@ -12,7 +12,10 @@ from sideloop_kernels.cpu.matrix import PAIR, Matrix, whole_pairs
 from sideloop_kernels.cpu.memory import Arena
 
 from ...errors import LoadError
-from ...model.checkpoint import DTYPES, Checkpoint, StoredTensor, convert
+from ...model.checkpoint import Checkpoint
+from ...model.source import Source
+from ...model.tensors import DTYPES, Readable, convert
+from ..base import UnsupportedError
 from .architecture import Architecture
 
 
@@ -43,7 +46,7 @@ class _Packer:
         self.unread = set(checkpoint.tensors)
         self.num_bytes = 0
 
-    def tensor(self, name: str, *shape: int) -> StoredTensor:
+    def tensor(self, name: str, *shape: int) -> Readable:
         self._check_cancelled()
         self.unread.discard(name)
         return self._checkpoint.get(name, *shape)
@@ -98,14 +101,21 @@ class _Packer:
         return matrices[0], matrices[-1]
 
 
-def _equal(first: StoredTensor, second: StoredTensor) -> bool:
+def _equal(first: Readable, second: Readable) -> bool:
     pairs = zip(first.slabs(1), second.slabs(1), strict=False)
     return first.dtype == second.dtype and all(np.array_equal(a, b) for (_, a), (_, b) in pairs)
 
 
-def read_weights(
-    checkpoint: Checkpoint, model: Architecture, dtype: str, check_cancelled: Callable[[], None]
-) -> Weights:
+def read_weights(source: Source, model: Architecture, dtype: str, check_cancelled: Callable[[], None]) -> Weights:
+    try:
+        return _pack(source.checkpoint(), model, dtype, check_cancelled)
+    except LoadError as error:
+        if source.model is None:
+            raise
+        raise UnsupportedError("fused", f"its modules are not those that its config describes ({error})") from error
+
+
+def _pack(checkpoint: Checkpoint, model: Architecture, dtype: str, check_cancelled: Callable[[], None]) -> Weights:
     packer = _Packer(checkpoint, model, dtype, check_cancelled)
     layers = [packer.layer(f"model.layers.{index}") for index in range(len(model.windows))]
     embeddings, head = packer.vocabulary_matrices()

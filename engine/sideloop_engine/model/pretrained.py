@@ -1,0 +1,86 @@
+"""Building a transformers model from its files."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+import transformers
+
+from ..errors import LoadError
+from .files import ModelFiles, untrusted_code
+
+_locks: dict[int, threading.Lock] = {}  # by process id
+
+
+def check_is_causal(name: str, config: Any, trust_remote_code: bool) -> None:
+    """transformers would put a fresh head on a classifier, or its own code in place of a model's, and say little."""
+    own_code = (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM")
+    if own_code and trust_remote_code:
+        return
+    if config.is_encoder_decoder:
+        raise LoadError(f"{name!r} is an encoder-decoder model, and only causal language models are supported.")
+    built_in: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if own_code and own_code.rpartition(".")[2] != getattr(built_in, "__name__", None):
+        raise untrusted_code(name)
+    if built_in is None:
+        raise LoadError(f"{name!r} has model_type={config.model_type!r}, which is not a causal language model.")
+    classes = [getattr(transformers, architecture, built_in) for architecture in config.architectures or ()]
+    if classes and not any(kind is built_in or kind.can_generate() for kind in classes):
+        raise LoadError(f"{name!r} is a {config.architectures[0]}, which is not a causal language model.")
+
+
+def build_model(files: ModelFiles, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    """On the CPU. Its tensors may still be views of the files."""
+    with _alone(files.check_cancelled):
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            files.folder,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+            weights_only=True,
+            local_files_only=True,
+            generation_config=transformers.GenerationConfig(),  # we read it ourselves, more leniently
+            ignore_mismatched_sizes=True,  # so that we can name them
+            output_loading_info=True,
+        )
+    model, report = loaded
+    if missing := report["missing_keys"]:
+        raise LoadError(f"The weights of {files.name!r} lack {min(missing)}, which its config.json calls for.")
+    if mismatched := report["mismatched_keys"]:
+        name, stored, wanted = min(mismatched)
+        raise LoadError(
+            f"{name} of {files.name!r} has the shape {tuple(stored)}, and config.json implies {tuple(wanted)}."
+        )
+    # Whole modules that are left over are usual: a vision tower, a value head. Part of a layer is a lost feature.
+    linear = {path for path, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    if strays := [name for name in report["unexpected_keys"] if name.rpartition(".")[0] in linear]:
+        raise LoadError(f"The checkpoint has {min(strays)}, which its config.json does not account for.")
+    return model
+
+
+@contextlib.contextmanager
+def _alone(check_cancelled: Callable[[], None]) -> Iterator[None]:
+    """`from_pretrained` patches torch for the whole process, and two at once would restore each other's patches."""
+    from transformers.utils import logging
+
+    def cancellable(items: Iterable[Any]) -> Iterator[Any]:
+        for item in items:
+            check_cancelled()
+            yield item
+
+    def make_bar(factory: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if threading.get_ident() == our_thread and args:
+            return cancellable(args[0])
+        return users_hook(factory, args, kwargs) if users_hook else factory(*args, **kwargs)
+
+    with _locks.setdefault(os.getpid(), threading.Lock()):
+        our_thread, users_hook = threading.get_ident(), None
+        users_hook = logging.set_tqdm_hook(make_bar)
+        try:
+            yield
+        finally:
+            logging.set_tqdm_hook(users_hook)

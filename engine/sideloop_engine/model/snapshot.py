@@ -1,0 +1,73 @@
+"""Noticing that the user has changed a model, at the cost of a look at each module and two torch calls."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .source import Source
+
+_SAMPLES_PER_TENSOR = 16
+_SCALARS = (bool, int, float, str, type(None))
+# What changes in the course of training without changing a result in eval mode.
+_IGNORED = {*vars(nn.Module()), "gradient_checkpointing", "_output_capturing_hooks_installed"}
+
+
+def settings_of(model: nn.Module | None) -> list[Any]:
+    """Each module's class and plain attributes, such as the adapters that are on and their scales."""
+    found: list[Any] = []
+    for module in model.modules() if model is not None else ():
+        state = vars(module)
+        found.append(type(module).__name__)
+        for name in [name for name in state if name not in _IGNORED]:
+            value = state[name]
+            if isinstance(value, _SCALARS):
+                found.append((name, value))
+            elif isinstance(value, list | dict):
+                items = value.values() if isinstance(value, dict) else value
+                found.append((name, [item for item in items if isinstance(item, _SCALARS)]))
+    return found
+
+
+def _wiring(source: Source, tensors: dict[str, Tensor]) -> list[Any]:
+    hooked = (module for module in (source.model.modules() if source.model is not None else ()))
+    hooks = [(*module._forward_hooks, *module._forward_pre_hooks, "forward" in vars(module)) for module in hooked]
+    places = [(name, tensor.data_ptr(), tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
+    return [settings_of(source.model), hooks, places]
+
+
+def _versions(tensors: dict[str, Tensor]) -> list[int]:
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors.values()]
+
+
+def _spread_sample(tensor: Tensor) -> Tensor:
+    """A view, which follows the tensor's values and keeps its address from being used again."""
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    count = min(_SAMPLES_PER_TENSOR, tensor.numel())
+    return tensor.detach().as_strided((count,), (max(1, (extent - 1) // max(1, count - 1)),))
+
+
+class Snapshot:
+    """Version counters see an edit to any element, but miss fused optimizers and `.data`. Samples see those."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, tensors = source, source.users_tensors()
+        self.wiring, self._versions = _wiring(source, tensors), _versions(tensors)
+        self._views: dict[object, list[Tensor]] = defaultdict(list)
+        for tensor in tensors.values():
+            self._views[tensor.device, tensor.dtype].append(_spread_sample(tensor))
+        self._samples = self._sample()
+
+    def _sample(self) -> list[Tensor]:
+        """As bytes, so that NaN equals itself. On a GPU, reading them waits for the caller's queued work."""
+        return [torch.cat(views).view(torch.uint8).cpu() for views in self._views.values()]
+
+    def is_stale(self) -> bool:
+        if self.source.model is None and not self.source.overlay:
+            return False
+        tensors = self.source.users_tensors()
+        same_values = all(map(torch.equal, self._sample(), self._samples))
+        return not same_values or _versions(tensors) != self._versions or _wiring(self.source, tensors) != self.wiring

@@ -1,0 +1,130 @@
+"""Where a model's weights come from: files or a live model, with any state dict laid over them."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .checkpoint import Checkpoint, read_checkpoint
+from .files import ModelFiles
+from .llama_family import split_adapters
+from .tensors import HeldTensor, Readable
+from .twin import Twin, check_overlay, copy_modules, make_twin, named_weights
+
+_TIED_NAMES = {"model.embed_tokens.weight", "lm_head.weight"}
+
+
+@dataclass(frozen=True)
+class FileSource:
+    files: ModelFiles
+    config: Any
+    trust_remote_code: bool
+    overlay: dict[str, Tensor] = field(default_factory=dict)
+    model = None
+
+    @property
+    def name(self) -> str:
+        return self.files.name
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        return self.files.read_json(filename)
+
+    @cached_property
+    def stored(self) -> Checkpoint:
+        """The first use downloads the weights."""
+        return read_checkpoint(self.files)
+
+    def users_tensors(self) -> dict[str, Tensor]:
+        return self.overlay
+
+    def overlaid(self, state: Mapping[str, Tensor]) -> FileSource:
+        source = dataclasses.replace(self, overlay={**self.overlay, **state})
+        vars(source)["stored"] = self.stored
+        return source
+
+    def checkpoint(self) -> Checkpoint:
+        """For the Llama family."""
+        tensors: dict[str, Readable] = dict(self.stored.tensors)
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        if self.config.tie_word_embeddings and not _TIED_NAMES.isdisjoint(self.overlay):
+            shapes |= dict.fromkeys(_TIED_NAMES, (self.config.vocab_size, self.config.hidden_size))
+            tensors = {name: tensor for name, tensor in tensors.items() if name not in _TIED_NAMES}
+        check_overlay(self.overlay, shapes)
+        tensors |= {name: HeldTensor.of("the state dict", tensor) for name, tensor in self.overlay.items()}
+        return Checkpoint(self.name, tensors)
+
+    def twin(
+        self, device: torch.device, dtype: torch.dtype | None, earlier: Twin | None, private: bool = False
+    ) -> Twin:
+        """`earlier` saves reading the files again."""
+        from .pretrained import build_model
+
+        if earlier is not None:
+            module, users = copy_modules(earlier.module), self.overlay.values()
+            return make_twin(module, self.overlay, users, device, None, cast_to=dtype, private=private)
+        assert dtype is not None
+        self.stored  # noqa: B018 - names a damaged file, which transformers does not
+        module = build_model(self.files, dtype, self.trust_remote_code)
+        # Private, since a view of a file would change or vanish when the user saves over it.
+        return make_twin(module, {}, (), device, None, cast_to=dtype, private=True)
+
+
+@dataclass(frozen=True)
+class LiveSource:
+    model: Any
+    overlay: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.model, "name_or_path", "") or type(self.model).__name__)
+
+    @property
+    def config(self) -> Any:
+        config = copy.deepcopy(self.model.config)
+        config.architectures = [type(self.model).__name__]
+        vars(config).pop("auto_map", None)
+        return config
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        """What `save_pretrained` would write."""
+        config = getattr(self.model, filename.removesuffix(".json"), None)
+        return None if config is None else dict(json.loads(config.to_json_string()))
+
+    def users_tensors(self) -> dict[str, Tensor]:
+        return dict(named_weights(self.model)) | self.overlay
+
+    def overlaid(self, state: Mapping[str, Tensor]) -> LiveSource:
+        check_overlay(state, {name: tuple(tensor.shape) for name, tensor in named_weights(self.model)})
+        return dataclasses.replace(self, overlay={**self.overlay, **state})
+
+    def checkpoint(self) -> Checkpoint:
+        """For the Llama family."""
+        entries = split_adapters(self.model, self.overlay)
+        return Checkpoint(self.name, {name: HeldTensor.of("the model", *entry) for name, entry in entries.items()})
+
+    def twin(
+        self, device: torch.device, dtype: torch.dtype | None, earlier: Twin | None, private: bool = False
+    ) -> Twin:
+        module, users = copy_modules(self.model), self.users_tensors().values()
+        return make_twin(module, self.overlay, users, device, dtype, cast_to=dtype, private=private)
+
+
+Source = FileSource | LiveSource
+
+
+def digest_of(tensors: Mapping[str, Tensor]) -> str:
+    """Of every byte, since training may change only a few rows."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(name.encode())
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,89 @@
+"""Tensors in files and in memory, read a slab at a time so that a model is never held twice."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+# NumPy has no bfloat16, so uint16 carries its bits.
+DTYPES: dict[str, np.dtype[Any]] = {
+    "bfloat16": np.dtype(np.uint16),
+    "float16": np.dtype(np.float16),
+    "float32": np.dtype(np.float32),
+}
+_SLAB_BYTES = 2**20
+
+Terms = Sequence[tuple[torch.Tensor, torch.Tensor, float]]  # the down and up matrices and the scale of LoRA adapters
+
+
+def convert(values: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """Convert between the `DTYPES`, rounding to the nearest even."""
+    if values.dtype == DTYPES[dtype]:
+        return values
+    wide = (values.astype(np.uint32) << 16).view(np.float32) if values.dtype == np.uint16 else values.astype(np.float32)
+    if dtype != "bfloat16":
+        return wide.astype(DTYPES[dtype])
+    bits = wide.view(np.uint32)
+    return np.where(np.isnan(wide), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+
+
+@dataclass(frozen=True)
+class Readable:
+    origin: str  # for errors
+    dtype: str
+    shape: tuple[int, ...]
+
+    def read(self, start: int, length: int) -> bytes | NDArray[np.uint8]:
+        """A stretch of the tensor's bytes."""
+        raise NotImplementedError
+
+    def slabs(self, row_multiple: int) -> Iterator[tuple[int, NDArray[Any]]]:
+        """Yield each slab's first row and its rows. All slabs but the last have a multiple of `row_multiple`."""
+        dtype, rows, rest = DTYPES[self.dtype], self.shape[0], self.shape[1:]
+        row_bytes = dtype.itemsize * math.prod(rest)
+        per_slab = row_multiple * max(1, _SLAB_BYTES // (row_multiple * row_bytes))
+        for first in range(0, rows, per_slab):
+            content = self.read(first * row_bytes, min(per_slab, rows - first) * row_bytes)
+            yield first, np.frombuffer(content, dtype).reshape(-1, *rest)
+
+    def floats(self) -> NDArray[np.float32]:
+        return np.concatenate([convert(slab, "float32") for _, slab in self.slabs(1)])
+
+
+@dataclass(frozen=True)
+class StoredTensor(Readable):
+    offset: int
+
+    def read(self, start: int, length: int) -> bytes:
+        with Path(self.origin).open("rb") as file:
+            file.seek(self.offset + start)
+            return file.read(length)
+
+
+@dataclass(frozen=True)
+class HeldTensor(Readable):
+    """A torch tensor on any device, plus any LoRA products, which are added in float32."""
+
+    tensor: torch.Tensor
+    terms: Terms = ()
+
+    @classmethod
+    def of(cls, origin: str, tensor: torch.Tensor, terms: Terms = ()) -> HeldTensor:
+        dtype = "float32" if terms or tensor.dtype == torch.float64 else str(tensor.dtype).removeprefix("torch.")
+        return cls(origin, dtype, tuple(tensor.shape), tensor.detach(), terms)
+
+    def read(self, start: int, length: int) -> NDArray[np.uint8]:
+        row_bytes = max(1, DTYPES[self.dtype].itemsize * math.prod(self.shape[1:]))
+        rows = slice(start // row_bytes, -(-(start + length) // row_bytes))
+        values = torch.atleast_1d(self.tensor)[rows].to("cpu", getattr(torch, self.dtype))
+        for down, up, scale in self.terms:
+            values = values.addmm(up.detach()[rows].to(values), down.detach().to(values), alpha=scale)
+        content: NDArray[np.uint8] = values.contiguous().view(-1).view(torch.uint8).numpy()
+        return content[start % row_bytes :][:length]

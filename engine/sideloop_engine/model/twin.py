@@ -1,0 +1,187 @@
+"""A copy of a model's modules that shares its weights, and has its own mode, config and attention."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import LoadError
+
+_BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
+_OTHER_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks")
+_EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+
+
+def storage_address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def named_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The entries of a state dict, without running its hooks."""
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, tensor in own_weights(module):
+            yield f"{prefix}.{name}".lstrip("."), tensor
+
+
+def own_weights(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in itertools.chain(module._parameters.items(), module._buffers.items()):
+        if tensor is not None and name not in module._non_persistent_buffers_set:
+            yield name, tensor
+
+
+@dataclass(frozen=True)
+class Twin:
+    """`module` is in eval mode, and nobody else holds it."""
+
+    module: Any
+    device: torch.device
+    cast_to: torch.dtype | None  # the precision that was asked for
+    borrowed: frozenset[int]  # the addresses of the user's storages that it reads
+    shares_weights: bool  # it has copied none of the user's tensors
+    _offloaded: list[Tensor] = field(default_factory=list)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The coarsest precision among the weights."""
+        dtypes: set[torch.dtype] = {p.dtype for p in self.module.parameters() if p.is_floating_point()}
+        return min(dtypes, key=lambda dtype: dtype.itemsize)
+
+    @property
+    def is_stock(self) -> bool:
+        return type(self.module).__module__.startswith("transformers.models.")
+
+    @property
+    def on_one_device(self) -> bool:
+        return len({parameter.device for parameter in self.module.parameters()}) == 1
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.module.parameters())
+
+    def has_pluggable_attention(self) -> bool:
+        return bool(self.module._supports_attention_backend or self.module._can_set_attn_implementation())
+
+    def outline(self) -> dict[str, object]:
+        """What two versions of a model have in common, with or without an adapter."""
+        embeddings = self.module.get_input_embeddings()
+        config = self.module.config.get_text_config(decoder=True)
+        return {
+            "the class": type(self.module).__name__,
+            "the embeddings' shape": tuple(getattr(getattr(embeddings, "weight", None), "shape", ())),
+            "the number of layers": getattr(config, "num_hidden_layers", None),
+            "max_position_embeddings": getattr(config, "max_position_embeddings", None),
+        }
+
+    def with_attention(self, implementation: str) -> Any:
+        """Another copy of the modules, on the very same tensors."""
+        module = copy_modules(self.module)
+        for config in _configs(module):
+            config._attn_implementation = implementation
+        return module
+
+    def offload(self) -> None:
+        """Move to the host whatever the user does not also hold."""
+        if self.device.type != "cpu" and self.on_one_device and not self._offloaded:
+            self._offloaded.extend(p for p in self.module.parameters() if storage_address(p) not in self.borrowed)
+            _move(self._offloaded, torch.device("cpu"))
+
+    def restore(self) -> None:
+        if self._offloaded:
+            _move(self._offloaded, self.device)
+            self._offloaded.clear()
+
+
+def _move(tensors: list[Tensor], device: torch.device) -> None:
+    with torch.inference_mode(False):
+        for tensor in tensors:
+            tensor.data = tensor.data.to(device)
+
+
+def _configs(model: nn.Module) -> list[Any]:
+    configs = (vars(module).get("config") for module in model.modules())
+    return list({id(config): config for config in configs if hasattr(config, "_attn_implementation")}.values())
+
+
+def copy_modules(model: nn.Module) -> Any:
+    """A deep copy that keeps the same tensors and forward hooks."""
+    memo: dict[int, Any] = {}
+    for module in model.modules():
+        state = vars(module)
+        for value in itertools.chain(state.values(), module._parameters.values(), module._buffers.values()):
+            if isinstance(value, Tensor):
+                memo[id(value)] = value
+        for hook in itertools.chain.from_iterable(state[kind].values() for kind in _OTHER_HOOKS):
+            if not isinstance(getattr(hook, "__self__", None), nn.Module):  # copying it would copy its owner
+                memo[id(hook)] = hook
+        memo |= {id(state[kind]): OrderedDict() for kind in _BACKWARD_HOOKS}
+        if "_original_forward" in state:  # accelerate's wrapper for mixed precision, which calls the original
+            memo |= {id(state[name]): None for name in ("forward", "_original_forward") if name in state}
+    twin = copy.deepcopy(model, memo)
+    for module in twin.modules():
+        if "_original_forward" in vars(module):
+            vars(module).pop("forward", None)
+            del module._original_forward
+    return twin
+
+
+def make_twin(
+    module: Any,
+    overlay: Mapping[str, Tensor],
+    users_tensors: Collection[Tensor],
+    device: torch.device,
+    dtype: torch.dtype | None,
+    *,
+    cast_to: torch.dtype | None,
+    private: bool,
+) -> Twin:
+    """Turn `module`, which is ours, into a twin. Its tensors may be the user's, and are replaced, never written to."""
+    from transformers import GenerationConfig
+
+    weights = dict(named_weights(module))
+    check_overlay(overlay, {name: tuple(tensor.shape) for name, tensor in weights.items()})
+    tied = {id(weights[name]): tensor for name, tensor in overlay.items()}
+    spread = hasattr(module, "hf_device_map") and len({tensor.device for tensor in weights.values()}) > 1
+    uses = {name: id(tensor) for name, tensor in weights.items()}
+    del weights  # so that each tensor can go as soon as it has been copied
+    placed: dict[object, Tensor] = {}
+    for prefix, owner in module.named_modules():
+        for store in (owner._parameters, owner._buffers):
+            for name, old in list(store.items()):
+                if old is None:
+                    continue
+                full_name, is_parameter = f"{prefix}.{name}".lstrip("."), isinstance(old, nn.Parameter)
+                given = overlay.get(full_name, tied.get(uses.get(full_name, 0)))
+                key = uses.get(full_name, full_name), given if given is None else given.data_ptr()
+                if key not in placed:
+                    precision = dtype if dtype and is_parameter and old.is_floating_point() else old.dtype
+                    # Models write to buffers that they do not save, such as their RoPE frequencies.
+                    own = private or full_name not in uses
+                    new = (old if given is None else given).detach()
+                    new = new.to(old.device if spread else device, precision, copy=own)
+                    placed[key] = nn.Parameter(new, requires_grad=False) if is_parameter else new
+                store[name] = placed[key]
+    for owner in module.modules():
+        owner.training = False  # not `eval()`, which some layers answer by merging into their weights
+    for config in _configs(module):
+        for name in _EXTRA_OUTPUTS:
+            if getattr(config, name, False):
+                setattr(config, name, False)
+    module.generation_config = GenerationConfig(do_sample=False, use_cache=True)
+    users = {storage_address(tensor) for tensor in users_tensors}
+    borrowed = frozenset(users.intersection(map(storage_address, placed.values())))
+    return Twin(module, device, cast_to, borrowed, shares_weights=borrowed == users)
+
+
+def check_overlay(overlay: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    for name, tensor in overlay.items():
+        if name not in shapes:
+            raise LoadError(f"The state dict has {name!r}, which the model lacks. For a PEFT model, pass the model.")
+        if tuple(tensor.shape) != shapes[name]:
+            raise LoadError(f"{name} in the state dict has the shape {tuple(tensor.shape)}, not {shapes[name]}.")

@@ -1,0 +1,89 @@
+"""What holds on a thread while it runs a model for us."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from _queue import SimpleQueue  # the C queue, which gevent leaves alone
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..base import Spawn
+
+
+class _Current(threading.local):
+    between_layers: Callable[[], None] | None = None
+
+
+_current = _Current()
+
+
+def between_layers(*_: object) -> None:
+    """Each layer's pre-forward hook: the chance to give up a step, or to notice starvation."""
+    if (callback := _current.between_layers) is not None:
+        callback()
+
+
+def hook_layers(module: nn.Module) -> None:
+    if not isinstance(module, nn.ModuleList):
+        for child in module.children():
+            hook_layers(child)
+        return
+    for layer in module.children():
+        if between_layers not in layer._forward_pre_hooks.values():
+            layer.register_forward_pre_hook(between_layers)
+
+
+class Place:
+    """A device, with a CUDA stream of our own so that the user's work on it is not held up."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    @contextlib.contextmanager
+    def running(self, on_layer: Callable[[], None] | None = None) -> Iterator[None]:
+        outer, _current.between_layers = _current.between_layers, on_layer
+        try:
+            with torch.inference_mode(), contextlib.ExitStack() as stack:
+                if self.stream is not None:
+                    stack.enter_context(torch.cuda.device(self.device))
+                    stack.enter_context(torch.cuda.stream(self.stream))
+                yield
+        finally:
+            _current.between_layers = outer
+
+    def synchronize(self) -> None:
+        """Wait for our own work alone."""
+        if self.stream is not None:
+            self.stream.synchronize()
+
+    def return_free_memory(self) -> None:
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).empty_cache()
+
+
+def set_own_thread_count(count: int, spawn: Spawn) -> None:
+    """Size this thread's torch pool. The call also sets the default for later threads, which a spare one puts back."""
+    if count == torch.get_num_threads():
+        return
+    answers: SimpleQueue[int] = SimpleQueue()
+    orders: SimpleQueue[None] = SimpleQueue()
+
+    def restore() -> None:
+        default = torch.get_num_threads()
+        answers.put(default)
+        orders.get()
+        torch.set_num_threads(default)
+        answers.put(default)
+
+    spawn("threads", restore)
+    answers.get()
+    try:
+        torch.set_num_threads(count)
+    finally:
+        orders.put(None)
+    answers.get()

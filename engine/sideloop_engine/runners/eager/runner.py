@@ -1,0 +1,140 @@
+"""The runner that `paged` and `native` both are, around a backend that turns a plan into logits."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from ... import hardware
+from ...model.source import Source
+from ...model.twin import Twin
+from ...options import LoadOptions
+from ...plan import ChunkResult, Plan
+from ..base import Spawn
+from .context import Place, set_own_thread_count
+from .sampling import HostSampler, sample_on_device
+from .starvation import Starvation
+
+
+class Backend(Protocol):
+    """`rebind` may come from another thread, in the middle of a step."""
+
+    name: str
+    vocab_size: int
+    attention_parity: float
+
+    @property
+    def twin(self) -> Twin: ...
+
+    def logits(self, plan: Plan) -> Tensor | None:
+        """A row for each draw, in order. None if there is no draw."""
+
+    def forget(self, sequence_id: int) -> None: ...
+
+    def release(self) -> None:
+        """Drop the cache, and whatever else the next `logits` can make again."""
+
+    def rebind(self, source: Source) -> None: ...
+
+
+class StoppedError(RuntimeError):
+    """The runner was interrupted."""
+
+
+class EagerRunner:
+    def __init__(self, backend: Backend, place: Place, options: LoadOptions, max_draws: int) -> None:
+        self.name, self.device, self.attention_parity = backend.name, str(place.device), backend.attention_parity
+        self._backend: Backend | None = backend
+        self._place, self._adapts = place, options.adapt_switch_interval
+        self._num_threads = options.num_threads or hardware.default_threads()
+        self._sample: Callable[[Tensor, Plan], list[ChunkResult]] = sample_on_device
+        if place.device.type == "cpu":
+            self._sample = HostSampler(backend.vocab_size, max_draws)
+        self._process_id = os.getpid()
+        self._starvation = Starvation()
+        self._stopped = self._yielded_core = False
+
+    @property
+    def shares_weights(self) -> bool:
+        return self._open_backend().twin.shares_weights
+
+    def start(self, spawn: Spawn) -> None:
+        if self._place.device.type != "cpu" and os.getpid() != self._process_id:
+            raise RuntimeError(f"{self.device} does not work in a forked process. Load after the fork, or use spawn")
+        self._spawn, self._starvation, self._yielded_core = spawn, Starvation(), False
+        set_own_thread_count(self._num_threads, spawn)
+
+    async def execute(self, plan: Plan) -> Sequence[ChunkResult]:
+        try:
+            return self._execute(plan)
+        except Exception as error:
+            _drop_locals(error)
+            raise
+
+    def _execute(self, plan: Plan) -> Sequence[ChunkResult]:
+        self._between_layers()
+        backend = self._open_backend()
+        with self._place.running(self._between_layers):
+            backend.twin.restore()
+            logits = backend.logits(plan)
+            if logits is not None:
+                return self._sample(logits, plan)
+        self._place.synchronize()  # the pacer times this step
+        return [ChunkResult()] * len(plan)
+
+    def _open_backend(self) -> Backend:
+        if (backend := self._backend) is None:
+            raise StoppedError
+        return backend
+
+    def _between_layers(self) -> None:
+        if self._stopped:
+            raise StoppedError
+        if self._adapts:
+            self._starvation.look()
+            if self._starvation.starved and not self._yielded_core:
+                # torch's threads meet after every operation, so one that must share a core holds up all the rest.
+                self._yielded_core = True
+                set_own_thread_count(max(1, min(self._num_threads, hardware.usable_cores() - 1)), self._spawn)
+
+    def forget(self, sequence_id: int) -> None:
+        if backend := self._backend:
+            backend.forget(sequence_id)
+
+    def rest(self) -> None:
+        self._starvation.rest()
+        if self._yielded_core:
+            self._yielded_core = False
+            set_own_thread_count(self._num_threads, self._spawn)
+
+    def sleep(self) -> None:
+        backend = self._open_backend()
+        with self._place.running():
+            backend.release()
+            backend.twin.offload()
+        self._place.return_free_memory()
+
+    def rebind(self, source: Source) -> None:
+        self._open_backend().rebind(source)
+
+    def interrupt(self) -> None:
+        self._stopped = True
+
+    def close(self) -> None:
+        self._stopped, self._sample = True, sample_on_device
+        self._starvation.rest()
+        if self._backend is not None and os.getpid() == self._process_id:
+            self._backend.release()
+            self._backend = None
+            self._place.return_free_memory()
+
+
+def _drop_locals(error: BaseException | None) -> None:
+    """A stored traceback must hold neither the weights nor the activations that a retry needs room for."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__

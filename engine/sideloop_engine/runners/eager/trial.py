@@ -1,0 +1,55 @@
+"""Making a source's twin, and trying it out before it serves."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import torch
+
+from ...errors import LoadError
+from ...model.source import Source
+from ...model.twin import Twin
+from .context import Place, hook_layers
+from .probing import PROBE_LENGTH, WritesToWeightsError, forbid_writes
+
+
+@dataclass
+class Trial:
+    place: Place
+    tokens: list[int]
+    check_cancelled: Callable[[], None] | None
+
+    def running(self) -> AbstractContextManager[None]:
+        return self.place.running(self.check_cancelled)
+
+    def twin(self, source: Source, dtype: torch.dtype | None, earlier: Twin | None = None) -> Twin:
+        twin = source.twin(self.place.device, dtype, earlier)
+        if twin.borrowed and self._writes_to_weights(twin):
+            twin = source.twin(self.place.device, dtype, earlier, private=True)
+        hook_layers(twin.module)
+        if self.place.stream is not None:  # the copies were queued on this thread's usual stream
+            self.place.stream.wait_stream(torch.cuda.current_stream(self.place.device))
+        return twin
+
+    def successor(self, twin: Twin, source: Source) -> Twin:
+        """A twin to take another's place."""
+        successor = self.twin(source, twin.cast_to, twin)
+        old, new = twin.outline(), successor.outline()
+        if difference := next((name for name in sorted(old | new) if old.get(name) != new.get(name)), None):
+            raise LoadError(
+                f"The new weights are of another model: {difference} is {new.get(difference, 'missing')}, "
+                f"and was {old.get(difference, 'missing')}. Call sideloop.load for a new handle."
+            )
+        return successor
+
+    def _writes_to_weights(self, twin: Twin) -> bool:
+        # A model that fails is judged later, with its reason.
+        try:
+            with self.running(), contextlib.suppress(Exception), forbid_writes(twin.borrowed):
+                twin.module(input_ids=torch.tensor([self.tokens[:PROBE_LENGTH]], device=twin.device))
+        except WritesToWeightsError:
+            return True
+        return False

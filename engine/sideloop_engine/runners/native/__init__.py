@@ -1,0 +1,1 @@
+"""The `native` runner: any causal language model, with its own cache for each sequence."""

@@ -1,0 +1,1 @@
+"""The `paged` runner: stock transformers modules on one packed row, with our attention over a paged cache."""

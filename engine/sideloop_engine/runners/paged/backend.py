@@ -1,0 +1,166 @@
+"""Admitting a model to the paged runner, and running its plans."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...errors import LoadError
+from ...model.source import Source
+from ...model.twin import Twin
+from ...plan import Plan
+from ...scheduler import SchedulerConfig
+from ..base import UnsupportedError
+from ..eager.probing import agree, describe
+from ..eager.trial import Trial
+from . import graphs
+from .forward import CacheLayout, Forward, Rehearsal, StockForward
+from .packing import Packing
+from .stock import MaskRule, StockModel
+from .survey import Survey, refuse
+
+
+@dataclass(frozen=True)
+class PagedModel:
+    """A twin that has passed every check, and the quickest way to run it that did."""
+
+    twin: Twin
+    layout: CacheLayout
+    vocab_size: int
+    forward: Forward
+    replays: bool
+
+
+def admit(trial: Trial, twin: Twin, block_size: int, context_length: int) -> PagedModel:
+    if not twin.on_one_device:
+        refuse("it is spread over several devices")
+    with trial.running():
+        try:
+            attentions, dtype = Survey(twin, trial.tokens, context_length).attentions()
+            layout = CacheLayout(tuple(attentions), dtype, twin.device, block_size)
+            stock, rehearsal = StockForward(StockModel(twin), layout.attentions), Rehearsal(layout, trial.tokens)
+            logits = rehearsal.run(stock)
+            matches = agree(logits.flatten(0, 1), _own_logits(twin, rehearsal).flatten(0, 1), twin.dtype)
+        except (UnsupportedError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            if MaskRule.__name__ in str(error):
+                refuse("it makes its own attention mask")
+            raise UnsupportedError("paged", f"with our attention it fails with {describe(error)}") from error
+        if not matches:
+            refuse("with our attention it does not give what it gives with its own")
+        forward = _with_triton(stock, layout, rehearsal, logits)
+        replays = forward is not stock and _can_replay(forward, layout, rehearsal, logits)
+    return PagedModel(twin, layout, logits.shape[-1], forward, replays)
+
+
+def _own_logits(twin: Twin, rehearsal: Rehearsal) -> Tensor:
+    tokens = torch.tensor(rehearsal.sequences, device=twin.device)
+    # Positions are given, as `generate` gives them: left to itself, RoBERTa counts from elsewhere.
+    positions = torch.arange(tokens.shape[1], device=twin.device).expand_as(tokens)
+    logits = twin.module(input_ids=tokens, position_ids=positions, use_cache=False, return_dict=True).logits
+    return torch.stack([row[[end - 1 for end in ends]] for row, ends in zip(logits, rehearsal.ends, strict=True)], 1)
+
+
+def _with_triton(stock: StockForward, layout: CacheLayout, rehearsal: Rehearsal, expected: Tensor) -> Forward:
+    if layout.device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        return stock
+    try:
+        from .triton_forward import checked_triton_forward
+
+        return checked_triton_forward(stock, layout, rehearsal, expected)
+    except Exception as error:
+        _warn("The Triton kernels are not used, and attention runs in torch", error)
+        return stock
+
+
+def supports_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _can_replay(forward: Forward, layout: CacheLayout, rehearsal: Rehearsal, expected: Tensor) -> bool:
+    if not supports_graphs(layout.device):
+        return False
+    try:
+        cache = rehearsal.allocate()
+        if graphs.waits_for_device(forward, layout, cache):
+            return False
+        recorded = graphs.Graphs(forward, layout, cache, 4, len(rehearsal.sequences[0]))
+        # Replayed on other inputs than were captured, to show up a value that the capture has frozen.
+        steps = [_run(forward, recorded, layout, cache, plan).clone() for plan in rehearsal.plans()]
+        if not agree(torch.cat(steps[-2:]), expected[-2:].flatten(0, 1), layout.dtype):
+            raise RuntimeError("a replayed step disagrees with torch's")
+    except Exception as error:
+        _warn("CUDA graphs are not used", error)
+        return False
+    return True
+
+
+def _warn(consequence: str, error: Exception) -> None:
+    warnings.warn(f"{consequence}, which is slower. {describe(error)}", RuntimeWarning, stacklevel=1)
+
+
+def _run(
+    forward: Forward, recorded: graphs.Graphs | None, layout: CacheLayout, cache: list[Tensor], plan: Plan
+) -> Tensor:
+    if recorded is not None and recorded.covers(plan):
+        return recorded.replay(plan)
+    packing = Packing(plan, layout.block_size)
+    return forward(packing.upload(layout.device), cache)[: packing.num_wanted]
+
+
+class PagedBackend:
+    name = "paged"
+
+    def __init__(self, trial: Trial, model: PagedModel, limits: SchedulerConfig, context_length: int) -> None:
+        self._trial, self._model, self._limits, self._context_length = trial, model, limits, context_length
+        self.vocab_size = model.vocab_size
+        attention_work = sum(a.heads * (a.key_size + a.value_size) for a in model.layout.attentions)
+        self.attention_parity = sum(p.numel() for p in model.twin.module.parameters()) / (2 * attention_work)
+        self._cache: list[Tensor] = []
+        self._graphs: tuple[PagedModel, graphs.Graphs | None] | None = None
+        with trial.running():
+            self._wake(model)
+
+    @property
+    def twin(self) -> Twin:
+        return self._model.twin
+
+    def logits(self, plan: Plan) -> Tensor | None:
+        model = self._model
+        logits = _run(model.forward, self._wake(model), model.layout, self._cache, plan)
+        return logits if len(logits) else None
+
+    def _wake(self, model: PagedModel) -> graphs.Graphs | None:
+        self._cache = self._cache or model.layout.allocate(self._limits.num_blocks)
+        if (known := self._graphs) is None or known[0] is not model:
+            self._graphs = known = None  # frees their memory for the new ones
+            self._graphs = known = model, self._capture(model) if model.replays else None
+        return known[1]
+
+    def _capture(self, model: PagedModel) -> graphs.Graphs | None:
+        rows = min(self._limits.max_num_seqs, self._limits.max_num_batched_tokens)
+        try:
+            return graphs.Graphs(model.forward, model.layout, self._cache, rows, self._context_length)
+        except Exception as error:
+            _warn("CUDA graphs are not used", error)
+            return None
+
+    def forget(self, sequence_id: int) -> None:
+        pass
+
+    def release(self) -> None:
+        self._cache, self._graphs = [], None
+
+    def rebind(self, source: Source) -> None:
+        layout = self._model.layout
+        model = admit(self._trial, self._trial.successor(self.twin, source), layout.block_size, self._context_length)
+        if model.layout != layout:
+            raise LoadError(
+                "The new model's attention differs from the loaded one's. Call sideloop.load for a new handle."
+            )
+        self._model = model

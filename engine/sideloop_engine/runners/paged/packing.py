@@ -1,0 +1,78 @@
+"""Laying a plan's chunks end to end in one row."""
+
+from __future__ import annotations
+
+from array import array
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sideloop_kernels.paging import ROWS_PER_TILE, Rows
+from sideloop_kernels.portable.attention import Span
+
+from ...plan import Plan
+
+
+class Inputs(NamedTuple):
+    tokens: Tensor  # [rows]
+    wanted: Tensor  # the rows whose logits are needed; never empty
+    rows: Rows
+    spans: list[Span]
+
+
+class Packing:
+    """All of a step's integers in one array, so that they reach the device in one copy.
+
+    With `padded_rows`, every chunk must be a single token. The layout then depends on that number alone, as a
+    CUDA graph needs, and the block tables, whose length varies, come last.
+    """
+
+    def __init__(self, plan: Plan, block_size: int, padded_rows: int = 0) -> None:
+        self._block_size = block_size
+        self._spans: list[Span] = []
+        tokens, positions, slots, table_starts, tiles, tables = (array("q") for _ in range(6))
+        last_rows = {}
+        for index, chunk in sorted(enumerate(plan), key=lambda c: (len(c[1].token_ids) > 1, -c[1].first_position)):
+            first_row, count, table = len(tokens), len(chunk.token_ids), chunk.block_table
+            span = range(chunk.first_position, chunk.end_position)
+            self._spans.append(Span(first_row, count, chunk.first_position))
+            tokens.extend(chunk.token_ids)
+            positions.extend(span)
+            slots.extend([table[p // block_size] * block_size + p % block_size for p in span])
+            table_starts.extend([len(tables)] * count)
+            tables.extend(table[: -(-chunk.end_position // block_size)])
+            for start in range(0, count if count > 1 else 0, ROWS_PER_TILE):
+                tiles.extend([first_row + start, min(ROWS_PER_TILE, count - start)])
+            last_rows[index] = first_row + count - 1
+        wanted = array("q", [last_rows[index] for index, chunk in enumerate(plan) if chunk.draw])
+        self.num_wanted = len(wanted)
+        for values, filler in ((tokens, 0), (positions, 0), (slots, -1), (table_starts, 0)):
+            values.extend([filler] * (padded_rows - len(values)))
+        wanted.extend([0] * (max(1, padded_rows) - len(wanted)))
+        self._num_decodes = padded_rows or sum(span.num_rows == 1 for span in self._spans)
+
+        self._words = array("q")
+        self._parts: list[slice] = []
+        for values in (tokens, wanted, positions, slots, table_starts, tiles):
+            self._parts.append(slice(len(self._words), len(self._words) + len(values)))
+            self._words += values + array("q", [0] * (len(values) % 2))  # Triton compiles anew for another alignment
+        self._parts.append(slice(len(self._words), None))
+        self._words += tables
+
+    def upload(self, device: torch.device, buffer: Tensor | None = None) -> Inputs:
+        words = torch.frombuffer(self._words, dtype=torch.int64)
+        if on_cuda := device.type == "cuda":
+            words = words.pin_memory()  # a copy from ordinary memory would wait for the GPU
+        if buffer is None:
+            buffer = words.to(device, non_blocking=on_cuda)
+        else:
+            buffer[: len(words)].copy_(words, non_blocking=on_cuda)
+        tokens, wanted, positions, slots, table_starts, tiles, tables = (buffer[part] for part in self._parts)
+        rows = Rows(positions, slots, table_starts, tables, tiles.view(-1, 2), self._num_decodes, self._block_size)
+        return Inputs(tokens, wanted, rows, self._spans)
+
+
+def most_words(rows: int, blocks_per_sequence: int) -> int:
+    """The size of a buffer that any padded packing of this many rows fits."""
+    return 5 * (rows + 1) + rows * blocks_per_sequence

@@ -1,0 +1,70 @@
+"""Calling a stock transformers model with our attention in place of its own."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from ...model.twin import Twin
+
+_SERVING, _SURVEYING = "sideloop", "sideloop_survey"
+
+Attend = Callable[[Tensor, Tensor, Tensor, Any, dict[str, Any]], Tensor]
+"""Takes queries, keys and values [1, heads, rows, size], the mask and the keywords. Gives [rows, heads, size]."""
+
+
+class MaskRule(NamedTuple):
+    """Stands in for a mask in a survey."""
+
+    allows: Callable[..., Tensor]  # of a batch index, a head, a query's position and a key's
+    local_size: int | None
+
+
+class _Current(threading.local):
+    attend: Attend | None = None  # not every model passes keywords on to its attention
+
+
+_current = _Current()
+
+
+def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **keywords: Any) -> Any:
+    assert _current.attend is not None
+    return _current.attend(query, key, value, attention_mask, keywords)[None], None
+
+
+def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> MaskRule:
+    return MaskRule(mask_function, local_size)
+
+
+AttentionInterface.register(_SERVING, _attention)  # with no mask function, transformers makes no mask
+AttentionInterface.register(_SURVEYING, _attention)
+AttentionMaskInterface.register(_SURVEYING, _mask)
+
+
+class StockModel:
+    """The twin's weights in modules of their own. In a survey, each attention is given its `MaskRule`."""
+
+    def __init__(self, twin: Twin, *, surveying: bool = False) -> None:
+        self.module = twin.with_attention(_SURVEYING if surveying else _SERVING)
+        self.parameters = inspect.signature(self.module.forward).parameters
+
+    def __call__(self, tokens: Tensor, positions: Tensor, wanted: Tensor, attend: Attend, **extra: Any) -> Tensor:
+        """The logits of the `wanted` rows."""
+        selects = "logits_to_keep" in self.parameters
+        arguments = {
+            "use_cache": False,
+            "return_dict": True,
+            **({"logits_to_keep": wanted} if selects else {}),
+            **extra,
+        }
+        _current.attend = attend
+        try:
+            logits: Tensor = self.module(input_ids=tokens[None], position_ids=positions[None], **arguments).logits[0]
+        finally:
+            _current.attend = None
+        return logits if selects else logits[wanted]

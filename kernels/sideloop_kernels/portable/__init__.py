@@ -1,0 +1,1 @@
+"""Paged attention and sampling in plain torch, for any device."""

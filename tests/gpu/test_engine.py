@@ -1,0 +1,170 @@
+"""Tiny models from end to end through the Triton kernels, and on a GPU through CUDA graphs too."""
+
+import copy
+import threading
+import warnings
+
+import pytest
+import torch
+
+from sideloop_engine.runners.paged import backend, graphs
+from sideloop_engine.runners.paged.forward import torch_attention
+from support import DEADLINE, ENDLESS, Gate, assert_matches_transformers, random_tokens, reference_model, runner_of
+from tiny import save_model
+
+pytest.importorskip("triton")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.filterwarnings("error:.*(Triton kernels|CUDA graphs) are not used")
+
+SCORED = {"max_tokens": 4, "ignore_eos": True, "logprobs": 20}
+SMALL = {"runner": "paged", "max_num_seqs": 4, "kv_cache_memory_bytes": 2**22}
+MODELS = {
+    "qwen3": (
+        "LlamaForward",
+        {"head_dim": 24, "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
+    ),
+    "gemma2": ("StockForward", {"head_dim": 16, "sliding_window": 8, "attn_logit_softcapping": 0.3}),
+}
+
+
+@pytest.fixture(autouse=True)
+def replays(device, monkeypatch):
+    """Without a GPU, a graph is its step run again on the same buffers, which still tests buckets and padding."""
+    replayed, replay = [], graphs.Graphs.replay
+    monkeypatch.setattr(graphs.Graphs, "replay", lambda self, plan: (replayed.append(len(plan)), replay(self, plan))[1])
+    if device == "cpu":
+        monkeypatch.setattr(backend, "supports_graphs", lambda device: True)
+        monkeypatch.setattr(graphs.Recorder, "__init__", lambda self, device: None)
+        monkeypatch.setattr(graphs.Recorder, "capture", lambda self, work: work)
+    return replayed
+
+
+def paged_model(handle):
+    return runner_of(handle)._backend._model
+
+
+def assert_serves(handle, model, lengths=(3, 20, 70)):
+    with Gate(handle):
+        futures = [handle.submit(random_tokens(length, length), **SCORED) for length in lengths]
+    for future in futures:
+        assert_matches_transformers(model, future.result())
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_a_tiny_model_matches_transformers(family, device, tmp_path, load, replays):
+    forward, settings = MODELS[family]
+    handle = load(save_model(tmp_path, family, **settings), device=device, **SMALL)
+    assert type(paged_model(handle).forward).__name__ == forward
+    assert getattr(paged_model(handle).forward, "attention_for", None) is not torch_attention
+    replays.clear()
+    assert_serves(handle, reference_model(tmp_path))
+    assert 3 in replays  # padded to a bucket of 4
+
+
+@pytest.fixture
+def one_layer(tmp_path):
+    return save_model(tmp_path, num_hidden_layers=1)
+
+
+@pytest.mark.parametrize("broken", ["check.swiglu", "swiglu"], ids=["alone", "only in the model"])
+def test_a_wrong_kernel_falls_back_to_torch_with_a_warning(device, one_layer, load, monkeypatch, broken):
+    monkeypatch.setattr(f"sideloop_kernels.cuda.{broken}", lambda gate, up: gate * up)
+    with pytest.warns(RuntimeWarning, match="Triton kernels are not used.*disagree"):
+        handle = load(one_layer, device=device, **SMALL)
+    assert paged_model(handle).forward.attention_for is torch_attention
+    assert_serves(handle, reference_model(one_layer))
+
+
+def test_a_wrong_replay_falls_back_to_launches_with_a_warning(device, one_layer, load, monkeypatch, replays):
+    monkeypatch.setattr(graphs.Recorder, "capture", lambda self, work: lambda: None)
+    with pytest.warns(RuntimeWarning, match="CUDA graphs are not used.*disagrees"):
+        handle = load(one_layer, device=device, **SMALL)
+    replays.clear()
+    assert_serves(handle, reference_model(one_layer), [5])
+    assert not replays
+
+
+def test_a_model_that_asks_the_device_for_a_value_is_not_captured(device, tmp_path, load, replays):
+    rope = {"rope_type": "dynamic", "rope_theta": 500.0, "factor": 2.0}
+    handle = load(save_model(tmp_path, num_hidden_layers=1, rope_parameters=rope), device=device, **SMALL)
+    assert_serves(handle, reference_model(tmp_path), [5])
+    assert not replays
+
+
+@needs_gpu
+@pytest.mark.parametrize("family", ["gpt2", "gpt_oss", "mixtral", "deepseek_v3", "mamba", "bloom"])
+def test_other_architectures(family, tmp_path, load):
+    import sweep
+
+    model = sweep.build(family)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "CUDA graphs are not used")  # experts may need the host
+        handle = load(sweep.save(model, tmp_path), max_num_batched_tokens=24, kv_cache_memory_bytes=2**24)
+    assert handle.device == "cuda:0"
+    assert sweep.largest_error(handle, sweep.own_replies(model)) < sweep.TOLERANCE
+
+
+@needs_gpu
+@pytest.mark.parametrize(("capability", "dtype"), [(None, None), ((7, 5), torch.float16)])
+def test_a_bfloat16_checkpoint(tmp_path, load, monkeypatch, capability, dtype):
+    save_model(tmp_path, dtype=torch.bfloat16)
+    if capability:
+        monkeypatch.setattr("sideloop_engine.model.devices.torch.cuda.get_device_capability", lambda *_: capability)
+    handle = load(tmp_path, **SMALL)
+    native = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
+    assert paged_model(handle).twin.dtype == (dtype or native)
+    output = handle.generate(random_tokens(50), **SCORED)
+    logprobs = reference_model(tmp_path)(torch.tensor([output.prompt_token_ids])).logits[0, -1].log_softmax(-1)
+    assert all(abs(entry.logprob - logprobs[token]) < 0.25 for token, entry in output.logprobs[0].items())
+
+
+@needs_gpu
+def test_a_step_waits_for_the_device_once(one_layer, load):
+    handle, settings = load(one_layer, **SMALL), {"top_p": 0.9, "repetition_penalty": 1.1, "logit_bias": {5: 1}}
+    handle.generate([5, 6], **SCORED, **settings)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            handle.generate([7, 8], **SCORED, **settings)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == SCORED["max_tokens"]
+
+
+@needs_gpu
+def test_training_goes_on_beside_captures_and_replies(one_layer, load):
+    model, batch = reference_model(one_layer).cuda().train(), torch.tensor([random_tokens(24)]).cuda()
+    optimizer, stop, steps = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True), threading.Event(), []
+
+    def train():
+        while not stop.is_set():
+            torch.nn.functional.dropout(model(batch).logits).square().mean().backward()
+            optimizer.step()
+            steps.append(optimizer.zero_grad())
+        steps.append("ended")
+
+    handle, trainer = load(model, tokenizer=one_layer, **SMALL), threading.Thread(target=train)
+    trainer.start()
+    for _ in range(5):
+        handle.sleep()  # so that the next request captures again
+        with handle.stream("Hi", **ENDLESS) as stream:
+            next(stream)
+    stop.set()
+    trainer.join(DEADLINE)
+    assert steps[0] is None
+    assert steps[-1] == "ended"
+    assert_serves(handle, copy.deepcopy(model).cpu().eval())
+
+
+@needs_gpu
+def test_the_default_cache_leaves_room_and_sleep_and_close_give_it_back(tmp_path, load):
+    folder = save_model(tmp_path, hidden_size=1024, max_position_embeddings=2**17)
+    before, free = torch.cuda.memory_allocated(), torch.cuda.mem_get_info()[0]
+    handle = load(folder)
+    awake = torch.cuda.memory_allocated() - before
+    assert 0.1 * free < awake < 0.3 * free
+    for give_back in (handle.sleep, handle.close):
+        assert handle.generate("Hi", max_tokens=3).finished
+        give_back()
+        assert torch.cuda.memory_allocated() - before < awake / 8  # cuBLAS keeps its workspaces
