@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test soak lint bench latency clean
+.PHONY: run test soak lint bench bench-eager sweep latency gpu-test gpu-bench clean
 
 run: $(INSTALLED)
 	$(BIN)/sideloop chat $(MODEL)
@@ -25,8 +25,22 @@ bench: $(INSTALLED)
 	$(BIN)/python -m pip install -c constraints.txt --no-binary llama-cpp-python -e ".[bench]"
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
+bench-eager: $(INSTALLED)
+	$(BIN)/python benchmarks/eager.py $(ARGS)
+
+sweep: $(INSTALLED)
+	$(BIN)/python tests/sweep.py $(ARGS)
+
 latency: $(INSTALLED)
 	$(BIN)/python benchmarks/latency.py
+
+# These two use the Python at hand, with its CUDA build of torch, and need no network and no install.
+gpu-test:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
+	$(PYTHON) -m pytest tests/gpu $(ARGS)
+
+gpu-bench:
+	PYTHONPATH=toolkit:engine:kernels $(PYTHON) benchmarks/gpu.py $(ARGS)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

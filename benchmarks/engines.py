@@ -6,13 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import llama_cpp
 import numpy as np
 import torch
 import transformers
 
 import sideloop
-from gguf_export import export
 
 Generate = Callable[[list[int], int], list[int]]
 
@@ -29,18 +27,27 @@ def sideloop_engine(handle: sideloop.Handle, **sampling: Any) -> Generate:
 
 def transformers_engine(folder: Path, threads: int) -> Generate:
     torch.set_num_threads(threads)
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    model.generation_config.eos_token_id = None
+    return generate_engine(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
 
-    def generate(prompt: list[int], count: int) -> list[int]:
-        inputs = torch.tensor([prompt])
-        output = model.generate(inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=count, do_sample=False)
-        return list(output[0, len(prompt) :].tolist())
 
-    return generate
+def generate_engine(model: Any) -> Generate:
+    return lambda prompt, count: padded_generate(model, [prompt], count)[0]
+
+
+def padded_generate(model: Any, prompts: list[list[int]], count: int) -> list[list[int]]:
+    """One batch, padded on the left, in which every row runs to `count` new tokens."""
+    model.generation_config.eos_token_id, width = None, max(map(len, prompts))
+    inputs = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
+    output = model.generate(inputs, attention_mask=mask, max_new_tokens=count, do_sample=False, pad_token_id=0)
+    return list(output[:, width:].tolist())
 
 
 def llama_cpp_engine(folder: Path, threads: int, scratch: Path, *, flash_attention: bool) -> Generate:
+    import llama_cpp
+
+    from gguf_export import export
+
     path = scratch / "model.gguf"
     if not path.exists():
         export(folder, path)

@@ -5,6 +5,7 @@
 
 import argparse
 import collections
+import contextlib
 import sys
 import tempfile
 import warnings
@@ -97,7 +98,8 @@ def main():
     warnings.simplefilter("ignore")
     groups = collections.defaultdict(list)
     for name in parser.parse_args().names:
-        outcome, detail = judge(name)
+        with contextlib.redirect_stdout(None):  # some models print
+            outcome, detail = judge(name)
         print(name, outcome, detail, file=sys.stderr, flush=True)
         groups[outcome, detail if outcome in ("native", "refused", "WRONG") else ""].append(name)
     print("| Outcome | Count | Why | `model_type` |\n|---|---|---|---|")

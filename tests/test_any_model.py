@@ -13,7 +13,17 @@ import sideloop
 import sweep
 from architectures import build
 from sideloop_engine.runners.eager.sampling import sample_on_device
-from support import SMOL, Gate, assert_matches_transformers, random_tokens, reference_model, run_python, runner_of
+from support import (
+    SMOL,
+    Gate,
+    assert_matches_transformers,
+    eventually,
+    is_idle,
+    random_tokens,
+    reference_model,
+    run_python,
+    runner_of,
+)
 from test_loading import refused
 from tiny import VOCAB_SIZE, edit_json, make_tokenizer, save_model
 
@@ -31,7 +41,7 @@ VARIED = {
     "lfm2": "native",  # convolutions between attention layers
     "bloom": "native",  # ALiBi
     "llama4_text": "native",  # scales its queries by the length of its cache
-    "rwkv": "native",
+    "recurrent_gemma": "native",  # keeps its state in its modules
     "xlnet": "native",  # looks ahead, so that a prompt cannot be cut up
 }
 
@@ -78,6 +88,25 @@ def test_preemption_and_prefix_hits_change_nothing(runner, family, tmp_path, loa
     assert (handle.runner, outputs[2].num_cached_tokens) == (runner, 16 if runner == "paged" else 0)
 
 
+@pytest.mark.parametrize(("family", "chunks"), [("mamba", False), ("mamba2", True)])
+def test_a_state_that_chunks_would_lose_is_noticed_however_faint(family, chunks, load, monkeypatch):
+    monkeypatch.setattr("sideloop_engine.runners.native.survey.agree", lambda *logits: True)
+    assert runner_of(load(build(family), tokenizer=make_tokenizer()))._backend._stepper.takes_chunks == chunks
+
+
+def test_a_cancel_gives_up_a_whole_prompt_between_layers(load):
+    model, streams, reached = build("mamba"), [], []
+    model.backbone.layers[0].register_forward_hook(lambda *arguments: streams[0].cancel() if streams else None)
+    model.backbone.layers[1].register_forward_hook(lambda *arguments: reached.append(True))
+    handle = load(model, tokenizer=make_tokenizer())
+    with Gate(handle):
+        streams.append(handle.stream(random_tokens(300)))
+        reached.clear()
+    assert streams[0].result().finish_reason == "abort"
+    eventually(lambda: is_idle(handle))
+    assert not reached
+
+
 def test_a_native_step_that_fails_midway_is_run_again_from_clean_states(load):
     model, failures = build("mamba"), []
 
@@ -99,10 +128,10 @@ def test_a_native_step_that_fails_midway_is_run_again_from_clean_states(load):
     assert not runner_of(handle)._backend._sequences
 
 
-@pytest.mark.parametrize("runner", ["paged", "native"])
+@pytest.mark.parametrize("name", ["paged", "native"])
 @pytest.mark.parametrize("on_device", [False, True], ids=["kernel", "torch"])
-def test_every_runner_and_sampler_draws_the_same_tokens(tiny, tiny_folder, load, runner, on_device):
-    handle = load(tiny_folder, runner=runner)
+def test_every_runner_and_sampler_draws_the_same_tokens(tiny, tiny_folder, load, name, on_device):
+    handle = load(tiny_folder, runner=name)
     if on_device:
         runner_of(handle)._sample = sample_on_device
     variants = [
@@ -307,4 +336,4 @@ def test_the_runner_does_not_change_a_models_fingerprint(tmp_path, load):
     model.save_pretrained(tmp_path)
     fingerprints = {load(tmp_path, runner=runner)._fingerprint() for runner in ("fused", "paged", "native")}
     assert len(fingerprints) == 1
-    assert load(SMOL)._fingerprint() == "PINNED"
+    assert load(SMOL)._fingerprint() == "8df43163aa113597ab3cc21d041f3e1245441d8a2ff141d4cc55a35511938089"

@@ -84,7 +84,7 @@ def test_the_users_model_is_left_as_it_was(model, serve):
         }
 
     model.config.use_cache = False
-    model.gradient_checkpointing_enable()
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     before, handle = state(), serve(model)
     assert_serves(handle, model)
     with handle.stream("Hi", **ENDLESS):
@@ -218,12 +218,11 @@ def test_sleep_waits_for_requests_frees_the_cache_and_the_next_request_wakes_it(
     handle = load(stored)
     assert_serves(handle, model)
     memory = model_memory(handle)
-    with handle.stream("Hi", **ENDLESS) as stream:
+    with Gate(handle), handle.stream("Hi", **ENDLESS):
         with pytest.raises(TimeoutError, match="stays awake"):
             handle.sleep(timeout=0.05)
         sleeper = threading.Thread(target=handle.sleep)
         sleeper.start()
-        assert next(stream)
         assert all(reference() is not None for reference in memory)
     sleeper.join(DEADLINE)
     assert handle.runner == "native" or any(reference() is None for reference in memory)

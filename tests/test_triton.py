@@ -10,6 +10,8 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
+from support import run_python
+
 triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
@@ -132,3 +134,17 @@ def test_no_step_needs_another_compilation(monkeypatch):
 )
 def test_supports(size, dtype, capability, supported):
     assert cuda.supports(Attention(8, 2, size, 64, 0.1), dtype, capability) == supported
+
+
+def test_the_gpu_benchmark_runs_offline_and_without_gradio():
+    code = """
+        import runpy, sys
+        sys.modules.update(dict.fromkeys(["gradio", "ipywidgets", "fastapi", "llama_cpp"]))
+        sys.path.insert(0, sys.argv.pop(1))
+        runpy.run_module("gpu", run_name="__main__")
+    """
+    done = run_python(
+        code, Path(__file__).parents[1] / "benchmarks", "--smoke", "--rounds=1", env={"HF_HUB_OFFLINE": "1"}
+    )
+    assert done.returncode == 0, done.stderr
+    assert all(row in done.stdout for row in ("| generate |", "| padded generate", "| continuous batching", "GB/s"))

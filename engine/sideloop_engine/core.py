@@ -6,6 +6,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 from .completion import Completion
@@ -41,6 +42,7 @@ class EngineCore:
         self._prompt_tokens += len(request.prompt.token_ids)
         for completion in completions:
             self.scheduler.add(completion)
+            mailbox.ending.listeners.add(partial(self._runner.abandon, completion.id))
 
     def remove(self, mailbox: Mailbox, *, distrust: bool = False) -> None:
         for completion in self.requests.pop(mailbox, ()):

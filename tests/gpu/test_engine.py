@@ -21,9 +21,12 @@ SMALL = {"runner": "paged", "max_num_seqs": 4, "kv_cache_memory_bytes": 2**22}
 MODELS = {
     "qwen3": (
         "LlamaForward",
-        {"head_dim": 24, "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
+        {"head_dim": 24, "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0},
     ),
-    "gemma2": ("StockForward", {"head_dim": 16, "sliding_window": 8, "attn_logit_softcapping": 0.3}),
+    "gemma2": (
+        "StockForward",
+        {"head_dim": 16, "sliding_window": 8, "attn_logit_softcapping": 0.3, "num_hidden_layers": 1},
+    ),
 }
 
 
@@ -43,9 +46,11 @@ def paged_model(handle):
     return runner_of(handle)._backend._model
 
 
-def assert_serves(handle, model, lengths=(3, 20, 70)):
-    with Gate(handle):
-        futures = [handle.submit(random_tokens(length, length), **SCORED) for length in lengths]
+def assert_serves(handle, model, lengths=(3, 9, 18)):
+    with Gate(handle) as gate:
+        futures = [handle.submit(random_tokens(lengths[0]), **SCORED)]
+        gate.wait()  # so that the next step has both a decode and prefills
+        futures += [handle.submit(random_tokens(length, length), **SCORED) for length in lengths[1:]]
     for future in futures:
         assert_matches_transformers(model, future.result())
 

@@ -25,7 +25,7 @@ class UnsupportedError(LoadError):
 
 
 class Runner(Protocol):
-    """Owns the weights and the KV cache. All but `interrupt` and `rebind` is called on the engine's thread."""
+    """Owns the weights and the KV cache. Methods are called on the engine's thread, unless they say otherwise."""
 
     name: str
     device: str
@@ -41,6 +41,9 @@ class Runner(Protocol):
 
     async def execute(self, plan: Plan) -> Sequence[ChunkResult]:
         """Compute each chunk's keys and values, and its draw. After an error, the same chunks can be run again."""
+
+    def abandon(self, sequence_id: int) -> None:
+        """From any thread: the sequence's results will be thrown away, so work on it may stop."""
 
     def forget(self, sequence_id: int) -> None:
         """The sequence has ended, or will start again from its first token."""

@@ -15,7 +15,7 @@ from ..base import Spawn
 
 
 class _Current(threading.local):
-    between_layers: Callable[[], None] | None = None
+    callbacks: tuple[Callable[[], None], ...] = ()
 
 
 _current = _Current()
@@ -23,8 +23,18 @@ _current = _Current()
 
 def between_layers(*_: object) -> None:
     """Each layer's pre-forward hook: the chance to give up a step, or to notice starvation."""
-    if (callback := _current.between_layers) is not None:
+    for callback in _current.callbacks:
         callback()
+
+
+@contextlib.contextmanager
+def also_between_layers(callback: Callable[[], None] | None) -> Iterator[None]:
+    outer = _current.callbacks
+    _current.callbacks = (*outer, callback) if callback else outer
+    try:
+        yield
+    finally:
+        _current.callbacks = outer
 
 
 def hook_layers(module: nn.Module) -> None:
@@ -46,15 +56,11 @@ class Place:
 
     @contextlib.contextmanager
     def running(self, on_layer: Callable[[], None] | None = None) -> Iterator[None]:
-        outer, _current.between_layers = _current.between_layers, on_layer
-        try:
-            with torch.inference_mode(), contextlib.ExitStack() as stack:
-                if self.stream is not None:
-                    stack.enter_context(torch.cuda.device(self.device))
-                    stack.enter_context(torch.cuda.stream(self.stream))
-                yield
-        finally:
-            _current.between_layers = outer
+        with torch.inference_mode(), also_between_layers(on_layer), contextlib.ExitStack() as stack:
+            if self.stream is not None:
+                stack.enter_context(torch.cuda.device(self.device))
+                stack.enter_context(torch.cuda.stream(self.stream))
+            yield
 
     def synchronize(self) -> None:
         """Wait for our own work alone."""

@@ -21,7 +21,7 @@ from .starvation import Starvation
 
 
 class Backend(Protocol):
-    """`rebind` may come from another thread, in the middle of a step."""
+    """`rebind` and `abandon` may come from another thread, in the middle of a step."""
 
     name: str
     vocab_size: int
@@ -32,6 +32,8 @@ class Backend(Protocol):
 
     def logits(self, plan: Plan) -> Tensor | None:
         """A row for each draw, in order. None if there is no draw."""
+
+    def abandon(self, sequence_id: int) -> None: ...
 
     def forget(self, sequence_id: int) -> None: ...
 
@@ -100,6 +102,10 @@ class EagerRunner:
                 # torch's threads meet after every operation, so one that must share a core holds up all the rest.
                 self._yielded_core = True
                 set_own_thread_count(max(1, min(self._num_threads, hardware.usable_cores() - 1)), self._spawn)
+
+    def abandon(self, sequence_id: int) -> None:
+        if backend := self._backend:
+            backend.abandon(sequence_id)
 
     def forget(self, sequence_id: int) -> None:
         if backend := self._backend:

@@ -68,6 +68,9 @@ class FusedRunner:
         self._team.run(self._program(), packed.batch)
         return packed.draws.results()
 
+    def abandon(self, sequence_id: int) -> None:
+        pass
+
     def forget(self, sequence_id: int) -> None:
         pass
 

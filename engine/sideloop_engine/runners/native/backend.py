@@ -9,17 +9,24 @@ import torch
 from torch import Tensor
 
 from ...model.source import Source
-from ...model.twin import Twin, storage_address
+from ...model.twin import Twin
 from ...plan import Chunk, Plan
+from ..eager.context import also_between_layers
 from ..eager.probing import PROBE_LENGTH
 from ..eager.trial import Trial
-from .stepper import State, find_stepper
+from .stepper import State
+from .survey import find_stepper
 
 
 @dataclass
 class _Sequence:
     token_ids: list[int] = field(default_factory=list)
     state: State | None = None
+    abandoned: bool = False
+
+
+class _AbandonedError(Exception):
+    pass
 
 
 class NativeBackend:
@@ -36,7 +43,7 @@ class NativeBackend:
             short, long = State(), State()
             self.vocab_size = stepper.run(trial.tokens, [PROBE_LENGTH // 2], short).shape[1]
             stepper.run(trial.tokens, [PROBE_LENGTH // 2 + 1], long)
-        self.bytes_per_token = max(1, _count_bytes(long, set()) - _count_bytes(short, set()))
+        self.bytes_per_token = max(1, sum(t.nbytes for t in long.tensors()) - sum(t.nbytes for t in short.tensors()))
         if not stepper.caches:
             warnings.warn(
                 "This model's cache does not work with the installed transformers, "
@@ -64,10 +71,23 @@ class NativeBackend:
         ends = range(chunk.end_position, chunk.end_position + 1)
         if chunk.draw and stepper.caches and not stepper.takes_chunks:
             ends = range(max(state.num_computed + 1, chunk.draw.prompt_length), chunk.end_position + 1)
-        for end in ends:
-            logits = stepper.advance(state, sequence.token_ids[:end])
-        sequence.state = state
+
+        def check() -> None:
+            if sequence.abandoned:
+                raise _AbandonedError
+
+        try:
+            with also_between_layers(check):  # a prompt that cannot be cut up makes a long step
+                for end in ends:
+                    logits = stepper.advance(state, sequence.token_ids[:end])
+            sequence.state = state
+        except _AbandonedError:
+            logits = torch.zeros(self.vocab_size, dtype=torch.float32, device=self.twin.device)
         return logits if chunk.draw else None
+
+    def abandon(self, sequence_id: int) -> None:
+        if sequence := self._sequences.get(sequence_id):
+            sequence.abandoned = True
 
     def forget(self, sequence_id: int) -> None:
         self._sequences.pop(sequence_id, None)
@@ -79,15 +99,3 @@ class NativeBackend:
         twin = self._trial.successor(self.twin, source)
         with self._trial.running():
             self._stepper = find_stepper(twin, self._trial.tokens, may_chunk=self._may_chunk)
-
-
-def _count_bytes(value: object, seen: set[int]) -> int:
-    """The size of the tensors that a cache of any make holds."""
-    identity = storage_address(value) if isinstance(value, Tensor) else id(value)
-    if identity in seen or isinstance(value, type | torch.nn.Module) or callable(value):
-        return 0
-    seen.add(identity)
-    if isinstance(value, Tensor):
-        return value.numel() * value.element_size()
-    members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else None
-    return sum(_count_bytes(member, seen) for member in members or getattr(value, "__dict__", {}).values())

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...model.twin import Twin
-from ..base import UnsupportedError
-from ..eager.probing import PROBE_LENGTH, agree, describe
 
 
 @dataclass
@@ -23,6 +20,23 @@ class State:
     num_computed: int = 0
     arguments: dict[str, Any] | None = None
     outputs: Any = None
+    attributes: dict[tuple[str, str], Any] = field(default_factory=dict)
+
+    def tensors(self) -> list[Tensor]:
+        """Those that the cache holds, whatever its make."""
+        cached = [value for name, value in (self.outputs or {}).items() if name != "logits"]
+        return list(_tensors_in([cached, self.arguments, self.attributes], set()))
+
+
+def _tensors_in(value: object, seen: set[int]) -> Iterator[Tensor]:
+    if id(value) not in seen and not callable(value):
+        seen.add(id(value))
+        if isinstance(value, Tensor):
+            yield value
+        else:
+            members = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", {})
+            for member in members.values() if isinstance(members, dict) else members:
+                yield from _tensors_in(member, seen)
 
 
 @dataclass(frozen=True)
@@ -30,11 +44,14 @@ class Stepper:
     twin: Twin
     caches: bool = True  # else every step runs the whole sequence
     takes_chunks: bool = False  # else its cache goes on by single tokens only, after the whole prompt
+    attributes: tuple[tuple[str, str], ...] = ()  # each module and name where it keeps state outside its cache
 
     def advance(self, state: State, token_ids: Sequence[int]) -> Tensor:
         """Bring the state to the end of `token_ids`, and return the last one's logits."""
         model, count = self.twin.module, len(token_ids) - state.num_computed
         tokens = torch.tensor([token_ids], device=self.twin.device)
+        for (path, name), value in state.attributes.items():
+            setattr(model.get_submodule(path), name, value)
         if not self.caches:
             outputs = model(input_ids=tokens, **_accepted(model, use_cache=False, return_dict=True))
         elif state.arguments is None:
@@ -50,6 +67,7 @@ class Stepper:
         logits: Tensor = outputs["logits"][0, -1].to(self.twin.device, torch.float32, copy=True)
         outputs["logits"] = logits[None, None]  # a whole prompt's would be large
         state.outputs, state.num_computed = outputs if self.caches else None, len(token_ids)
+        state.attributes = {(path, name): getattr(model.get_submodule(path), name) for path, name in self.attributes}
         return logits
 
     def generate(self, tokens: Tensor, **settings: Any) -> Any:
@@ -71,51 +89,3 @@ def _hand_over(
     model: Any, input_ids: Any, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **arguments: Any
 ) -> dict[str, Any]:
     return arguments
-
-
-def find_stepper(twin: Twin, tokens: list[int], *, may_chunk: bool) -> Stepper:
-    """The quickest way to step this model that gives what its own `generate` does."""
-    stepper = Stepper(twin)
-    try:
-        own = stepper.generate(
-            torch.tensor([tokens[:PROBE_LENGTH]], device=twin.device),
-            max_new_tokens=3,
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-    except Exception as error:
-        return _without_cache(twin, tokens, f"its own generate fails with {describe(error)}")
-    expected, generated = torch.cat(own.logits), own.sequences[0].tolist()
-    if expected.isnan().any():
-        raise UnsupportedError("native", f"its logits are NaN in {str(twin.dtype).removeprefix('torch.')}")
-    try:
-        ours = stepper.run(generated, range(PROBE_LENGTH, len(generated)))
-    except Exception as error:
-        raise UnsupportedError(
-            "native", f"its generate cannot be taken a step at a time ({describe(error)})"
-        ) from error
-    if not agree(ours, expected, twin.dtype):
-        raise UnsupportedError("native", "taken a step at a time, it does not give what its own generate gives")
-    # Code that was written for another transformers may take no notice of the cache that it is handed.
-    if not twin.is_stock and not agree(expected[-1:], stepper.run(generated, [len(generated) - 1]), twin.dtype):
-        return _without_cache(twin, tokens, "its cache gives wrong results")
-    return dataclasses.replace(stepper, takes_chunks=may_chunk and _takes_chunks(stepper, tokens))
-
-
-def _without_cache(twin: Twin, tokens: list[int], reason: str) -> Stepper:
-    stepper = Stepper(twin, caches=False)
-    try:
-        if not twin.is_stock and not stepper.run(tokens, [PROBE_LENGTH]).isnan().any():
-            return stepper
-    except Exception as error:
-        reason += f", and without a cache it fails with {describe(error)}"
-    raise UnsupportedError("native", reason)
-
-
-def _takes_chunks(stepper: Stepper, tokens: list[int]) -> bool:
-    ends = [PROBE_LENGTH, PROBE_LENGTH + 2, PROBE_LENGTH + 5, PROBE_LENGTH + 7]
-    try:
-        whole = torch.cat([stepper.run(tokens, [end]) for end in ends[1:]])
-        return agree(stepper.run(tokens, ends)[1:], whole, stepper.twin.dtype)
-    except Exception:
-        return False

@@ -150,6 +150,9 @@ class PagedBackend:
             _warn("CUDA graphs are not used", error)
             return None
 
+    def abandon(self, sequence_id: int) -> None:
+        pass
+
     def forget(self, sequence_id: int) -> None:
         pass
 

@@ -1,0 +1,51 @@
+"""Timing engines in turns, and reporting the ratios."""
+
+from __future__ import annotations
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from engines import Generate
+
+_SETTLE_SECONDS = 0.3  # lets the previous engine's threads stop spinning
+_prompts = random.Random(0)
+
+
+def tokens_per_second(generate: Generate, prompt_length: int, count: int) -> float:
+    """New tokens a second, the prompt's time included. With one new token, prompt tokens a second."""
+    prompt = _prompts.choices(range(1000, 30_000), k=prompt_length)  # never the same twice, so no cache helps
+    started = time.perf_counter()
+    if len(generate(prompt, count)) != count:
+        raise RuntimeError("An engine stopped early.")
+    return (count if count > 1 else prompt_length) / (time.perf_counter() - started)
+
+
+def beside_busy_thread(measure: Callable[[], float]) -> float:
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(measure)
+        while not result.done():
+            for _ in range(10_000):
+                pass
+    return result.result()
+
+
+def interleave(measures: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Take turns, in a rotating order, after one round of warm-up."""
+    names = list(measures)
+    results: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds + 1):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            time.sleep(_SETTLE_SECONDS)
+            results[name].append(measures[name]())
+    return {name: values[1:] for name, values in results.items()}
+
+
+def report(title: str, results: Mapping[str, list[float]]) -> None:
+    print(f"\n| {title} | median | range | sideloop / this |\n|---|---|---|---|")
+    ours = statistics.median(results["sideloop"])
+    for name, values in results.items():
+        median = statistics.median(values)
+        print(f"| {name} | {median:.1f} | {min(values):.1f} to {max(values):.1f} | {ours / median:.2f} |", flush=True)
