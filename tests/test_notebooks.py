@@ -14,6 +14,7 @@ EXPECTED = {
     "quickstart": ["scattering", "Paris"],
     "chat": ["Paris", "temperature=1"],
     "labelling": ["France", "InvalidRequestError"],
+    "training": ["step 4", "It is called Marigold."],
     "background": ["Tokyo", "tokens/s"],
 }
 

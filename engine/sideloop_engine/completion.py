@@ -18,6 +18,7 @@ class Completion(Sequence):
         request = mailbox.request
         super().__init__(request.prompt.token_ids, request.priority, arrival, request.cache_key)
         self.mailbox, self.index, self.progress = mailbox, index, Progress()
+        self.watched = mailbox.streamed
         self._sampling, self._stopping, self._vocabulary = request.sampling, request.stopping, vocabulary
         skipped = vocabulary.skipped_ids(request.skip_special_tokens, request.prompt.thinking is not Thinking.NEVER)
         self._transcript = Transcript(

@@ -61,6 +61,7 @@ class Mailbox:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.process_id = os.getpid()
+        self.streamed = False  # set before it is submitted
         self.started: Latch[bool] = Latch()  # it has been in a step
         self.ending: Latch[Ending] = Latch()
         self.progress_listeners = Listeners()

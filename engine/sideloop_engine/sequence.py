@@ -19,6 +19,7 @@ class Sequence:
         self.num_computed = 0
         self.most_computed = 0  # survives preemption, so that recovered work does not count as cached
         self.num_cached = 0
+        self.watched = True  # someone reads its text as it comes
         self.outdated = False  # its blocks were computed with weights that have since changed
         self._hashes = [cache_key]
 

@@ -62,20 +62,20 @@ class Handle:
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None, **settings: Unpack[Settings]) -> Stream:
         """Start a request, and return its text as it comes, for `for` or `async for`."""
-        return self._start(prompt, params, settings, Stream)
+        return self._start(prompt, params, settings, Stream, streamed=True)
 
     def generate(
         self, prompt: Prompt, params: SamplingParams | None = None, **settings: Unpack[Settings]
     ) -> RequestOutput:
         """Run a request to its end."""
-        with self.stream(prompt, params, **settings) as stream:
+        with self._start(prompt, params, settings, Stream) as stream:
             return stream.result()
 
     async def agenerate(
         self, prompt: Prompt, params: SamplingParams | None = None, **settings: Unpack[Settings]
     ) -> RequestOutput:
         """Run a request to its end, on asyncio or trio."""
-        with self.stream(prompt, params, **settings) as stream:
+        with self._start(prompt, params, settings, Stream) as stream:
             return await stream
 
     def submit(
@@ -179,7 +179,12 @@ class Handle:
         raise TypeError("A Handle cannot be copied or pickled. Share it between threads, or load in each process.")
 
     def _start(
-        self, prompt: Prompt, params: object, settings: Mapping[str, Any], reader: Callable[[Mailbox], Reader]
+        self,
+        prompt: Prompt,
+        params: object,
+        settings: Mapping[str, Any],
+        reader: Callable[[Mailbox], Reader],
+        streamed: bool = False,
     ) -> Reader:
         started = time.monotonic()
         given = check_settings(params, settings)
@@ -189,6 +194,7 @@ class Handle:
             thread = self._host.loop_thread()
             thread.engine.check_open()
             mailbox = self._make_mailbox(prompt, given)
+            mailbox.streamed = streamed
             self._refresh_weights()
             result = reader(mailbox)
             thread.engine.submit(mailbox)

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ...model.twin import Twin
+from .cpu_linear import share_out_products
 
 _SERVING, _SURVEYING = "sideloop", "sideloop_survey"
 
@@ -51,6 +52,7 @@ class StockModel:
 
     def __init__(self, twin: Twin, *, surveying: bool = False) -> None:
         self.module = twin.with_attention(_SURVEYING if surveying else _SERVING)
+        share_out_products(self.module)
         self.parameters = inspect.signature(self.module.forward).parameters
 
     def __call__(self, tokens: Tensor, positions: Tensor, wanted: Tensor, attend: Attend, **extra: Any) -> Tensor:
