@@ -1,15 +1,16 @@
 PYTHON ?= python3
+WORKERS ?= 2
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test soak lint bench bench-eager sweep latency gpu-test gpu-bench clean
+.PHONY: run test soak lint bench bench-eager bench-features sweep latency gpu-test gpu-bench clean
 
 run: $(INSTALLED)
 	$(BIN)/sideloop chat $(MODEL)
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile $(ARGS)
 
 soak: $(INSTALLED)
 	$(BIN)/python tests/chaos.py $(ARGS)
@@ -27,6 +28,9 @@ bench: $(INSTALLED)
 
 bench-eager: $(INSTALLED)
 	$(BIN)/python benchmarks/eager.py $(ARGS)
+
+bench-features: $(INSTALLED)
+	$(BIN)/python benchmarks/features.py $(ARGS)
 
 sweep: $(INSTALLED)
 	$(BIN)/python tests/sweep.py $(ARGS)

@@ -67,8 +67,8 @@ def judge(model_type):
             save(build(model_type), folder)
             model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
             expected = own_replies(model)
-        except Exception as error:
-            return "cannot be built, reloaded or run by transformers itself", type(error).__name__
+        except Exception:
+            return "not tested", "transformers itself could not build, reload or run the tiny model"
         try:
             handle = sideloop.load(folder, tokenizer=make_tokenizer(), max_num_batched_tokens=24, block_size=4)
         except sideloop.LoadError as error:
@@ -101,8 +101,8 @@ def main():
         with contextlib.redirect_stdout(None):  # some models print
             outcome, detail = judge(name)
         print(name, outcome, detail, file=sys.stderr, flush=True)
-        groups[outcome, detail if outcome in ("native", "refused", "WRONG") else ""].append(name)
-    print("| Outcome | Count | Why | `model_type` |\n|---|---|---|---|")
+        groups[outcome, detail].append(name)
+    print("| Outcome | Count | Why not `paged` | `model_type` |\n|---|---|---|---|")
     order = ["fused", "paged", "native"]
     for (outcome, detail), names in sorted(
         groups.items(), key=lambda g: ([*order, g[0][0]].index(g[0][0]), -len(g[1]))

@@ -169,7 +169,7 @@ def model_memory(handle):
         backend = runner_of(handle)._backend
         return [weakref.ref(tensor) for tensor in (*backend.twin.module.parameters(), *getattr(backend, "_cache", ()))]
     references = []
-    for phase in runner_of(handle)._program().phases:
+    for phase in runner_of(handle)._step().program.phases:
         for owner in phase.arguments:
             while getattr(owner, "base", None) is not None:
                 owner = owner.base

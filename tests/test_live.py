@@ -12,11 +12,13 @@ import transformers
 
 import sideloop
 from architectures import build
+from sideloop_engine.model import live
 from support import (
     DEADLINE,
     ENDLESS,
     Gate,
     assert_matches_transformers,
+    eventually,
     in_threads,
     random_tokens,
     reference_model,
@@ -185,6 +187,32 @@ def test_rebinding_never_writes_to_the_users_tensors(model, stored, serve, sourc
     torch.testing.assert_close([model.state_dict(), other.state_dict()], [first, second], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("source", ["live", "files"])
+def test_one_state_dict_after_another_and_then_the_live_model_again(model, stored, serve, source):
+    handle, other = serve(model if source == "live" else stored), copy.deepcopy(model)
+    for entries in (other.state_dict().items, other.named_parameters):  # the second leaves out the tied head
+        train(other)
+        handle.update_weights({name: tensor.detach().clone() for name, tensor in entries()})
+        assert_serves(handle, other)
+    handle.update_weights()
+    assert_serves(handle, model if source == "live" else other)
+
+
+def test_a_slow_update_obeys_the_timeout_and_close_and_does_not_land_later(model, serve, monkeypatch):
+    handle, resume = serve(model), threading.Event()
+    weights, check = handle._host.model().weights, live.check_servable
+    monkeypatch.setattr(live, "check_servable", lambda model: (resume.wait(DEADLINE), check(model)))
+    train(model)
+    with pytest.raises(sideloop.RequestTimeoutError):
+        handle.generate("Hi", timeout=0.05)
+    threading.Timer(0.05, handle.close).start()
+    with pytest.raises(sideloop.ClosedError):
+        handle.generate("Hi")
+    resume.set()
+    eventually(lambda: not any(thread.name == "sideloop-load" for thread in threading.enumerate()))
+    assert weights.revision == 0
+
+
 def test_weights_that_do_not_fit_are_refused_and_the_old_ones_stay(model, stored, serve, tmp_path):
     handle = serve(stored)
     for given, message in [
@@ -251,12 +279,15 @@ class TestChoice:
 
     def test_a_stock_llama_is_fused_and_a_changed_one_is_not(self, model, serve):
         assert serve(model).runner == serve(with_lora(copy.deepcopy(model))).runner == "fused"
+        assert serve(copy.deepcopy(model).bfloat16()).runner == serve(copy.deepcopy(model).half()).runner == "fused"
         dora = with_lora(copy.deepcopy(model), use_dora=True, modules_to_save=["norm"])
-        hooked, swapped, pruned = (copy.deepcopy(model) for _ in range(3))
+        hooked, swapped, pruned, stretched, sharpened = (copy.deepcopy(model) for _ in range(5))
+        stretched.model.rotary_emb.inv_freq /= 4
+        sharpened.model.layers[1].self_attn.scaling *= 3
         hooked.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output + 1)
         swapped.model.layers[0].mlp.act_fn = torch.nn.Tanh()
         del pruned.model.layers[1]
-        for changed in (dora, hooked, swapped, pruned):
+        for changed in (dora, hooked, swapped, pruned, stretched, sharpened):
             handle = serve(changed)
             assert handle.runner == "paged"
             assert_serves(handle, changed)
@@ -269,6 +300,14 @@ class TestChoice:
         handle = serve(model.bfloat16(), runner="paged", dtype="float32")
         train(model)
         assert_serves(handle, copy.deepcopy(model).float())
+
+    def test_edits_to_the_config_and_to_unsaved_buffers_are_followed(self, serve):
+        model = build("gemma2")
+        handle = serve(model)
+        model.config.final_logit_softcapping = 1.0
+        assert_serves(handle, model)
+        model.model.rotary_emb.inv_freq /= 4
+        assert_serves(handle, model)
 
     def test_a_change_that_the_runner_cannot_follow_is_an_error_until_it_is_undone(self, model, serve):
         handle = serve(model)

@@ -15,6 +15,8 @@ EXPECTED = {
     "chat": ["Paris", "temperature=1"],
     "labelling": ["France", "InvalidRequestError"],
     "training": ["step 4", "It is called Marigold."],
+    "extraction": ["probability", "Anna", "34"],
+    "adapter": ["'sailor': 'Ahoy"],
     "background": ["Tokyo", "tokens/s"],
 }
 

@@ -25,7 +25,7 @@ def encode(style, text):
 def transcribe(style, tokens, stops=(), include_stop=False, skip_special=True):
     """Return the final text, the stop string and the tokens used, checking that shown text is never taken back."""
     vocabulary = Vocabulary(tokenizer_for(style).backend_tokenizer)
-    transcript = Transcript(vocabulary, vocabulary.skipped_ids(skip_special, False), tuple(stops), include_stop)
+    transcript = Transcript(vocabulary, vocabulary.skipped_ids(skip_special), tuple(stops), include_stop)
     for count, token in enumerate(tokens, 1):
         shown = transcript.text
         stop = transcript.push(token, may_stop=True)

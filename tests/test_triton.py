@@ -73,6 +73,7 @@ def launch_the_rest(sample, rows):
     cuda.rotate_and_store(sample.queries, keys, keys, table, table, sample.cache, rows, table[0], table[0], 1e-6)
     cuda.add_and_norm(x, x, x[0], 1e-6)
     cuda.swiglu(x, x)
+    cuda.add_adapters(x, x, torch.zeros(count, dtype=torch.int64), count)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +103,7 @@ def test_the_other_kernels_compile(architecture, dtype, monkeypatch):
     compiled = compile_for(architecture, monkeypatch)
     sample = Sample(Attention(16, 8, 128, 128, 0.1), dtype, "cpu", 16, [1])
     launch_the_rest(sample, sample.rows)
-    assert len(compiled) == 4
+    assert len(compiled) == 6
     assert all(kernel.metadata.shared <= SHARED_MEMORY[architecture] for kernel in compiled)
 
 
@@ -116,7 +117,7 @@ def test_no_step_needs_another_compilation(monkeypatch):
         rows = type(sample.rows)(*shifted, *sample.rows[5:])
         cuda.attend(sample.queries, sample.cache, rows, attention)
         launch_the_rest(sample, rows)
-    assert len({kernel.hash for kernel in compiled}) == len({kernel.name for kernel in compiled}) == 7
+    assert len({kernel.hash for kernel in compiled}) == len({kernel.name for kernel in compiled}) == 9
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,9 @@ _Flags = dict[str, tuple[Callable[[str], Any], str]]
 _LOAD_FLAGS: _Flags = {
     "revision": (str, "a branch, tag or commit of a Hub model"),
     "dtype": (str, "how weights are stored: auto, bfloat16, float16 or float32"),
+    "device": (str, "auto, cpu, cuda, cuda:N or mps"),
+    "runner": (str, "auto, fused, paged or native"),
+    "trust_remote_code": (bool, "let the model run code from its own repository"),
     "num_threads": (int, "compute threads (default: the usable cores)"),
     "max_model_len": (int, "the context length, in tokens"),
     "max_num_seqs": (int, "the most completions in one step"),
@@ -38,7 +41,8 @@ def _add_flags(parser: argparse.ArgumentParser, title: str, flags: _Flags) -> No
     group = parser.add_argument_group(title)
     for name, (kind, description) in flags.items():
         metavar = {int: "N", float: "X"}.get(kind, "TEXT")  # type: ignore[call-overload]
-        group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=description)
+        form: dict[str, Any] = {"action": "store_true"} if kind is bool else {"type": kind, "metavar": metavar}
+        group.add_argument(f"--{name.replace('_', '-')}", default=None, help=description, **form)
 
 
 def _values(arguments: argparse.Namespace, flags: _Flags) -> dict[str, Any]:

@@ -4,37 +4,34 @@ from __future__ import annotations
 
 import time
 
+from .job import Job
 from .mailbox import Mailbox, Progress
 from .outputs import Logprob
-from .plan import Chunk, Draw, Drawn
-from .sequence import Sequence
+from .plan import Chunk, ChunkResult, Draw, Drawn
 from .text.detokenizer import Vocabulary
-from .text.reasoning import Thinking
 from .text.transcript import Transcript
 
 
-class Completion(Sequence):
+class Completion(Job):
     def __init__(self, mailbox: Mailbox, index: int, arrival: int, vocabulary: Vocabulary) -> None:
-        request = mailbox.request
-        super().__init__(request.prompt.token_ids, request.priority, arrival, request.cache_key)
-        self.mailbox, self.index, self.progress = mailbox, index, Progress()
-        self.watched = mailbox.streamed
-        self._sampling, self._stopping, self._vocabulary = request.sampling, request.stopping, vocabulary
-        skipped = vocabulary.skipped_ids(request.skip_special_tokens, request.prompt.thinking is not Thinking.NEVER)
+        self._request = request = mailbox.request
+        super().__init__(request.prompt.token_ids, mailbox, index, arrival, vocabulary)
+        self._sampling, self._stopping = request.sampling, request.stopping
+        self._guide = request.constraint.guide(request.prompt.thinking) if request.constraint else None
+        skipped = vocabulary.skipped_ids(request.skip_special_tokens, request.prompt.markers)
         self._transcript = Transcript(
-            vocabulary, skipped, request.stopping.stop_strings, request.stopping.include_stop_string
+            vocabulary, skipped, self._stopping.stop_strings, self._stopping.include_stop_string, bool(self._guide)
         )
         self._output_ids: list[int] = []
         self._logprobs: list[dict[int, Logprob]] = []
-
-    @property
-    def finished(self) -> bool:
-        return self.progress.finish_reason is not None
+        if request.prompt_logprobs is not None and index == 0:
+            self.unreported = range(self.prompt_length - 1)
 
     def chunk(self, num_tokens: int) -> Chunk:
-        start = self.num_computed
-        draw = self._draw() if num_tokens == self.gap else None
-        return Chunk(self.token_ids[start : start + num_tokens], start, tuple(self.block_table), draw, self.id)
+        scoring = (
+            self._scoring(num_tokens, self.token_ids, self._request.prompt_logprobs or 0) if self.unreported else None
+        )
+        return self._chunk(num_tokens, self._draw() if num_tokens == self.gap else None, scoring)
 
     def _draw(self) -> Draw:
         stopping = self._stopping
@@ -45,20 +42,36 @@ class Completion(Sequence):
             banned_token_ids=stopping.eos_token_ids | stopping.stop_token_ids if too_soon else frozenset(),
             history=self.token_ids[:] if self._sampling.has_penalties else (),
             prompt_length=self.prompt_length,
+            mask=self._guide.mask if self._guide else None,
+            wants_logits=bool(self._request.logits_processors),
         )
 
-    def append(self, drawn: Drawn) -> None:
+    def record(self, result: ChunkResult) -> None:
+        if result.scores:
+            self.mailbox.prompt_logprobs += map(self._named, result.scores)
+            self.unreported = self.unreported[len(result.scores) :]
+        for drawn in result.tokens:
+            if drawn.logits is not None:
+                from .processors import draw_after  # imports torch
+
+                drawn = draw_after(self._request.logits_processors, drawn.logits, self._draw(), self.token_ids.tolist())
+            self._append(drawn)
+            if self.finished:
+                return
+
+    def _append(self, drawn: Drawn) -> None:
         self.token_ids.append(drawn.token_id)
         self._output_ids.append(drawn.token_id)
         cumulative_logprob = self.progress.cumulative_logprob
         if drawn.logprobs is not None:
             cumulative_logprob += drawn.logprobs[0].logprob
-            name = self._vocabulary.token_text
-            self._logprobs.append({s.token_id: Logprob(s.logprob, s.rank, name(s.token_id)) for s in drawn.logprobs})
+            self._logprobs.append(self._named(drawn))
 
         stop_string = self._transcript.push(drawn.token_id, may_stop=len(self._output_ids) >= self._stopping.min_tokens)
-        finish_reason, stop_reason = self._reasons(drawn.token_id, stop_string)
         text, held_text = self._transcript.text, self._transcript.held_text
+        if self._guide is not None:
+            self._guide.advance(drawn.token_id, text + held_text)
+        finish_reason, stop_reason = self._reasons(drawn.token_id, stop_string)
         now = time.perf_counter()
         self.progress = Progress(
             text=text + held_text if finish_reason else text,
@@ -77,7 +90,7 @@ class Completion(Sequence):
     def _reasons(self, token_id: int, stop_string: str | None) -> tuple[str | None, int | str | None]:
         if stop_string is not None:
             return "stop", stop_string
-        if token_id in self._stopping.eos_token_ids:
+        if token_id in self._stopping.eos_token_ids or (self._guide is not None and self._guide.complete):
             return "stop", None
         if token_id in self._stopping.stop_token_ids:
             return "stop", token_id

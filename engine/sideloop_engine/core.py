@@ -11,15 +11,17 @@ from typing import cast
 
 from .completion import Completion
 from .errors import EngineError
+from .job import Job
 from .mailbox import FINISHED, Ending, Mailbox
 from .outputs import Stats
 from .pacer import Pacer
 from .plan import ChunkResult
+from .readings import Continuation, Embedding
 from .runners.base import Runner
 from .scheduler import Scheduler, SchedulerConfig
 from .text.detokenizer import Vocabulary
 
-_Grants = dict[Completion, int]
+_Grants = dict[Job, int]
 
 
 class EngineCore:
@@ -28,25 +30,26 @@ class EngineCore:
     ) -> None:
         self.scheduler = Scheduler(config, runner.forget)
         self._weights_revision, self._known_revision = weights_revision, weights_revision()
-        self.requests: dict[Mailbox, list[Completion]] = {}
+        self.requests: dict[Mailbox, list[Job]] = {}
         self._runner, self._vocabulary = runner, vocabulary
         self._pacer = Pacer(runner.attention_parity)
         self._arrivals = itertools.count()
-        self._retries: deque[tuple[Completion, int]] = deque()
+        self._retries: deque[tuple[Job, int]] = deque()
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._steps = 0
 
     def add(self, mailbox: Mailbox) -> None:
         request = mailbox.request
-        completions = [Completion(mailbox, i, next(self._arrivals), self._vocabulary) for i in range(request.n)]
-        self.requests[mailbox] = completions
-        self._prompt_tokens += len(request.prompt.token_ids)
-        for completion in completions:
-            self.scheduler.add(completion)
-            mailbox.ending.listeners.add(partial(self._runner.abandon, completion.id))
+        kind = Embedding if request.pooling else Continuation if request.continuations else Completion
+        jobs: list[Job] = [kind(mailbox, i, next(self._arrivals), self._vocabulary) for i in range(request.n)]
+        self.requests[mailbox] = jobs
+        self._prompt_tokens += len(request.prompt.token_ids) + sum(map(len, request.continuations))
+        for job in jobs:
+            self.scheduler.add(job)
+            mailbox.ending.listeners.add(partial(self._runner.abandon, job.id))
 
     def remove(self, mailbox: Mailbox, *, distrust: bool = False) -> None:
-        for completion in self.requests.pop(mailbox, ()):
-            self.scheduler.remove(completion, distrust=distrust)
+        for job in self.requests.pop(mailbox, ()):
+            self.scheduler.remove(job, distrust=distrust)
 
     def rest(self) -> None:
         self._runner.rest()
@@ -57,7 +60,7 @@ class EngineCore:
         self._runner.sleep()
 
     def stats(self) -> Stats:
-        running = len({cast(Completion, sequence).mailbox for sequence in self.scheduler.running})
+        running = len({cast(Job, sequence).mailbox for sequence in self.scheduler.running})
         return Stats(
             running=running,
             waiting=len(self.requests) - running,
@@ -75,10 +78,10 @@ class EngineCore:
             self._known_revision = revision
             self.scheduler.forget_prefixes()
         grants = self._next_retry() or cast(_Grants, self.scheduler.schedule(self._pacer.prefill_budget))
-        plan = [completion.chunk(num_tokens) for completion, num_tokens in grants.items()]
-        for completion in grants:
-            if not completion.mailbox.started.is_set():
-                completion.mailbox.started.set(True)
+        plan = [job.chunk(num_tokens) for job, num_tokens in grants.items()]
+        for job in grants:
+            if not job.mailbox.started.is_set():
+                job.mailbox.started.set(True)
         started = time.perf_counter()
         try:
             results = await self._runner.execute(plan)
@@ -87,34 +90,35 @@ class EngineCore:
         self._pacer.observe(plan, time.perf_counter() - started)
         self._steps += 1
         return [
-            (completion.mailbox, ending)
-            for (completion, num_tokens), result in zip(grants.items(), results, strict=True)
-            if (ending := self._record(completion, num_tokens, result))
+            (job.mailbox, ending)
+            for (job, num_tokens), result in zip(grants.items(), results, strict=True)
+            if (ending := self._record(job, num_tokens, result))
         ]
 
-    def _record(self, completion: Completion, num_tokens: int, result: ChunkResult) -> Ending | None:
-        mailbox = completion.mailbox
+    def _record(self, job: Job, num_tokens: int, result: ChunkResult) -> Ending | None:
+        mailbox = job.mailbox
         if mailbox not in self.requests:  # a sibling failed in this step
             return None
         if result.error is not None:
             return self._fail(mailbox, result.error)
-        self.scheduler.advance(completion, num_tokens)
+        self.scheduler.advance(job, num_tokens)
         if ending := mailbox.ending.value:  # the inbox says so too, unless an interrupt cut the cancel short
             self.remove(mailbox)
             return ending
-        for drawn in result.tokens:
-            try:
-                completion.append(drawn)
-            except Exception as error:
-                return self._fail(mailbox, error)
-            self._generated_tokens += 1
-            if completion.index == 0 and completion.progress.num_tokens == 1:
-                self._cached_tokens += completion.num_cached
-            mailbox.publish(completion.index, completion.progress)
-            if completion.finished:
-                self.scheduler.remove(completion)
-                break
-        if completion.finished and all(sibling.finished for sibling in self.requests[mailbox]):
+        before = job.progress
+        try:
+            job.record(result)
+        except Exception as error:
+            return self._fail(mailbox, error)
+        if job.progress is not before:
+            if result.tokens:
+                self._generated_tokens += job.progress.num_tokens - before.num_tokens
+            if job.index == 0 and not before.num_tokens:
+                self._cached_tokens += job.num_cached
+            mailbox.publish(job.index, job.progress)
+        if job.finished:
+            self.scheduler.remove(job)
+        if job.finished and all(sibling.finished for sibling in self.requests[mailbox]):
             del self.requests[mailbox]
             return FINISHED
         return None
@@ -129,15 +133,15 @@ class EngineCore:
         if len(grants) > 1:
             self._retries.extend(grants.items())
             return []
-        ((completion, num_tokens),) = grants.items()
+        ((job, num_tokens),) = grants.items()
         if num_tokens > 1:
-            self._retries.appendleft((completion, num_tokens // 2))
+            self._retries.appendleft((job, num_tokens // 2))
             return []
-        return [(completion.mailbox, self._fail(completion.mailbox, error))]
+        return [(job.mailbox, self._fail(job.mailbox, error))]
 
     def _next_retry(self) -> _Grants:
         while self._retries:
-            completion, num_tokens = self._retries.popleft()
-            if completion.mailbox in self.requests:
-                return {completion: num_tokens}
+            job, num_tokens = self._retries.popleft()
+            if job.mailbox in self.requests:
+                return {job: num_tokens}
         return {}

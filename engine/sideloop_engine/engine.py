@@ -119,8 +119,9 @@ class Engine:
             else:
                 try:
                     core.add(mailbox)
-                except MemoryError as error:
-                    ended.append((mailbox, Ending(False, EngineError, "No memory was left for the request.", error)))
+                except Exception as error:
+                    message = f"Request {mailbox.request.id} could not start: {type(error).__name__}: {error}"
+                    ended.append((mailbox, Ending(False, EngineError, message, error)))
         if count:
             self._settle(core, ended)
 
@@ -131,6 +132,7 @@ class Engine:
             core.rest()
         for mailbox, ending in ended:
             self._unfinished.discard(mailbox)
+            mailbox.adapter = None
             mailbox.ending.set(ending)
 
     def _due_sleep_orders(self) -> list[Latch[Ending]]:

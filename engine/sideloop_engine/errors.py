@@ -40,3 +40,7 @@ class ClosedError(SideloopError):
 
 class EngineError(SideloopError):
     """The engine could not carry out a valid request. `__cause__` has the original error, if there was one."""
+
+
+class IncompleteOutputError(SideloopError, ValueError):
+    """`.parsed` was read from a reply that did not reach the end of its JSON."""

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
+import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from .adapters import Adapter
 from .errors import RequestTimeoutError, SideloopError
 from .latch import Latch, Listeners
-from .outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from .outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, ToolCall
 from .request import Request
+from .structure.tool_calls import Call, split_tool_calls
 from .text.reasoning import split_reasoning
 
 
@@ -29,6 +32,7 @@ class Progress(NamedTuple):
     num_cached_tokens: int = 0
     first_token_at: float = 0.0
     last_token_at: float = 0.0
+    pooled: Any = None  # an embedding, as an array
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,9 @@ class Mailbox:
 
     def __init__(self, request: Request) -> None:
         self.request = request
+        self.adapter: Adapter | None = None  # while it is unfinished, so that an old result holds none in memory
+        self.prompt_logprobs: list[dict[int, Logprob]] = []  # from the second token on; only ever appended to
+        self._call_prefix = f"call_{secrets.token_hex(6)}" if request.prompt.tools else ""
         self.process_id = os.getpid()
         self.streamed = False  # set before it is submitted
         self.started: Latch[bool] = Latch()  # it has been in a step
@@ -85,7 +92,12 @@ class Mailbox:
 
     def texts(self, progress: Progress) -> tuple[str, str]:
         """The reasoning and the answer."""
-        return split_reasoning(progress.text, self.request.prompt.thinking, final=progress.finish_reason is not None)
+        return self._parts(progress)[:2]
+
+    def _parts(self, progress: Progress) -> tuple[str, str, list[Call]]:
+        prompt, final = self.request.prompt, progress.finish_reason is not None
+        reasoning, answer = split_reasoning(progress.text, prompt.thinking, final=final)
+        return reasoning, *(split_tool_calls(answer, prompt.tools, final=final) if prompt.tools else (answer, []))
 
     def output(self) -> RequestOutput:
         completions, ended = self.view()
@@ -93,7 +105,7 @@ class Mailbox:
             request_id=self.request.id,
             prompt=self.request.prompt.text,
             prompt_token_ids=list(self.request.prompt.token_ids),
-            prompt_logprobs=None,
+            prompt_logprobs=None if self.request.prompt_logprobs is None else [None, *self.prompt_logprobs],
             outputs=[self._completion(index, progress) for index, progress in enumerate(completions)],
             finished=ended,
             metrics=self._metrics(completions[0]),
@@ -108,7 +120,7 @@ class Mailbox:
         return error
 
     def _completion(self, index: int, progress: Progress) -> CompletionOutput:
-        reasoning, answer = self.texts(progress)
+        reasoning, answer, calls = self._parts(progress)
         scored = self.request.sampling.logprobs is not None
         return CompletionOutput(
             index=index,
@@ -120,10 +132,12 @@ class Mailbox:
             stop_reason=progress.stop_reason,
             reasoning=reasoning,
             raw_text=progress.text,
+            tool_calls=[ToolCall(f"{self._call_prefix}_{index}_{i}", *call) for i, call in enumerate(calls)],
+            json_type=self.request.json_type,
         )
 
     def _metrics(self, progress: Progress) -> RequestMetrics:
-        if not progress.num_tokens:
+        if not progress.first_token_at:
             return RequestMetrics()
         decoding_seconds = progress.last_token_at - progress.first_token_at
         pace = (progress.num_tokens - 1) / decoding_seconds if decoding_seconds else None

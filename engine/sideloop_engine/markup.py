@@ -47,7 +47,12 @@ def output_html(output: RequestOutput) -> str:
     for completion in output.outputs:
         if len(output.outputs) > 1:
             parts.append(faint(f"Completion {completion.index}"))
-        parts.append(reply_html(completion.text, completion.reasoning))
+        parts.append(
+            plain_html(completion.text) if completion.json_type else reply_html(completion.text, completion.reasoning)
+        )
+        parts += [
+            faint("Calls a tool") + plain_html(f"{call.name}({call.arguments})") for call in completion.tool_calls
+        ]
         if completion.logprobs:
             parts += [faint("Tokens by probability. Hover for the alternatives.")]
             parts += [_tokens_html(completion.token_ids, completion.logprobs)]

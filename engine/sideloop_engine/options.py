@@ -37,6 +37,7 @@ class LoadOptions:
     """This and the next are 0 until the runner has filled in its own default."""
     max_num_batched_tokens: int = 0
     max_queued_requests: int = 65_536
+    max_loras: int = 32
     block_size: int = 16
     kv_cache_memory_bytes: int | None = None
     gpu_memory_utilization: float | None = None

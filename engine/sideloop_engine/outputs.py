@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import json
+import pickle
 from dataclasses import dataclass
 from typing import Any
+
+from .errors import IncompleteOutputError
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,36 @@ class RequestMetrics:
     """The first completion's pace after its first token. None until it has two."""
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+    def to_dict(self) -> dict[str, Any]:
+        """As an assistant message's `tool_calls` holds it."""
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
+@dataclass(frozen=True)
+class Score:
+    """How likely one continuation is."""
+
+    continuation: str | list[int]
+    logprob: float
+    """The sum of `token_logprobs`."""
+    token_ids: list[int]
+    token_logprobs: list[float]
+
+
+@dataclass(frozen=True)
+class Classification:
+    label: str
+    """The likeliest."""
+    probs: dict[str, float]
+    """Each label's share, in the order given. They sum to 1."""
+
+
 @dataclass
 class CompletionOutput:
     index: int
@@ -38,6 +72,28 @@ class CompletionOutput:
     """The thinking block of a templated reply, which `text` leaves out."""
     raw_text: str = ""
     """Everything that the model wrote."""
+    tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)
+    json_type: type | None = dataclasses.field(default=None, repr=False, compare=False)
+    """What `parsed` gives: a Pydantic class, or `dict` for plain JSON."""
+
+    @property
+    def parsed(self) -> Any:
+        """The reply to a request with `json_schema`. None for any other, or if it called a tool instead."""
+        if self.json_type is None or self.tool_calls:
+            return None
+        if self.finish_reason != "stop":
+            why = {"length": "was cut short by max_tokens or the context. Raise max_tokens", "abort": "was cancelled"}
+            raise IncompleteOutputError(
+                f"The JSON is incomplete: the reply {why.get(self.finish_reason or '', 'is still running')}."
+            )
+        return getattr(self.json_type, "model_validate_json", json.loads)(self.text)
+
+    def __getstate__(self) -> dict[str, Any]:
+        try:
+            pickle.dumps(self.json_type)
+        except (pickle.PicklingError, AttributeError):  # a class that was defined in a function, or defined again
+            return vars(self) | {"json_type": dict}
+        return vars(self)
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -79,23 +135,34 @@ class RequestOutput:
     def logprobs(self) -> list[dict[int, Logprob]] | None:
         return self.outputs[0].logprobs
 
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.outputs[0].tool_calls
+
+    @property
+    def parsed(self) -> Any:
+        return self.outputs[0].parsed
+
     def to_dict(self) -> dict[str, Any]:
         """Every field, plus the first completion's `text` and `finish_reason`, in types that survive JSON."""
         fields = dataclasses.asdict(self)
+        fields["prompt_logprobs"] = _each_step(fields["prompt_logprobs"], str, dict)
         for completion in fields["outputs"]:
-            if completion["logprobs"] is not None:
-                completion["logprobs"] = [{str(k): v for k, v in step.items()} for step in completion["logprobs"]]
+            completion["logprobs"] = _each_step(completion["logprobs"], str, dict)
+            completion["json_type"] = completion["json_type"] and completion["json_type"].__name__
         return {"text": self.text, "finish_reason": self.finish_reason, **fields}
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> RequestOutput:
-        """The inverse of `to_dict`."""
+        """The inverse of `to_dict`, except that `parsed` gives plain JSON in place of a Pydantic object."""
         outputs = [CompletionOutput(**completion) for completion in fields["outputs"]]
         for completion, stored in zip(outputs, fields["outputs"], strict=True):
-            if stored["logprobs"] is not None:
-                completion.logprobs = [{int(k): Logprob(**v) for k, v in step.items()} for step in stored["logprobs"]]
+            completion.logprobs = _each_step(stored["logprobs"], int, Logprob)
+            completion.tool_calls = [ToolCall(**call) for call in stored.get("tool_calls", ())]
+            completion.json_type = dict if stored.get("json_type") else None
         own = {name: value for name, value in fields.items() if name not in ("text", "finish_reason")}
         own.update(outputs=outputs, metrics=RequestMetrics(**fields["metrics"]))
+        own.update(prompt_logprobs=_each_step(fields["prompt_logprobs"], int, Logprob))
         return cls(**own)
 
     def summary(self) -> str:
@@ -112,7 +179,8 @@ class RequestOutput:
     def __repr__(self) -> str:
         others = f", n={len(self.outputs)}" if len(self.outputs) > 1 else ""
         details = f"finish_reason={self.finish_reason!r}, tokens={len(self.token_ids)}{others}"
-        return f"RequestOutput(text={self.text!r}, {details})"
+        calls = f"tool_calls={self.tool_calls!r}, " if self.tool_calls else ""
+        return f"RequestOutput(text={self.text!r}, {calls}{details})"
 
     def _repr_html_(self) -> str:
         from .markup import output_html
@@ -121,6 +189,10 @@ class RequestOutput:
 
     def __str__(self) -> str:
         return self.text
+
+
+def _each_step(steps: Any, key: type, entry: type) -> Any:
+    return steps and [step and {key(token): entry(**fields) for token, fields in step.items()} for step in steps]
 
 
 @dataclass(frozen=True)

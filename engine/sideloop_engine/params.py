@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,9 @@ from typing import Any
 from . import limits
 from .checks import brief, check, check_keywords
 from .errors import InvalidRequestError
+from .structure.schemas import is_pydantic, read_schema
+
+CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 
 # What people who come from transformers or OpenAI's API type.
 KEYWORD_ADVICE = {
@@ -24,6 +28,10 @@ KEYWORD_ADVICE = {
     "num_return_sequences": "Use 'n'.",
     "stop_strings": "Use 'stop'.",
     "eos_token_id": "Use 'stop_token_ids'.",
+    "response_format": "Use 'json_schema'.",
+    "guided_json": "Use 'json_schema'.",
+    "guided_choice": "Use 'choices'.",
+    "lora_request": "Use 'lora'.",
     "top_logprobs": "Use 'logprobs', with the number of alternatives.",
 }
 
@@ -69,6 +77,18 @@ class SamplingParams:
     """Leave special tokens out of the text. On by default."""
     logprobs: int | None = None
     """Report the raw log probability of each chosen token, and of this many likeliest ones."""
+    prompt_logprobs: int | None = None
+    """The same for each token of the prompt."""
+    logits_processors: Sequence[Callable[..., Any]] | None = None
+    """Each is called with the reply's token ids so far and the logits, and returns the logits."""
+    json_schema: Any = dataclasses.field(default=None, hash=False)
+    """The reply is JSON that fits this dict or Pydantic class."""
+    regex: str | None = None
+    """The whole reply matches this."""
+    choices: Sequence[str] | None = None
+    """The reply is one of these."""
+    grammar: str | None = None
+    """The reply follows this Lark or GBNF grammar."""
 
     def __new__(cls, *args: Any, **fields: Any) -> SamplingParams:
         check_keywords(fields, FIELD_CHECKS, KEYWORD_ADVICE)
@@ -79,6 +99,8 @@ class SamplingParams:
             object.__setattr__(self, name, FIELD_CHECKS[name](name, value))
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             check.refuse("min_tokens", self.min_tokens, f"at most max_tokens ({self.max_tokens})")
+        if len(kinds := [kind for kind in CONSTRAINTS if getattr(self, kind) is not None]) > 1:
+            raise InvalidRequestError(f"{kinds[0]} and {kinds[1]} both constrain the reply. Pass only one.")
 
     def given(self) -> dict[str, Any]:
         """The fields that are set."""
@@ -125,6 +147,30 @@ def _logit_bias(name: str, value: object) -> dict[int, float]:
     }
 
 
+def _processors(name: str, value: object) -> tuple[Callable[..., Any], ...]:
+    if not isinstance(value, list | tuple) or not all(map(callable, value)):
+        check.refuse(name, value, "a list of functions")
+    return tuple(value)
+
+
+def _pattern(name: str, value: object) -> str:
+    if not isinstance(value, str) or not 0 < len(value) <= limits.MAX_GRAMMAR_CHARACTERS:
+        check.refuse(name, value, f"a string of 1 to {limits.MAX_GRAMMAR_CHARACTERS:,} characters")
+    return value
+
+
+def _choices(name: str, value: object) -> tuple[str, ...]:
+    choices = tuple(_items(name, value, limits.MAX_GRAMMAR_CHARACTERS, "a list of strings"))
+    if not choices or not all(isinstance(choice, str) and choice for choice in choices):
+        check.refuse(name, value, "a list of one or more strings that are not empty")
+    _pattern(f"{name}, taken together,", "".join(choices))
+    return choices
+
+
+def _schema(name: str, value: object) -> object:
+    return value if is_pydantic(value) else read_schema(name, value)
+
+
 _penalty = partial(check.number, accepts=lambda x: -2 <= x <= 2, wanted="from -2 to 2")
 
 FIELD_CHECKS: dict[str, Callable[[str, Any], Any]] = {
@@ -147,4 +193,10 @@ FIELD_CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "ignore_eos": check.flag,
     "skip_special_tokens": check.flag,
     "logprobs": partial(check.integer, low=0, high=limits.MAX_LOGPROBS),
+    "prompt_logprobs": partial(check.integer, low=0, high=limits.MAX_LOGPROBS),
+    "logits_processors": _processors,
+    "json_schema": _schema,
+    "regex": lambda name, value: _pattern(name, value.pattern if getattr(value, "flags", 0) == re.UNICODE else value),
+    "choices": _choices,
+    "grammar": _pattern,
 }

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .request import Sampling
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from .adapters import Adapter
 
 # Why a draw failed.
 NOT_A_NUMBER = "the model's logits are NaN or infinite"
@@ -13,13 +18,24 @@ NO_TOKEN_ALLOWED = "the sampling settings rule out every token"
 
 
 class Draw(NamedTuple):
-    """Asks for a token to be chosen after a chunk's last one."""
+    """Asks for a token to be chosen from one row's logits."""
 
     sampling: Sampling
-    sample_index: int
-    banned_token_ids: frozenset[int]
-    history: Sequence[int]  # the prompt and the output so far; empty without penalties
-    prompt_length: int
+    sample_index: int = 0
+    banned_token_ids: frozenset[int] = frozenset()
+    history: Sequence[int] = ()  # the prompt and the output so far; empty without penalties
+    prompt_length: int = 0
+    mask: bytes | None = None  # a bit for each token, from the lowest; 1 allows it
+    forced: int | None = None  # the token is known, and only its logprobs are wanted
+    wants_logits: bool = False  # the engine draws it itself, after running the request's logits processors
+
+
+class Scoring(NamedTuple):
+    """Asks how likely each of `targets` is, after the chunk's rows from `first_row` on."""
+
+    first_row: int
+    targets: Sequence[int]
+    num_logprobs: int
 
 
 class Chunk(NamedTuple):
@@ -28,15 +44,32 @@ class Chunk(NamedTuple):
     token_ids: Sequence[int]
     first_position: int
     block_table: Sequence[int]
-    draw: Draw | None
+    draw: Draw | None  # from the last row
     sequence_id: int = 0
+    adapter: Adapter | None = None
+    scoring: Scoring | None = None
+    pooled_rows: int = 0  # asks for the sum of the final hidden states of this many last rows
 
     @property
     def end_position(self) -> int:
         return self.first_position + len(self.token_ids)
 
+    def questions(self) -> Iterator[tuple[int, Draw]]:
+        """Each row whose logits are needed, in order, with what to do with them."""
+        if self.scoring is not None:
+            sampling = Sampling(logprobs=self.scoring.num_logprobs)
+            for row, target in enumerate(self.scoring.targets, self.scoring.first_row):
+                yield row, Draw(sampling, forced=target)
+        if self.draw is not None:
+            yield len(self.token_ids) - 1, self.draw
+
 
 Plan = Sequence[Chunk]
+
+
+def questions_of(plan: Plan) -> list[tuple[Draw, int]]:
+    """Every draw of a plan, with the position of the token that it is for."""
+    return [(draw, chunk.first_position + row + 1) for chunk in plan for row, draw in chunk.questions()]
 
 
 class Scored(NamedTuple):
@@ -48,8 +81,28 @@ class Scored(NamedTuple):
 class Drawn(NamedTuple):
     token_id: int
     logprobs: Sequence[Scored] | None = None  # this token's first, then the likeliest tokens'
+    logits: NDArray[Any] | None = None  # in place of both, if the draw wanted them
+
+
+Answer = Drawn | Exception
 
 
 class ChunkResult(NamedTuple):
     tokens: Sequence[Drawn] = ()
     error: Exception | None = None  # fails this chunk's request alone
+    scores: Sequence[Drawn] = ()
+    hidden: NDArray[Any] | None = None
+
+
+def collect_results(plan: Plan, answers: Iterable[Answer], sums: Iterable[NDArray[Any]] = ()) -> list[ChunkResult]:
+    """Hand each chunk its share of the answers to `questions_of`, and of the pooled sums."""
+    answers, sums, results = iter(answers), iter(sums), []
+    for chunk in plan:
+        num_scores = len(chunk.scoring.targets) if chunk.scoring else 0
+        own = [next(answers) for _ in range(num_scores + (chunk.draw is not None))]
+        drawn = [answer for answer in own if not isinstance(answer, Exception)]
+        error = next((answer for answer in own if isinstance(answer, Exception)), None)
+        results.append(
+            ChunkResult(drawn[num_scores:], error, drawn[:num_scores], next(sums) if chunk.pooled_rows else None)
+        )
+    return results

@@ -5,14 +5,20 @@ from __future__ import annotations
 import dataclasses
 import math
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .checks import brief
-from .errors import InvalidRequestError
+from .errors import InvalidRequestError, PromptTooLongError
 from .params import SamplingParams
+from .structure import tool_calls
+from .structure.tool_calls import Tools
+from .text import reasoning
 from .text.reasoning import Thinking
+
+if TYPE_CHECKING:
+    from .structure.constraint import Constraint
 
 DEFAULT_MAX_TOKENS = 2048
 
@@ -22,23 +28,31 @@ class Prompt:
     token_ids: tuple[int, ...]
     text: str | None = None
     thinking: Thinking = Thinking.NEVER
+    tools: Tools | None = None
+    templated: bool = False
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """What the reply is parsed for, and so must stay in its text even if they are special tokens."""
+        thinking = () if self.thinking is Thinking.NEVER else (reasoning.OPEN, reasoning.CLOSE)
+        return (*thinking, tool_calls.OPEN, tool_calls.CLOSE, tool_calls.PYTHON_TAG) if self.tools else thinking
 
 
 @dataclass(frozen=True)
 class Sampling:
     """What a runner needs to choose a token."""
 
-    temperature: float
-    top_k: int  # 0 is off
-    top_p: float
-    min_p: float
-    seed: int  # fits a signed 64-bit integer
-    repetition_penalty: float
-    presence_penalty: float
-    frequency_penalty: float
-    logit_bias: Mapping[int, float]
-    allowed_token_ids: tuple[int, ...]  # empty allows all
-    logprobs: int | None
+    temperature: float = 0.0
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # fits a signed 64-bit integer
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
+    allowed_token_ids: tuple[int, ...] = ()  # empty allows all
+    logprobs: int | None = None
 
     @property
     def has_penalties(self) -> bool:
@@ -66,8 +80,12 @@ class Request:
     stopping: Stopping
     skip_special_tokens: bool
     priority: int = 0
-    cache_key: bytes = b""
-    """Roots the chain of block hashes. Whatever changes keys and values, other than the tokens, belongs in it."""
+    prompt_logprobs: int | None = None
+    logits_processors: tuple[Callable[..., Any], ...] = ()
+    constraint: Constraint | None = None
+    json_type: type | None = None  # what `.parsed` gives: a Pydantic class, or `dict` for plain JSON
+    continuations: tuple[tuple[int, ...], ...] = ()  # the completions' tokens, if they are given and not drawn
+    pooling: str | None = None  # "mean" or "last", to embed each of `continuations`
 
 
 @dataclass(frozen=True)
@@ -99,7 +117,26 @@ class RequestRules:
         sampling, stopping = self._sampling(params), self._stopping(params, len(prompt.token_ids))
         self._check_some_token_is_possible(sampling, stopping)
         skip_special_tokens = params.skip_special_tokens is not False
-        return Request(request_id, prompt, params.n or 1, sampling, stopping, skip_special_tokens, priority)
+        prompt_logprobs = None if params.prompt_logprobs is None else min(params.prompt_logprobs, self.vocab_size)
+        request = Request(request_id, prompt, params.n or 1, sampling, stopping, skip_special_tokens, priority)
+        processors = tuple(params.logits_processors or ())
+        return dataclasses.replace(request, prompt_logprobs=prompt_logprobs, logits_processors=processors)
+
+    def make_reading(
+        self, request_id: str, prompt: Prompt, given: Sequence[tuple[int, ...]], priority: int, pooling: str | None
+    ) -> Request:
+        """A request that scores or embeds the given tokens."""
+        self.check_token_ids("The prompt", prompt.token_ids)
+        for tokens in given:
+            self.check_token_ids("A text", tokens)
+            if len(prompt.token_ids) + len(tokens) > self.context_length:
+                raise PromptTooLongError(
+                    f"The prompt has {len(prompt.token_ids):,} tokens and a continuation {len(tokens):,}, and the "
+                    f"context holds {self.context_length:,}. Shorten one."
+                )
+        stopping = Stopping(0, 0, frozenset(), frozenset(), (), False)
+        request = Request(request_id, prompt, len(given), Sampling(logprobs=0), stopping, True, priority)
+        return dataclasses.replace(request, continuations=tuple(given), pooling=pooling)
 
     def _sampling(self, params: SamplingParams) -> Sampling:
         several = (params.n or 1) > 1

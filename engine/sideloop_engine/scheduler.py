@@ -27,6 +27,15 @@ class SchedulerConfig:
     max_num_batched_tokens: int
     enable_prefix_caching: bool
 
+    @property
+    def max_scored_rows(self) -> int:
+        """In one step. Each has logits as wide as the vocabulary, so this bounds the memory of scoring."""
+        return max(64, self.max_num_seqs)
+
+    @property
+    def max_logit_rows(self) -> int:
+        return min(self.max_num_batched_tokens, self.max_num_seqs + self.max_scored_rows)
+
 
 class Scheduler:
     """The caller guarantees that no sequence outgrows the whole cache."""
@@ -63,7 +72,7 @@ class Scheduler:
         grants = dict.fromkeys(decoding, 1)
         if prefilling:
             budget = min(prefill_budget(decoding, prefilling), self.config.max_num_batched_tokens - len(decoding))
-            grants |= _divide(budget, prefilling)
+            grants |= _limit_scoring(_divide(budget, prefilling), self.config.max_scored_rows)
         return grants
 
     def advance(self, sequence: Sequence, num_tokens: int) -> None:
@@ -129,8 +138,7 @@ class Scheduler:
     def _next_shareable_hash(self, sequence: Sequence) -> bytes | None:
         size = self.config.block_size
         index = sequence.num_computed // size
-        # The last token is always computed, for its logits.
-        if not self.config.enable_prefix_caching or (index + 1) * size >= len(sequence.token_ids):
+        if not self.config.enable_prefix_caching or (index + 1) * size > sequence.num_skippable:
             return None
         return sequence.block_hash(index, size)
 
@@ -170,3 +178,12 @@ def _divide(budget: int, sequences: list[Sequence]) -> Grants:
                     grants[sequence] = granted + extra
                     budget -= extra
     return grants
+
+
+def _limit_scoring(grants: Grants, rows: int) -> Grants:
+    for sequence, granted in grants.items():
+        scored = len(sequence.unreported_within(granted)) if sequence.needs_logits else 0
+        if scored > rows:
+            grants[sequence] = sequence.unreported[rows] - sequence.num_computed
+        rows = max(0, rows - scored)
+    return {sequence: granted for sequence, granted in grants.items() if granted}

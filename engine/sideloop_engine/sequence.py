@@ -10,6 +10,8 @@ from collections.abc import Iterable
 class Sequence:
     """Tokens known and tokens computed. Scheduling is closing the gap between the two."""
 
+    needs_logits = True  # at its unreported positions
+
     def __init__(self, token_ids: Iterable[int], priority: int, arrival: int, cache_key: bytes = b"") -> None:
         self.token_ids = array("q", token_ids)
         self.prompt_length = len(self.token_ids)
@@ -21,11 +23,20 @@ class Sequence:
         self.num_cached = 0
         self.watched = True  # someone reads its text as it comes
         self.outdated = False  # its blocks were computed with weights that have since changed
+        self.unreported = range(0)  # positions whose results are still wanted, besides the last one's draw
         self._hashes = [cache_key]
 
     @property
     def gap(self) -> int:
         return len(self.token_ids) - self.num_computed
+
+    @property
+    def num_skippable(self) -> int:
+        """How many first tokens may come from the prefix cache, which holds no results."""
+        return self.unreported.start if self.unreported else len(self.token_ids) - 1
+
+    def unreported_within(self, num_tokens: int) -> range:
+        return self.unreported[: max(0, self.num_computed + num_tokens - self.unreported.start)]
 
     def block_hash(self, index: int, block_size: int) -> bytes:
         """A hash of every token up to the end of full block `index`."""

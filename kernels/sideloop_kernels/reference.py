@@ -117,3 +117,8 @@ def sampling_distribution(
     ranked[top_k or len(ranked) :] = 0
     ranked[ranked.cumsum(0) - ranked >= top_p * ranked.sum()] = 0
     return torch.zeros_like(ranked).scatter(0, order, ranked / ranked.sum())
+
+
+def adapt(x: Tensor, down: Tensor, up: Tensor) -> Tensor:
+    """What a LoRA adapter adds to a linear layer's output. `down` is [rank, inputs], and `up` [outputs, rank]."""
+    return x.float() @ down.T @ up.T

@@ -1,6 +1,7 @@
 """Tiny models from end to end through the Triton kernels, and on a GPU through CUDA graphs too."""
 
 import copy
+import importlib.util
 import threading
 import warnings
 
@@ -69,6 +70,33 @@ def test_a_tiny_model_matches_transformers(family, device, tmp_path, load, repla
 @pytest.fixture
 def one_layer(tmp_path):
     return save_model(tmp_path, num_hidden_layers=1)
+
+
+def test_adapters_scores_embeddings_and_constraints_share_steps(device, one_layer, load, replays):
+    pytest.importorskip("peft")
+    from test_lora import adapt
+
+    handle, base = load(one_layer, device=device, **SMALL), reference_model(one_layer)
+    models = {
+        False: base,
+        "a": adapt(one_layer, r=3),
+        "b": adapt(one_layer, r=20, target_modules=["v_proj", "up_proj"]),
+    }
+    for name in "ab":
+        handle.load_lora(name, models[name])
+    replays.clear()
+    with Gate(handle):
+        futures = {lora: handle.submit(random_tokens(4), lora=lora, **SCORED) for lora in models}
+    for lora, future in futures.items():
+        assert_matches_transformers(models[lora], future.result())
+    assert 3 in replays
+    tokens = torch.tensor([[5, 6, 7]])
+    with torch.no_grad():
+        logprob, states = base(tokens).logits[0, 1].log_softmax(-1)[7].item(), base.model(tokens).last_hidden_state
+    assert handle.score([5, 6], [[7]])[0].logprob == pytest.approx(logprob, abs=1e-3)
+    assert handle.embed(tokens.tolist()) == pytest.approx(states.mean(1).numpy(), abs=1e-3)
+    if importlib.util.find_spec("llguidance"):
+        assert handle.generate([5], choices=["the", "dog"]).text in ("the", "dog")
 
 
 @pytest.mark.parametrize("broken", ["check.swiglu", "swiglu"], ids=["alone", "only in the model"])

@@ -10,16 +10,27 @@ for text in handle.stream("Why is the sky blue?"):
 import importlib as _importlib
 import typing as _typing
 
+from sideloop_engine.adapters import LoRARequest
 from sideloop_engine.errors import (
     ClosedError,
     EngineError,
+    IncompleteOutputError,
     InvalidRequestError,
     LoadError,
     OverloadedError,
     RequestTimeoutError,
     SideloopError,
 )
-from sideloop_engine.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, Stats
+from sideloop_engine.outputs import (
+    Classification,
+    CompletionOutput,
+    Logprob,
+    RequestMetrics,
+    RequestOutput,
+    Score,
+    Stats,
+    ToolCall,
+)
 from sideloop_engine.params import SamplingParams
 
 from ._batch import Batch
@@ -35,12 +46,15 @@ __version__ = "0.1.0"
 __all__ = [
     "DEFAULT_MODEL",
     "Batch",
+    "Classification",
     "ClosedError",
     "CompletionOutput",
     "Conversation",
     "EngineError",
     "Handle",
+    "IncompleteOutputError",
     "InvalidRequestError",
+    "LoRARequest",
     "LoadError",
     "Logprob",
     "OverloadedError",
@@ -49,9 +63,11 @@ __all__ = [
     "RequestOutput",
     "RequestTimeoutError",
     "SamplingParams",
+    "Score",
     "SideloopError",
     "Stats",
     "Stream",
+    "ToolCall",
     "allow_nested_loops",
     "aload",
     "load",

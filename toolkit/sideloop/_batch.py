@@ -14,20 +14,17 @@ from sideloop_engine.checks import check
 from sideloop_engine.errors import EngineError, InvalidRequestError, OverloadedError
 from sideloop_engine.latch import Latch, Listeners
 from sideloop_engine.mailbox import Mailbox
-from sideloop_engine.outputs import RequestOutput
 from sideloop_engine.params import SamplingParams
 
 from ._checkpoint import Checkpoint
 from ._courier import Courier
-from ._settings import check_settings
+from ._rows import Outcome, RowMaker
 from ._threads import start_for_caller
 from ._waiting import Condition, wait, wait_async
 
 if TYPE_CHECKING:
     from ._handle import Handle
 
-BATCH_PRIORITY = 100
-Outcome = RequestOutput | Exception
 Row = tuple[Any, Any]  # a prompt and its SamplingParams
 
 
@@ -80,10 +77,12 @@ class Batch:
         params: Any,
         checkpoint: str | os.PathLike[str] | None,
         progress: bool,
-        settings: Mapping[str, Any],
+        maker: RowMaker,
     ) -> None:
         rows, model = _rows(prompts, params), handle._host.model()
-        self._settings = {"priority": BATCH_PRIORITY} | check_settings(None, settings)
+        self._maker = maker
+        if checkpoint is not None:
+            maker.by_content(handle, maker.settings(None))  # fails here, and not in every row
         self._length = len(prompts) if isinstance(prompts, Sized) else None
         self._index = prompts.index if hasattr(prompts, "iloc") else None
         self._checkpoint = None if checkpoint is None else Checkpoint(checkpoint, handle._fingerprint())
@@ -91,7 +90,7 @@ class Batch:
         self._process_id = os.getpid()
 
         self._completed: list[tuple[int, Outcome]] = []
-        self._running: dict[Mailbox, tuple[int, str]] = {}
+        self._running: dict[Mailbox, tuple[int, str, Mapping[str, Any]]] = {}
         self._num_read = 0
         self._fed = False
         self._failure: Exception | None = None
@@ -136,16 +135,10 @@ class Batch:
         return Completions(self)
 
     def to_pandas(self) -> Any:
-        """Wait for the end, and return a DataFrame of `text`, `finish_reason` and `error`, on the input's index."""
+        """Wait for the end, and return a DataFrame on the input's index."""
         import pandas
 
-        def record(outcome: Outcome | None) -> tuple[str | None, ...]:
-            if isinstance(outcome, RequestOutput):
-                return outcome.text, outcome.finish_reason, None
-            return (None, "abort", None) if outcome is None else (None, "error", f"{type(outcome).__name__}: {outcome}")
-
-        records = [record(outcome) for outcome in self.results(return_exceptions=True)]
-        return pandas.DataFrame(records, columns=["text", "finish_reason", "error"], index=self._index)
+        return pandas.DataFrame(self._maker.table(self.results(return_exceptions=True)), index=self._index)
 
     def __repr__(self) -> str:
         state = "cancelled" if self._cancelled.is_set() else "done" if self.done else "running"
@@ -207,17 +200,19 @@ class Batch:
 
     def _start_row(self, handle: Handle, position: int, prompt: Any, params: Any) -> None:
         try:
-            settings = check_settings(params, self._settings)
-            key = self._checkpoint.next_key(prompt, settings) if self._checkpoint else ""
+            settings = self._maker.settings(params)
+            key = (
+                self._checkpoint.next_key(prompt, self._maker.by_content(handle, settings)) if self._checkpoint else ""
+            )
             if self._checkpoint and (saved := self._checkpoint.find(key)):
-                self._record(position, saved)
+                self._record(position, self._maker.outcome(saved, settings))
                 return
             timeout = settings.pop("timeout", None)
             if mailbox := self._submit(handle, prompt, settings):
                 if timeout is not None:
                     _time_from_first_step(handle._host.loop_thread().courier, mailbox, timeout)
                 mailbox.ending.listeners.add(self._changed.notify)
-                self._running[mailbox] = position, key
+                self._running[mailbox] = position, key, settings
                 if self._cancelled.is_set():
                     mailbox.cancel()
                 if mailbox.ending.is_set():  # before the collector knew of it
@@ -228,18 +223,18 @@ class Batch:
     def _submit(self, handle: Handle, prompt: Any, settings: Mapping[str, Any]) -> Mailbox | None:
         while True:
             with contextlib.suppress(OverloadedError):  # a full queue is no fault of this row's
-                return handle._start(prompt, None, settings, lambda mailbox: mailbox)
+                return self._maker.start(handle, prompt, settings)
             if wait(self._cancelled.is_set, [self._cancelled.listeners], timeout=0.05):
                 return None
 
-    def _finish_row(self, mailbox: Mailbox, position: int, key: str) -> None:
+    def _finish_row(self, mailbox: Mailbox, position: int, key: str, settings: Mapping[str, Any]) -> None:
         if error := mailbox.error():
             self._record(position, error)
         elif (ending := mailbox.ending.value) and not ending.cancelled:
             output = mailbox.output()
             if self._checkpoint is not None:
                 self._checkpoint.save(key, position, output)
-            self._record(position, output)
+            self._record(position, self._maker.outcome(output, settings))
 
     def _record(self, position: int, outcome: Outcome) -> None:
         self._completed.append((position, outcome))

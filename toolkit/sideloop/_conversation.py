@@ -69,14 +69,16 @@ class Conversation:
         return self._num_dropped
 
     def stream(self, content: Content, params: SamplingParams | None = None, **settings: Unpack[Settings]) -> Stream:
-        """Add a user turn, and stream the reply."""
+        """Add a user turn, or a list of `tool` messages, and stream the reply."""
         history = self.messages
         if self._turn is not None:
             raise InvalidRequestError("The previous turn is still running. Wait for its stream, or cancel it.")
         if not isinstance(content, str | list | tuple) or not content:
             check.refuse("A turn", content, "a string that is not empty, or a list of parts")
         given = self.settings | check_settings(params, settings)
-        whole = normalize_messages([*history, {"role": "user", "content": content}], None)
+        are_messages = not isinstance(content, str) and all(isinstance(c, Mapping) and "role" in c for c in content)
+        added = list(content) if are_messages else [{"role": "user", "content": content}]
+        whole = normalize_messages([*history, *added], None)
         kept = self._fit(whole, given)
         stream = self.handle.stream(kept, **given)
         dropped = len(whole) - len(kept)
@@ -136,8 +138,9 @@ class Conversation:
         if turn is None or not turn.mailbox.ending.is_set():
             return
         output = turn.mailbox.output()
-        if not turn.mailbox.error() and (output.text or output.finish_reason != "abort"):
-            self._messages[:] = [*turn.messages, {"role": "assistant", "content": output.text}]
+        if not turn.mailbox.error() and (output.text or output.tool_calls or output.finish_reason != "abort"):
+            calls = {"tool_calls": [call.to_dict() for call in output.tool_calls]} if output.tool_calls else {}
+            self._messages[:] = [*turn.messages, {"role": "assistant", "content": output.text, **calls}]
             self._num_dropped += turn.num_dropped
         self._turn = None
 
@@ -155,7 +158,7 @@ class Conversation:
                 return context
 
         limit = context - max(1, min(settings.get("max_tokens") or DEFAULT_MAX_TOKENS, context // 4))
-        if len(starts) == 1 or length(0) <= limit:
+        if len(starts) <= 1 or length(0) <= limit:
             return messages
         # A drop spoils the prefix cache, so cut only every `context` characters, about a quarter of the context.
         # These places stay put as a history grows, which serves callers who pass the whole of it each time.

@@ -6,13 +6,16 @@ caller's thread-local torch modes play no part.
 
 from __future__ import annotations
 
+import math
+import time
 import traceback
 from collections.abc import Callable
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from sideloop_engine.errors import LoadError
+from sideloop_engine.errors import LoadError, SideloopError
 from sideloop_engine.latch import Latch
+from sideloop_engine.mailbox import Ending
 
 from ._threads import start_for_caller
 from ._waiting import refuse_on_own_thread, wait, wait_async
@@ -23,6 +26,10 @@ CheckCancelled = Callable[[], None]
 
 class _Abandoned(BaseException):
     """Unwinds work that nobody waits for, past libraries that catch Exception."""
+
+
+class OverdueError(Exception):
+    pass
 
 
 class Errand(Generic[T]):
@@ -51,9 +58,16 @@ class Errand(Generic[T]):
         if self._abandoned:
             raise _Abandoned
 
-    def result(self) -> T:
+    def result(self, deadline: float = math.inf, ending: Latch[Ending] | None = None) -> T:
+        """Raises OverdueError at `deadline`, by `time.monotonic`, and the error of `ending` once that is set."""
+        latches: list[Latch[Any]] = [self._done, ending or self._done]
         try:
-            wait(self._done.is_set, [self._done.listeners])
+            if not wait(
+                lambda: any(map(Latch.is_set, latches)), [x.listeners for x in latches], deadline - time.monotonic()
+            ):
+                raise OverdueError
+            if ending and ending.value and (error := ending.value.error()):
+                raise error
             return self._take()
         finally:
             self._leave()
@@ -78,7 +92,7 @@ class Errand(Generic[T]):
 
 
 def _as_load_error(error: BaseException, failure: str) -> BaseException:
-    if isinstance(error, LoadError | KeyboardInterrupt):  # a greenlet can be the one to get Ctrl-C
+    if isinstance(error, SideloopError | KeyboardInterrupt):  # a greenlet can be the one to get Ctrl-C
         return error
     wrapped = LoadError(f"{failure} {type(error).__name__}: {error}")
     wrapped.__cause__ = error

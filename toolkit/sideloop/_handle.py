@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import math
@@ -9,20 +10,23 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from sideloop_engine.errors import SideloopError
+from sideloop_engine.checks import brief, check
+from sideloop_engine.errors import InvalidRequestError, SideloopError
 from sideloop_engine.mailbox import Mailbox
-from sideloop_engine.outputs import RequestOutput, Stats
+from sideloop_engine.outputs import Classification, RequestOutput, Score, Stats
 from sideloop_engine.params import SamplingParams
 
-from . import _rerun
+from . import _readings, _requests, _rerun
 from ._batch import Batch
 from ._conversation import Conversation
-from ._errand import Errand
+from ._errand import Errand, OverdueError
 from ._future import RequestFuture
 from ._host import Host, leave_quietly_at_exit
-from ._settings import PROMPT_KEYWORDS, Settings, check_settings, sampling_params
+from ._rows import RowMaker
+from ._settings import PromptSettings, QueueSettings, Settings, check_settings, sampling_params
 from ._stream import Stream
 from ._waiting import wait, wait_async
 
@@ -34,7 +38,9 @@ if TYPE_CHECKING:
 
     from sideloop_engine.model.loading import LoadedModel
     from sideloop_engine.request import Prompt as EncodedPrompt
+    from sideloop_engine.request import Request
 
+    MakeRequest = Callable[[LoadedModel, str, Mapping[str, Any]], Request]  # from the model, an id and the settings
     Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any] | NDArray[Any] | Tensor
 
 Reader = TypeVar("Reader")
@@ -48,7 +54,8 @@ class Handle:
 
     Each call takes one prompt: a string (one user turn, or text to continue with `raw=True`), a list of
     messages, or token ids. Its keywords are the fields of `SamplingParams`, plus `system`,
-    `chat_template_kwargs`, `continue_final_message`, `priority` (lower first), `request_id` and `timeout`.
+    `chat_template_kwargs`, `continue_final_message`, `tools`, `tool_choice`, `lora`, `priority` (lower first),
+    `request_id` and `timeout`.
     """
 
     def __init__(self, model: LoadedModel) -> None:
@@ -62,39 +69,91 @@ class Handle:
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None, **settings: Unpack[Settings]) -> Stream:
         """Start a request, and return its text as it comes, for `for` or `async for`."""
-        return self._start(prompt, params, settings, Stream, streamed=True)
+        return self._generate(prompt, params, settings, Stream, streamed=True)
 
     def generate(
         self, prompt: Prompt, params: SamplingParams | None = None, **settings: Unpack[Settings]
     ) -> RequestOutput:
         """Run a request to its end."""
-        with self._start(prompt, params, settings, Stream) as stream:
+        with self._generate(prompt, params, settings, Stream) as stream:
             return stream.result()
 
     async def agenerate(
         self, prompt: Prompt, params: SamplingParams | None = None, **settings: Unpack[Settings]
     ) -> RequestOutput:
         """Run a request to its end, on asyncio or trio."""
-        with self._start(prompt, params, settings, Stream) as stream:
+        with self._generate(prompt, params, settings, Stream) as stream:
             return await stream
 
     def submit(
         self, prompt: Prompt, params: SamplingParams | None = None, **settings: Unpack[Settings]
     ) -> RequestFuture:
         """Start a request, and return a future for its result."""
-        return self._start(prompt, params, settings, lambda box: RequestFuture(box, self._host.loop_thread().courier))
+        return self._generate(
+            prompt, params, settings, lambda box: RequestFuture(box, self._host.loop_thread().courier)
+        )
 
     def batch(
         self,
         prompts: Iterable[Any],
         params: SamplingParams | Iterable[SamplingParams] | None = None,
         *,
+        labels: Iterable[str] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         progress: bool = True,
         **settings: Unpack[Settings],
     ) -> Batch:
-        """Start many prompts at low priority. With a `checkpoint` file, rows that it holds are not done again."""
-        return Batch(self, prompts, params, checkpoint, progress, settings)
+        """Start many prompts at low priority. With a `checkpoint` file, rows that it holds are not done again.
+
+        With `labels`, each row is classified.
+        """
+        return Batch(self, prompts, params, checkpoint, progress, RowMaker(self, params, labels, settings))
+
+    def score(self, prompt: Prompt, continuations: Iterable[Any], **settings: Unpack[PromptSettings]) -> list[Score]:
+        """How likely each continuation, a string or token ids, is after the prompt."""
+        return _readings.run(_readings.score(self, prompt, continuations, settings))
+
+    async def ascore(
+        self, prompt: Prompt, continuations: Iterable[Any], **settings: Unpack[PromptSettings]
+    ) -> list[Score]:
+        return await _readings.arun(_readings.score(self, prompt, continuations, settings))
+
+    def classify(self, prompt: Prompt, labels: Iterable[str], **settings: Unpack[PromptSettings]) -> Classification:
+        """Which of the labels is the likeliest whole reply."""
+        return _readings.run(_readings.classify(self, prompt, labels, settings))
+
+    async def aclassify(
+        self, prompt: Prompt, labels: Iterable[str], **settings: Unpack[PromptSettings]
+    ) -> Classification:
+        return await _readings.arun(_readings.classify(self, prompt, labels, settings))
+
+    def embed(
+        self, texts: Iterable[Any], *, pooling: str = "mean", normalize: bool = False, **settings: Unpack[QueueSettings]
+    ) -> NDArray[Any]:
+        """A float32 row for each text: the "mean" of its final hidden states, or the "last" of them."""
+        return _readings.run(_readings.embed(self, texts, pooling, normalize, settings))
+
+    async def aembed(
+        self, texts: Iterable[Any], *, pooling: str = "mean", normalize: bool = False, **settings: Unpack[QueueSettings]
+    ) -> NDArray[Any]:
+        return await _readings.arun(_readings.embed(self, texts, pooling, normalize, settings))
+
+    def load_lora(self, name: str, source: str | os.PathLike[str] | Module) -> None:
+        """Read an adapter from a PEFT folder, the Hub or a live PEFT model, for `lora=name`."""
+        self._loading_lora(name, source).result()
+
+    async def aload_lora(self, name: str, source: str | os.PathLike[str] | Module) -> None:
+        await self._loading_lora(name, source).aresult()
+
+    def unload_lora(self, name: str) -> None:
+        """Forget a named adapter. Requests that use it finish with it."""
+        if self._host.model().adapters.named.pop(name, None) is None:
+            raise InvalidRequestError(f"No adapter is named {brief(name)}. The names are {self.loras}.")
+
+    @property
+    def loras(self) -> list[str]:
+        """The names given to `load_lora`."""
+        return list(self._host.model().adapters.named)
 
     def conversation(
         self, *, system: str | None = None, messages: Sequence[Mapping[str, Any]] | None = None, **settings: Any
@@ -106,7 +165,7 @@ class Handle:
         """Serve the live model as it is now, or another model or a state dict. Your tensors are never written to."""
         current = self._host.model().weights
         current.is_stale()  # on a GPU, this waits for the optimizer step that the caller has queued
-        Errand(lambda _: current.update(weights), _NOT_UPDATED).result()
+        Errand(partial(current.update, weights), _NOT_UPDATED).result(ending=self._host.loop_thread().engine.ending)
         _rerun.forget(self)
 
     def sleep(self, timeout: float | None = None) -> None:
@@ -178,7 +237,12 @@ class Handle:
     def __reduce__(self) -> NoReturn:
         raise TypeError("A Handle cannot be copied or pickled. Share it between threads, or load in each process.")
 
-    def _start(
+    def _loading_lora(self, name: str, source: object) -> Errand[object]:
+        if not isinstance(name, str) or not name:
+            check.refuse("The adapter's name", name, "a string that is not empty")
+        return Errand(partial(self._host.model().adapters.load, source, name), _requests.ADAPTER_NOT_LOADED)
+
+    def _generate(
         self,
         prompt: Prompt,
         params: object,
@@ -186,18 +250,27 @@ class Handle:
         reader: Callable[[Mailbox], Reader],
         streamed: bool = False,
     ) -> Reader:
-        started = time.monotonic()
-        given = check_settings(params, settings)
-        timeout = given.get("timeout", math.inf)
+        return self._start(partial(_requests.generation, prompt), check_settings(params, settings), reader, streamed)
+
+    def _start(
+        self, make: MakeRequest, given: Mapping[str, Any], reader: Callable[[Mailbox], Reader], streamed: bool = False
+    ) -> Reader:
+        """The one way in which a request reaches the engine."""
+        started, timeout = time.monotonic(), given.get("timeout", math.inf)
         mailbox = None
         try:
             thread = self._host.loop_thread()
             thread.engine.check_open()
-            mailbox = self._make_mailbox(prompt, given)
+            request_id = str(given.get("request_id", f"{os.getpid():x}-{next(self._request_numbers)}"))
+            request = make(self._host.model(), request_id, given)
+            mailbox = Mailbox(request)
             mailbox.streamed = streamed
-            self._refresh_weights()
             result = reader(mailbox)
-            thread.engine.submit(mailbox)
+            with contextlib.suppress(OverdueError):  # it then times out without having run
+                finish = partial(Errand.result, deadline=started + timeout, ending=thread.engine.ending)
+                self._refresh_weights(finish)
+                mailbox.adapter = _requests.find_adapter(self._host.model(), given.get("lora"), finish)
+                thread.engine.submit(mailbox)
             if timeout < math.inf:
                 thread.courier.time_out(mailbox, timeout, started)
             return result
@@ -208,10 +281,10 @@ class Handle:
                 leave_quietly_at_exit()
             raise
 
-    def _refresh_weights(self) -> None:
+    def _refresh_weights(self, finish: Callable[[Errand[Any]], Any] = Errand.result) -> None:
         weights = self._host.model().weights
         if weights.is_stale():
-            Errand(lambda _: weights.refresh(), _NOT_UPDATED).result()
+            finish(Errand(weights.refresh, _NOT_UPDATED))
 
     def _fingerprint(self) -> str:
         self._refresh_weights()
@@ -221,11 +294,4 @@ class Handle:
         return self._host.model().rules.resolve(sampling_params(check_settings(None, settings)))
 
     def _encode(self, prompt: Prompt, given: Mapping[str, Any]) -> EncodedPrompt:
-        return self._host.model().prompts.encode(
-            prompt, **{name: given[name] for name in PROMPT_KEYWORDS if name in given}
-        )
-
-    def _make_mailbox(self, prompt: Prompt, given: Mapping[str, Any]) -> Mailbox:
-        request_id = str(given.get("request_id", f"{os.getpid():x}-{next(self._request_numbers)}"))
-        encoded, rules = self._encode(prompt, given), self._host.model().rules
-        return Mailbox(rules.make_request(request_id, encoded, sampling_params(given), given.get("priority", 0)))
+        return _requests.encode(self._host.model(), prompt, given)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
+import sys
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -26,9 +28,20 @@ def _load(model: object, options: LoadOptions, check_cancelled: CheckCancelled) 
     return load_model(model, options, check_cancelled)
 
 
+def _on_callers_gpu(model: object, options: LoadOptions) -> LoadOptions:
+    """`torch.cuda.set_device` holds for one thread, and the work is done on another."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    from_files = isinstance(model, str | os.PathLike) and options.runner != "fused"
+    if (options.device == "cuda" or (options.device == "auto" and from_files)) and getattr(
+        cuda, "is_initialized", bool
+    )():
+        return dataclasses.replace(options, device=f"cuda:{sys.modules['torch'].cuda.current_device()}")
+    return options
+
+
 class _Load:
     def __init__(self, model: object, keywords: dict[str, Any]) -> None:
-        self._model, self._options = model, parse_options(keywords)
+        self._model, self._options = model, _on_callers_gpu(model, parse_options(keywords))
         self._identity = _rerun.call_identity(model, self._options)
         earlier = _rerun.handles.get(self._identity)
         self.earlier = earlier if earlier and not earlier.closed else None
@@ -49,7 +62,7 @@ def load(model: str | os.PathLike[str] | Module = DEFAULT_MODEL, **options: Any)
     """Start an engine on a background thread, for a Hub name, a folder, or a transformers model with `tokenizer=`.
 
     The options are `tokenizer`, `revision`, `trust_remote_code`, `dtype`, `device`, `runner`, `num_threads`,
-    `max_model_len`, `max_num_seqs`, `max_num_batched_tokens`, `max_queued_requests`, `block_size`,
+    `max_model_len`, `max_num_seqs`, `max_num_batched_tokens`, `max_queued_requests`, `max_loras`, `block_size`,
     `kv_cache_memory_bytes`, `gpu_memory_utilization`, `enable_prefix_caching` and `adapt_switch_interval`.
     """
     loading = _Load(model, options)

@@ -2,25 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
 
+from sideloop_engine.adapters import LoRARequest
 from sideloop_engine.checks import check, check_keywords
 from sideloop_engine.params import FIELD_CHECKS, KEYWORD_ADVICE, SamplingParams
 
-PROMPT_KEYWORDS = ("raw", "system", "chat_template_kwargs", "continue_final_message")
+PROMPT_KEYWORDS = ("raw", "system", "chat_template_kwargs", "continue_final_message", "tools", "tool_choice")
 
 
-class Settings(TypedDict, total=False):
-    """The keywords of every call: how to read the prompt, how to queue it, and `SamplingParams`' fields."""
+class QueueSettings(TypedDict, total=False):
+    """The keywords of every call: which adapter to use, and how to queue the request."""
+
+    lora: str | os.PathLike[str] | LoRARequest | Literal[False] | None
+    priority: int
+    request_id: object
+    timeout: float | None
+
+
+class PromptSettings(QueueSettings, total=False):
+    """With those for how to read a prompt."""
 
     raw: bool
     system: str | None
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool
-    priority: int
-    request_id: object
-    timeout: float | None
+
+
+class Settings(PromptSettings, total=False):
+    """With those for writing a reply: tools, and `SamplingParams`' fields."""
+
+    tools: Sequence[Any] | None
+    tool_choice: Any
     n: int | None
     temperature: float | None
     top_k: int | None
@@ -40,11 +55,18 @@ class Settings(TypedDict, total=False):
     ignore_eos: bool | None
     skip_special_tokens: bool | None
     logprobs: int | None
+    prompt_logprobs: int | None
+    logits_processors: Sequence[Callable[..., Any]] | None
+    json_schema: Any
+    regex: str | None
+    choices: Sequence[str] | None
+    grammar: str | None
 
 
-def check_settings(params: object, settings: Mapping[str, Any]) -> dict[str, Any]:
+def check_settings(params: object, settings: Mapping[str, Any], kind: type = Settings) -> dict[str, Any]:
     """Merge a call's keywords over its `SamplingParams`, and check all that needs no model. None means unset."""
-    check_keywords(settings, Settings.__annotations__, KEYWORD_ADVICE)
+    advice = dict.fromkeys(Settings.__annotations__, "This call writes no reply, so it has no use for it.")
+    check_keywords(settings, kind.__annotations__, KEYWORD_ADVICE if kind is Settings else advice)
     if params is not None and not isinstance(params, SamplingParams):
         check.refuse("The second argument", params, "a sideloop.SamplingParams")
     given = (params.given() if params else {}) | {name: value for name, value in settings.items() if value is not None}

@@ -70,8 +70,12 @@ def read_checkpoint(files: ModelFiles) -> Checkpoint:
         path = files.fetch(filename)
         if not path.is_file():
             raise LoadError(f"{files.name!r} lacks {filename}, which its index of weights lists.")
-        tensors |= _read_header(path) if filename.endswith(".safetensors") else _read_pickle(path)
+        tensors |= read_weight_file(path)
     return Checkpoint(files.name, tensors)
+
+
+def read_weight_file(path: Path) -> dict[str, Readable]:
+    return _read_header(path) if path.suffix == ".safetensors" else _read_pickle(path)
 
 
 def _weight_files(files: ModelFiles) -> list[str]:

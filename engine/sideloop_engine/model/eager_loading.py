@@ -12,7 +12,7 @@ from ..options import LoadOptions
 from ..runners.base import UnsupportedError
 from ..runners.eager.context import Place
 from ..runners.eager.probing import PROBE_LENGTH, probe_tokens
-from ..runners.eager.runner import Backend, EagerRunner
+from ..runners.eager.runner import EagerRunner
 from ..runners.eager.trial import Trial
 from ..runners.native.backend import NativeBackend
 from ..runners.paged.backend import PagedBackend, admit
@@ -42,15 +42,12 @@ def load_eager(
     trial = Trial(Place(device), probe_tokens(tokenizer, vocab_size), check_cancelled)
     twin = _finite_twin(trial, source, choose_dtypes(source, device, options))
     try:
-        try:
-            if options.runner != "native":
-                return _place_paged(trial, twin, lengths, options)
-        except UnsupportedError:
-            if options.runner == "paged":
-                raise
-        return _place_native(trial, twin, lengths, options)
-    finally:
-        trial.check_cancelled = None
+        if options.runner != "native":
+            return _place_paged(trial, twin, lengths, options)
+    except UnsupportedError:
+        if options.runner == "paged":
+            raise
+    return _place_native(trial, twin, lengths, options)
 
 
 def _finite_twin(trial: Trial, source: Source, dtypes: list[torch.dtype | None]) -> Twin:
@@ -72,8 +69,10 @@ def _place_paged(trial: Trial, twin: Twin, lengths: Lengths, options: LoadOption
     options = options.with_defaults(*((256, 8192) if twin.device.type == "cuda" else ()))
     sizes = choose_sizes(options, lengths, model.layout.bytes_per_token, twin.num_bytes, memory_of(twin.device))
     limits = schedule_for(options, sizes)
-    backend: Backend = PagedBackend(trial, model, limits, sizes.context_length)
-    return Placement(EagerRunner(backend, trial.place, options, limits.max_num_seqs), limits, sizes, backend.vocab_size)
+    place = Place(twin.device)
+    with place.running():
+        backend = PagedBackend(trial, model, limits, sizes.context_length)
+    return Placement(EagerRunner(backend, place, options, limits.max_logit_rows), limits, sizes, backend.vocab_size)
 
 
 def _place_native(trial: Trial, twin: Twin, lengths: Lengths, options: LoadOptions) -> Placement:
@@ -83,4 +82,5 @@ def _place_native(trial: Trial, twin: Twin, lengths: Lengths, options: LoadOptio
     options = options.with_defaults(_NATIVE_SEATS)
     sizes = choose_sizes(options, lengths, backend.bytes_per_token, twin.num_bytes, memory_of(twin.device))
     limits = schedule_for(options, sizes, shares_prefixes=False)
-    return Placement(EagerRunner(backend, trial.place, options, limits.max_num_seqs), limits, sizes, backend.vocab_size)
+    place = Place(twin.device)
+    return Placement(EagerRunner(backend, place, options, limits.max_logit_rows), limits, sizes, backend.vocab_size)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from .tensors import Terms
-from .twin import named_weights, own_weights
+from .peft_layers import inseparable_layer, peft_layers
 
 FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 _PLAIN = {"Linear", "Embedding", "ModuleList", "SiLU", "SiLUActivation"}
@@ -40,42 +39,8 @@ def has_stock_layers(model: Any) -> bool:
 
 def changed_module(model: Any) -> str | None:
     """The first module that is neither as transformers made it nor a plain LoRA layer."""
-    skipped: tuple[str, ...] = ()
+    skipped = () if inseparable_layer(model) else tuple(f"{path}." for path in peft_layers(model))
     for path, module in model.named_modules():
-        if _is_plain_lora(module):
-            skipped += (f"{path}.",)
-        elif not path.startswith(skipped) and not _is_untouched(module, model.config.model_type):
+        if not f"{path}.".startswith(skipped) and not _is_untouched(module, model.config.model_type):
             return f"{path or 'the model'} ({type(module).__name__})"
     return None
-
-
-def _is_plain_lora(module: Any) -> bool:
-    return (
-        (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear")
-        and type(module.base_layer) is nn.Linear
-        and not module.lora_variant
-        and not any(module.lora_bias.values())
-        and not (module.merged and module.disable_adapters)
-        and all(map(_has_no_hook, module.modules()))
-    )
-
-
-def split_adapters(model: Any, overlay: dict[str, Tensor]) -> dict[str, tuple[Tensor, Terms]]:
-    """Each tensor by its checkpoint name, with the (down, up, scale) of each LoRA adapter that acts on it now."""
-    weights = dict(named_weights(model))
-    tied = {id(weights[name]): tensor for name, tensor in overlay.items()}
-    weights = {name: overlay.get(name, tied.get(id(tensor), tensor)) for name, tensor in weights.items()}
-    adapted = {path: module for path, module in model.named_modules() if _is_plain_lora(module)}
-    inside = tuple(f"{path}." for path in adapted)
-    result: dict[str, tuple[Tensor, Terms]] = {}
-    result |= {name: (tensor, []) for name, tensor in weights.items() if not name.startswith(inside)}
-    for path, module in adapted.items():
-        active = [] if module.merged or module.disable_adapters else module.active_adapters
-        terms = [
-            (weights[f"{path}.lora_A.{name}.weight"], weights[f"{path}.lora_B.{name}.weight"], module.scaling[name])
-            for name in active
-            if name in module.lora_A
-        ]
-        for name, _ in own_weights(module.base_layer):
-            result[f"{path}.{name}"] = weights[f"{path}.base_layer.{name}"], terms if name == "weight" else []
-    return result

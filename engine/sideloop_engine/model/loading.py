@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from ..adapters import Adapter
+from ..adapters.reading import CONFIG_FILE
+from ..adapters.settings import AdapterSettings
+from ..adapters.store import AdapterStore
 from ..checks import brief
 from ..errors import LoadError
 from ..options import LoadOptions
@@ -26,6 +31,9 @@ from .snapshot import Snapshot
 from .source import FileSource, LiveSource, Source
 from .weights import Weights
 
+if TYPE_CHECKING:
+    from ..structure.constraint import Compiler
+
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -33,17 +41,30 @@ class LoadedModel:
     options: LoadOptions
     runner: Runner
     weights: Weights
+    adapters: AdapterStore
+    default_adapter: Adapter | None  # of an adapter folder that was loaded as the model
     scheduling: SchedulerConfig
     rules: RequestRules
     tokenizer: Any
     prompts: PromptEncoder
     vocabulary: Vocabulary
+    _compilers: list[Compiler] = dataclasses.field(default_factory=list)
+
+    def compiler(self) -> Compiler:
+        """Made at first use. Two threads may both make one, and neither waits for the other."""
+        from ..structure.constraint import Compiler
+
+        if not self._compilers:
+            self._compilers.append(Compiler(self.tokenizer, self.rules.vocab_size, self.rules.eos_token_ids))
+        return self._compilers[0]
 
 
 def load_model(model: object, options: LoadOptions, check_cancelled: Callable[[], None]) -> LoadedModel:
     """`check_cancelled` is called often, and raises to give up."""
     check_cancelled()
-    source = _open(model, options, check_cancelled)
+    source, adapter_files = _open(model, options, check_cancelled)
+    if adapter_files and options.tokenizer is None and adapter_files.read_json("tokenizer_config.json"):
+        options = dataclasses.replace(options, tokenizer=adapter_files.folder)
     snapshot = Snapshot(source)
     tokenizer = read_tokenizer(source, options, check_cancelled)
     read_rules(source, tokenizer, 1, 1)  # so that a bad generation config is refused before a long download
@@ -53,8 +74,11 @@ def load_model(model: object, options: LoadOptions, check_cancelled: Callable[[]
         way_out = "" if options.runner == "auto" else " Drop runner= to let another try."
         raise LoadError(f"{source.name!r} is not supported: {error}.{way_out}") from error.__cause__
     rules = read_rules(source, tokenizer, vocab_size, sizes.context_length)
+    adapters = AdapterStore(runner, options.max_loras)
     return LoadedModel(
-        name=source.name,
+        name=(adapter_files or source).name,
+        adapters=adapters,
+        default_adapter=adapters.read(adapter_files) if adapter_files else None,
         options=options,
         runner=runner,
         weights=Weights(snapshot, runner, [*describe_behaviour(source, tokenizer, rules), options.dtype]),
@@ -66,16 +90,31 @@ def load_model(model: object, options: LoadOptions, check_cancelled: Callable[[]
     )
 
 
-def _open(model: object, options: LoadOptions, check_cancelled: Callable[[], None]) -> Source:
+def _open(model: object, options: LoadOptions, check_cancelled: Callable[[], None]) -> tuple[Source, ModelFiles | None]:
+    """The model's source, and the files of the adapter that named it, if one did."""
     if isinstance(model, str | os.PathLike):
-        files = ModelFiles(model, options.revision, options.trust_remote_code, check_cancelled)
-        return FileSource(files, read_config(files, options.trust_remote_code), options.trust_remote_code)
+        trust, adapter_files = options.trust_remote_code, None
+        files = ModelFiles(model, options.revision, trust, check_cancelled)
+        if files.read_json("config.json") is None and (adapter := files.read_json(CONFIG_FILE)) is not None:
+            files, adapter_files = _base_of(files, adapter, trust), files
+        return FileSource(files, read_config(files, trust), trust), adapter_files
     if not isinstance(model, nn.Module):
         raise LoadError(f"model must be a Hub name or a folder, or a transformers model, not {brief(model)}.")
     if options.revision is not None:
         raise LoadError(f"revision={options.revision!r} applies to Hub models, and this one is in memory.")
     live.check_servable(inner := live.unwrap(model))
-    return LiveSource(inner)
+    return LiveSource(inner), None
+
+
+def _base_of(files: ModelFiles, adapter: dict[str, Any], trust_remote_code: bool) -> ModelFiles:
+    AdapterSettings(files.name, adapter)  # refused before a long download
+    name, way_out = adapter.get("base_model_name_or_path"), "Load the base model, and pass the adapter as lora=."
+    if not name or not isinstance(name, str):
+        raise LoadError(f"The {CONFIG_FILE} of {files.name!r} names no base_model_name_or_path. {way_out}")
+    try:
+        return ModelFiles(name, adapter.get("revision"), trust_remote_code, files.check_cancelled)
+    except LoadError as error:
+        raise LoadError(f"The base model of {files.name!r} is missing. {error} {way_out}") from error
 
 
 def _place(source: Source, options: LoadOptions, tokenizer: Any, check_cancelled: Callable[[], None]) -> Placement:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .mps import one_thread_at_a_time
 from .source import Source
 
 _SAMPLES_PER_TENSOR = 16
@@ -33,14 +34,30 @@ def settings_of(model: nn.Module | None) -> list[Any]:
 
 
 def _wiring(source: Source, tensors: dict[str, Tensor]) -> list[Any]:
-    hooked = (module for module in (source.model.modules() if source.model is not None else ()))
-    hooks = [(*module._forward_hooks, *module._forward_pre_hooks, "forward" in vars(module)) for module in hooked]
+    """All that a twin has copied, and so does not follow."""
     places = [(name, tensor.data_ptr(), tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
-    return [settings_of(source.model), hooks, places]
+    if (model := source.model) is None:
+        return places
+    modules = list(model.modules())
+    hooks = [(*module._forward_hooks, *module._forward_pre_hooks, "forward" in vars(module)) for module in modules]
+    unsaved = [m._buffers.get(name) for m in modules for name in m._non_persistent_buffers_set]
+    buffers = [(buffer.data_ptr(), _version(buffer)) for buffer in unsaved if buffer is not None]
+    return [places, settings_of(model), hooks, buffers, _plain(model.config)]
+
+
+def _plain(value: Any) -> Any:
+    fields = vars(value) if hasattr(value, "_attn_implementation") else value
+    if isinstance(fields, dict):
+        return {name: _plain(field) for name, field in fields.items() if name not in ("use_cache", "architectures")}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else repr(value)
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _versions(tensors: dict[str, Tensor]) -> list[int]:
-    return [0 if tensor.is_inference() else tensor._version for tensor in tensors.values()]
+    return list(map(_version, tensors.values()))
 
 
 def _spread_sample(tensor: Tensor) -> Tensor:
@@ -63,7 +80,11 @@ class Snapshot:
 
     def _sample(self) -> list[Tensor]:
         """As bytes, so that NaN equals itself. On a GPU, reading them waits for the caller's queued work."""
-        return [torch.cat(views).view(torch.uint8).cpu() for views in self._views.values()]
+        samples = []
+        for views in self._views.values():
+            with one_thread_at_a_time(views[0].device):
+                samples.append(torch.cat(views).view(torch.uint8).cpu())
+        return samples
 
     def is_stale(self) -> bool:
         if self.source.model is None and not self.source.overlay:

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,11 +17,12 @@ from torch import Tensor
 
 from .checkpoint import Checkpoint, read_checkpoint
 from .files import ModelFiles
-from .llama_family import split_adapters
+from .peft_layers import base_weights
 from .tensors import HeldTensor, Readable
 from .twin import Twin, check_overlay, copy_modules, make_twin, named_weights
 
 _TIED_NAMES = {"model.embed_tokens.weight", "lm_head.weight"}
+_EMBEDDINGS = re.compile(r"(lm_head|embed_tokens|wte|word_embeddings|embeddings|embed_in|embed_out)\.weight$")
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,16 @@ class FileSource:
         return self.overlay
 
     def overlaid(self, state: Mapping[str, Tensor]) -> FileSource:
-        source = dataclasses.replace(self, overlay={**self.overlay, **state})
+        tied = self._tied_names(state)
+        kept = {name: tensor for name, tensor in self.overlay.items() if name not in tied}
+        source = dataclasses.replace(self, overlay={**kept, **state})
         vars(source)["stored"] = self.stored
         return source
+
+    def _tied_names(self, state: Mapping[str, Tensor]) -> set[str]:
+        """The old head, if the new state has embeddings that it is tied to, and the other way round."""
+        pair = {name for name in self.overlay if _EMBEDDINGS.search(name)}
+        return pair if getattr(self.config, "tie_word_embeddings", False) and not pair.isdisjoint(state) else set()
 
     def checkpoint(self) -> Checkpoint:
         """For the Llama family."""
@@ -103,13 +112,19 @@ class LiveSource:
         return dict(named_weights(self.model)) | self.overlay
 
     def overlaid(self, state: Mapping[str, Tensor]) -> LiveSource:
-        check_overlay(state, {name: tuple(tensor.shape) for name, tensor in named_weights(self.model)})
-        return dataclasses.replace(self, overlay={**self.overlay, **state})
+        own = dict(named_weights(self.model))
+        check_overlay(state, {name: tuple(tensor.shape) for name, tensor in own.items()})
+        replaced = {id(own[name]) for name in state}  # tied names go together
+        kept = {name: tensor for name, tensor in self.overlay.items() if id(own.get(name)) not in replaced}
+        return dataclasses.replace(self, overlay={**kept, **state})
 
     def checkpoint(self) -> Checkpoint:
         """For the Llama family."""
-        entries = split_adapters(self.model, self.overlay)
-        return Checkpoint(self.name, {name: HeldTensor.of("the model", *entry) for name, entry in entries.items()})
+        own = dict(named_weights(self.model))
+        tied = {id(own[name]): tensor for name, tensor in self.overlay.items()}
+        weights = {name: self.overlay.get(name, tied.get(id(tensor), tensor)) for name, tensor in own.items()}
+        held = {name: HeldTensor.of("the model", tensor) for name, tensor in base_weights(self.model, weights).items()}
+        return Checkpoint(self.name, dict(held))
 
     def twin(
         self, device: torch.device, dtype: torch.dtype | None, earlier: Twin | None, private: bool = False

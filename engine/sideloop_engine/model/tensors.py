@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,6 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "float32": np.dtype(np.float32),
 }
 _SLAB_BYTES = 2**20
-
-Terms = Sequence[tuple[torch.Tensor, torch.Tensor, float]]  # the down and up matrices and the scale of LoRA adapters
 
 
 def convert(values: NDArray[Any], dtype: str) -> NDArray[Any]:
@@ -69,21 +67,18 @@ class StoredTensor(Readable):
 
 @dataclass(frozen=True)
 class HeldTensor(Readable):
-    """A torch tensor on any device, plus any LoRA products, which are added in float32."""
+    """A torch tensor, on any device."""
 
     tensor: torch.Tensor
-    terms: Terms = ()
 
     @classmethod
-    def of(cls, origin: str, tensor: torch.Tensor, terms: Terms = ()) -> HeldTensor:
-        dtype = "float32" if terms or tensor.dtype == torch.float64 else str(tensor.dtype).removeprefix("torch.")
-        return cls(origin, dtype, tuple(tensor.shape), tensor.detach(), terms)
+    def of(cls, origin: str, tensor: torch.Tensor) -> HeldTensor:
+        dtype = "float32" if tensor.dtype == torch.float64 else str(tensor.dtype).removeprefix("torch.")
+        return cls(origin, dtype, tuple(tensor.shape), tensor.detach())
 
     def read(self, start: int, length: int) -> NDArray[np.uint8]:
         row_bytes = max(1, DTYPES[self.dtype].itemsize * math.prod(self.shape[1:]))
         rows = slice(start // row_bytes, -(-(start + length) // row_bytes))
         values = torch.atleast_1d(self.tensor)[rows].to("cpu", getattr(torch, self.dtype))
-        for down, up, scale in self.terms:
-            values = values.addmm(up.detach()[rows].to(values), down.detach().to(values), alpha=scale)
         content: NDArray[np.uint8] = values.contiguous().view(-1).view(torch.uint8).numpy()
         return content[start % row_bytes :][:length]

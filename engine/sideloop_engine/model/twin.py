@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import itertools
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import LoadError
+from .peft_layers import inseparable_layer, peft_layers, remove_layers
 
 _BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 _OTHER_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks")
@@ -78,6 +80,13 @@ class Twin:
             "the number of layers": getattr(config, "num_hidden_layers", None),
             "max_position_embeddings": getattr(config, "max_position_embeddings", None),
         }
+
+    def without_lora(self) -> Twin:
+        """Less its LoRA layers, if they are all plain ones."""
+        if not peft_layers(self.module) or inseparable_layer(self.module):
+            return self
+        remove_layers(module := copy_modules(self.module))
+        return dataclasses.replace(self, module=module)
 
     def with_attention(self, implementation: str) -> Any:
         """Another copy of the modules, on the very same tensors."""
@@ -147,6 +156,8 @@ def make_twin(
     weights = dict(named_weights(module))
     check_overlay(overlay, {name: tuple(tensor.shape) for name, tensor in weights.items()})
     tied = {id(weights[name]): tensor for name, tensor in overlay.items()}
+    # A state dict that was copied has its tied tensors twice, and they should stay tied.
+    overlay = {name: tied[id(weights[name])] if _same(tied[id(weights[name])], t) else t for name, t in overlay.items()}
     spread = hasattr(module, "hf_device_map") and len({tensor.device for tensor in weights.values()}) > 1
     uses = {name: id(tensor) for name, tensor in weights.items()}
     del weights  # so that each tensor can go as soon as it has been copied
@@ -170,6 +181,8 @@ def make_twin(
     for owner in module.modules():
         owner.training = False  # not `eval()`, which some layers answer by merging into their weights
     for config in _configs(module):
+        if getattr(config, "attn_logit_softcapping", None) and config._attn_implementation == "sdpa":
+            config._attn_implementation = "eager"  # older releases of transformers let sdpa drop the cap
         for name in _EXTRA_OUTPUTS:
             if getattr(config, name, False):
                 setattr(config, name, False)
@@ -177,6 +190,10 @@ def make_twin(
     users = {storage_address(tensor) for tensor in users_tensors}
     borrowed = frozenset(users.intersection(map(storage_address, placed.values())))
     return Twin(module, device, cast_to, borrowed, shares_weights=borrowed == users)
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first is second or (first.device == second.device and torch.equal(first, second))
 
 
 def check_overlay(overlay: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> None:

@@ -6,15 +6,18 @@ import hashlib
 import json
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
 
+from ..adapters.reading import check_fit
+from ..adapters.store import make_adapter
 from ..checks import brief
 from ..errors import LoadError
 from ..runners.base import Runner, UnsupportedError
 from . import live
+from .peft_layers import active_factors, inseparable_layer, is_merged, peft_layers
 from .snapshot import Snapshot, settings_of
 from .source import LiveSource, Source, digest_of
 
@@ -28,6 +31,7 @@ class Weights:
         self._snapshot, self._runner, self._description = snapshot, runner, description
         source = snapshot.source
         self._stored = "" if isinstance(source, LiveSource) else source.stored.fingerprint(description)
+        self._take_adapter(source)
         self._locks: dict[int, threading.Lock] = {}  # by process id
 
     def is_stale(self) -> bool:
@@ -40,12 +44,12 @@ class Weights:
         base = self._stored if source.model is None else [self._description, _portable(settings_of(source.model))]
         return hashlib.sha256(json.dumps([base, digest_of(tensors)], sort_keys=True).encode()).hexdigest()
 
-    def refresh(self) -> None:
+    def refresh(self, check_cancelled: Callable[[], None]) -> None:
         with self._lock():
             if self.is_stale():  # another caller may have got here first
-                self._bind(self._snapshot.source)
+                self._bind(self._snapshot.source, check_cancelled)
 
-    def update(self, given: object) -> None:
+    def update(self, given: object, check_cancelled: Callable[[], None]) -> None:
         with self._lock():
             source = self._snapshot.source
             if isinstance(given, nn.Module):
@@ -54,22 +58,37 @@ class Weights:
                 source = source.overlaid(live.accept_state_dict(given))
             elif given is not None:
                 raise LoadError(f"update_weights takes a model or a state dict, not {brief(given)}.")
-            elif not source.users_tensors():
+            elif source.model is not None:
+                source = LiveSource(source.model)
+            elif not source.overlay:
                 raise LoadError("This model was loaded from files, so update_weights needs a model or a state dict.")
-            self._bind(source)
+            self._bind(source, check_cancelled)
+
+    def _take_adapter(self, source: Source) -> None:
+        """A live model's plain LoRA layers are served as the default adapter, so that a request can do without."""
+        model, adapter, obstacle = source.model, None, None
+        if model is not None and peft_layers(model):
+            obstacle = inseparable_layer(model) if self._runner.adaptable else "its runner lacks LoRA"
+            if obstacle is None and (factors := active_factors(model, source.overlay)):
+                check_fit(source.name, factors, self._runner.adaptable)
+                adapter = make_adapter(self._runner, factors)
+            obstacle = obstacle or is_merged(model)
+        self.own_adapter, self.why_no_base = adapter, obstacle
 
     def _lock(self) -> threading.Lock:
         return self._locks.setdefault(os.getpid(), threading.Lock())
 
-    def _bind(self, source: Source) -> None:
+    def _bind(self, source: Source, check_cancelled: Callable[[], None]) -> None:
         if source.model is not None:
             live.check_servable(source.model)
         snapshot = Snapshot(source)
+        check_cancelled()
         if not self._runner.shares_weights or snapshot.wiring != self._snapshot.wiring:
             try:
-                self._runner.rebind(source)
+                self._runner.rebind(source, check_cancelled)
             except UnsupportedError as error:
                 raise LoadError(f"The model has changed, and {error}. Call sideloop.load for a new handle.") from error
+        self._take_adapter(source)
         # In this order: whoever finds the snapshot fresh must get the new weights, and no old prefix.
         self.revision += 1
         self._snapshot = snapshot

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
+from ..adapters import Factors
 from ..errors import LoadError
 from ..plan import ChunkResult, Plan
 
@@ -33,6 +34,14 @@ class Runner(Protocol):
     """The context length at which a token's attention takes as long as the rest of its work."""
 
     @property
+    def embeds(self) -> bool:
+        """Whether it can give hidden states."""
+
+    @property
+    def adaptable(self) -> Mapping[str, tuple[int, int]]:
+        """The modules that an adapter may change, with their inputs and outputs."""
+
+    @property
     def shares_weights(self) -> bool:
         """Whether it reads the source's own tensors, and so needs no `rebind` when only their values change."""
 
@@ -41,6 +50,9 @@ class Runner(Protocol):
 
     async def execute(self, plan: Plan) -> Sequence[ChunkResult]:
         """Compute each chunk's keys and values, and its draw. After an error, the same chunks can be run again."""
+
+    def pack_adapter(self, factors: Factors) -> object:
+        """From any thread: the form in which a chunk's adapter is to hold these."""
 
     def abandon(self, sequence_id: int) -> None:
         """From any thread: the sequence's results will be thrown away, so work on it may stop."""
@@ -54,7 +66,7 @@ class Runner(Protocol):
     def sleep(self) -> None:
         """Give back the cache and the device's memory, until the next `execute`. No sequence is running."""
 
-    def rebind(self, source: Source) -> None:
+    def rebind(self, source: Source, check_cancelled: Callable[[], None]) -> None:
         """From one thread at a time: use these weights from the next step on, or raise and change nothing."""
 
     def interrupt(self) -> None:

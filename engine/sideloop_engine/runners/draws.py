@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import math
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+from numpy.typing import NDArray
 
 from sideloop_kernels.cpu.pointers import Doubles, Ints, pack_records
 from sideloop_kernels.cpu.sampling import NONE_ALLOWED, NOT_FINITE, Sample
 
-from ..plan import NO_TOKEN_ALLOWED, NOT_A_NUMBER, ChunkResult, Draw, Drawn, Plan, Scored
+from ..plan import NO_TOKEN_ALLOWED, NOT_A_NUMBER, Answer, Draw, Drawn, Scored
 
 
 class Buffers:
@@ -26,7 +28,7 @@ class Buffers:
         self._arrays.append(buffer)
         return buffer
 
-    def ints(self, values: Iterable[int]) -> Ints:
+    def ints(self, values: Iterable[int] | bytes) -> Ints:
         return Ints.to(self.keep(array("q", values)))
 
     def records(self, records: Iterable[tuple[Any, ...]]) -> Ints:
@@ -41,33 +43,34 @@ class _Answer:
         self.ids = array("q", [0]) * (2 + (num_logprobs or 0))
         self.logprobs = array("d", [0]) * (1 + (num_logprobs or 0))
 
-    def result(self) -> ChunkResult:
+    def result(self) -> Answer:
         token, rank, *likeliest = self.ids
         if token == NOT_FINITE:
-            return ChunkResult(error=FloatingPointError(NOT_A_NUMBER))
+            return FloatingPointError(NOT_A_NUMBER)
         if token == NONE_ALLOWED:
-            return ChunkResult(error=ValueError(NO_TOKEN_ALLOWED))
+            return ValueError(NO_TOKEN_ALLOWED)
         if not self._scored:
-            return ChunkResult([Drawn(token)])
+            return Drawn(token)
         ranks = [rank, *range(1, len(likeliest) + 1)]
-        return ChunkResult([Drawn(token, list(map(Scored, [token, *likeliest], self.logprobs, ranks)))])
+        return Drawn(token, list(map(Scored, [token, *likeliest], self.logprobs, ranks)))
 
 
 class PackedDraws:
-    """A `Sample` record for each of a plan's draws, in order, at `address`."""
+    """A `Sample` record for each draw and position, in order, at `address`."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._buffers = Buffers()
-        self._answers = [chunk.draw and _Answer(chunk.draw.sampling.logprobs) for chunk in plan]
-        samples = [
-            self._sample(chunk.draw, chunk.end_position, answer)
-            for chunk, answer in zip(plan, self._answers, strict=True)
-            if chunk.draw and answer
-        ]
+    def __init__(self, questions: Sequence[tuple[Draw, int]]) -> None:
+        self._buffers, self._questions = Buffers(), questions
+        self._answers = [_Answer(draw.sampling.logprobs) for draw, _ in questions]
+        samples = [self._sample(*question, answer) for question, answer in zip(questions, self._answers, strict=True)]
         self.count, self.address = len(samples), self._buffers.records(samples)
 
-    def results(self) -> list[ChunkResult]:
-        return [answer.result() if answer else ChunkResult() for answer in self._answers]
+    def answers(self, logits: NDArray[Any]) -> list[Answer]:
+        """`logits` are those that the kernel has read."""
+        answers = [answer.result() for answer in self._answers]
+        for row, (draw, _) in enumerate(self._questions):
+            if draw.wants_logits and isinstance(answers[row], Drawn):
+                answers[row] = Drawn(-1, logits=logits[row].copy())
+        return answers
 
     def _sample(self, draw: Draw, position: int, answer: _Answer) -> Sample:
         sampling, ints = draw.sampling, self._buffers.ints
@@ -91,6 +94,9 @@ class PackedDraws:
             biased=ints(biases),
             biases=Doubles.to(self._buffers.keep(array("d", biases.values()))),
             num_biased=len(biases),
+            mask=ints(draw.mask or ()),
+            mask_words=len(draw.mask or ()) // 8,
+            forced=-1 if draw.forced is None else draw.forced,
             num_logprobs=-1 if sampling.logprobs is None else sampling.logprobs,
             out_ids=Ints.to(answer.ids),
             out_logprobs=Doubles.to(answer.logprobs),

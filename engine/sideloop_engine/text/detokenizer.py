@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
-
-from .reasoning import CLOSE, OPEN
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -20,17 +19,17 @@ class Vocabulary:
         added = tokenizer.get_added_tokens_decoder()
         # Fine-tunes often add their end-of-turn marker without flagging it as special.
         self._special_ids = frozenset(i for i, token in added.items() if token.special or i in eos_token_ids)
-        self._thinking_ids = {tokenizer.token_to_id(marker) for marker in (OPEN, CLOSE)}
         byte_ids = (tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
         self.byte_ids = frozenset(i for i in byte_ids if i is not None)  # SentencePiece's byte fallback
-        self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
-        self._anchor_length = len(self.decode(self._anchor))
+        self.anchor = tokenizer.encode("a", add_special_tokens=False).ids
+        self._anchor_length = len(self.decode(self.anchor))
 
-    def skipped_ids(self, skip_special_tokens: bool, keep_thinking_markers: bool) -> frozenset[int]:
+    def skipped_ids(self, skip_special_tokens: bool, markers: Iterable[str] = ()) -> frozenset[int]:
+        """`markers` stay in the text even if they are special."""
         if not skip_special_tokens:
             return frozenset()
-        hides_markers = keep_thinking_markers and not self._special_ids.isdisjoint(self._thinking_ids)
-        return self._special_ids - self._thinking_ids if hides_markers else self._special_ids
+        kept = {self._tokenizer.token_to_id(marker) for marker in markers}
+        return self._special_ids if self._special_ids.isdisjoint(kept) else self._special_ids - kept
 
     def knows(self, token_id: int) -> bool:
         """Models often have more output rows than their tokenizer has tokens."""
@@ -41,19 +40,19 @@ class Vocabulary:
 
     def token_text(self, token_id: int) -> str:
         """How a token reads in mid-text. Decoded alone, it could lose its leading space."""
-        return self.decode([*self._anchor, token_id])[self._anchor_length :]
+        return self.decode([*self.anchor, token_id])[self._anchor_length :]
 
 
 class Detokenizer:
     """`text + pending` is always the decode of every token so far, and `text` only ever grows."""
 
-    def __init__(self, vocabulary: Vocabulary, skipped_ids: frozenset[int]) -> None:
+    def __init__(self, vocabulary: Vocabulary, skipped_ids: frozenset[int], keeps_first_space: bool = False) -> None:
         self.text = self.pending = ""
         self._vocabulary, self._skipped_ids = vocabulary, skipped_ids
         # The window opens with tokens that are already in `text`, because decoders treat a first token specially.
-        self._window: list[int] = []
-        self._num_context_tokens = 0
-        self._num_taken = 0  # characters of the window's decode that are in `text`
+        self._window: list[int] = list(vocabulary.anchor) if keeps_first_space else []
+        self._num_context_tokens = len(self._window)
+        self._num_taken = len(vocabulary.decode(self._window))  # characters of the window's decode that are in `text`
 
     def push(self, token_id: int) -> None:
         vocabulary = self._vocabulary

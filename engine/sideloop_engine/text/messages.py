@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 from .. import limits
 from ..checks import check
 from ..errors import InvalidRequestError
+from ..outputs import ToolCall
 
 _ROLE = re.compile(r"[\w-]{1,64}")
 
@@ -41,7 +44,17 @@ def _message(name: str, message: object) -> dict[str, Any]:
         content = ""
     elif not isinstance(content, str):
         check.refuse(f"{name}['content']", content, "a string or a list of parts")
+    if isinstance(calls := message.get("tool_calls"), list | tuple):
+        return {**message, "content": content, "tool_calls": list(map(_tool_call, calls))}
     return {**message, "content": content}
+
+
+def _tool_call(call: Any) -> Any:
+    """Templates expect arguments as a dict, and would quote OpenAI's string a second time."""
+    call = call.to_dict() if isinstance(call, ToolCall) else call
+    with contextlib.suppress(TypeError, LookupError, ValueError, RecursionError):
+        return {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
+    return call
 
 
 def _part(name: str, part: object) -> str:

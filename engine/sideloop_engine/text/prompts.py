@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from .. import limits
-from ..checks import check
+from ..checks import brief, check
 from ..errors import InvalidRequestError, PromptTooLongError
 from ..request import Prompt
+from ..structure.tools import choose_tools, describe_tools
 from .messages import normalize_messages
+from .reasoning import CLOSE, Thinking
 from .template import ChatTemplate, Encode
 
 _FORMS = "a string, a list of messages, a list of token ids or {'prompt_token_ids': [...]}"
@@ -37,7 +40,12 @@ class PromptEncoder:
         system: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
+        tools: Any = None,
+        tool_choice: Any = None,
     ) -> Prompt:
+        described = [] if tools is None else describe_tools(tools)
+        if not described and tool_choice not in (None, "none", "auto"):
+            raise InvalidRequestError(f"tool_choice is {brief(tool_choice)}, and there are no tools. Pass tools=.")
         raw, continue_final = check.flag("raw", raw), check.flag("continue_final_message", continue_final_message)
         prompt = _unwrap(prompt)
         if not len(prompt):
@@ -51,7 +59,7 @@ class PromptEncoder:
         if isinstance(prompt[0], Mapping):
             if raw:
                 raise InvalidRequestError("raw=True continues a string, and the prompt is a list of messages.")
-            return self._from_messages(prompt, system, chat_template_kwargs, continue_final)
+            return self._from_messages(prompt, system, chat_template_kwargs, continue_final, described, tool_choice)
         if isinstance(prompt, str) and self._template and not raw:
             if marker := self._template.opening_marker(prompt):
                 raise InvalidRequestError(
@@ -59,10 +67,10 @@ class PromptEncoder:
                     "Pass raw=True to send it as it is, or pass a list of messages."
                 )
             turn = [{"role": "user", "content": prompt}]
-            return self._from_messages(turn, system, chat_template_kwargs, continue_final)
+            return self._from_messages(turn, system, chat_template_kwargs, continue_final, described, tool_choice)
 
-        if system is not None or chat_template_kwargs or continue_final:
-            name = "system" if system is not None else "chat_template_kwargs"
+        if system is not None or chat_template_kwargs or continue_final or described:
+            name = "system" if system is not None else "tools" if described else "chat_template_kwargs"
             reason = "this prompt is raw text or tokens" if self._template else "this model has none"
             raise InvalidRequestError(
                 f"{'continue_final_message' if continue_final else name} needs a chat template, and {reason}. Drop it."
@@ -82,7 +90,13 @@ class PromptEncoder:
         return Prompt(tuple(tokens), text)
 
     def _from_messages(
-        self, given: Sequence[Any], system: str | None, variables: Mapping[str, Any] | None, continue_final: bool
+        self,
+        given: Sequence[Any],
+        system: str | None,
+        variables: Mapping[str, Any] | None,
+        continue_final: bool,
+        tools: list[dict[str, Any]],
+        tool_choice: Any,
     ) -> Prompt:
         if self._template is None:
             raise InvalidRequestError("This model has no chat template, so it cannot take messages. Pass a string.")
@@ -90,10 +104,45 @@ class PromptEncoder:
             check.refuse("chat_template_kwargs", variables, "a dict")
         messages = normalize_messages(given, system)
         _check_characters(sum(len(message["content"]) for message in messages))
+        chosen = None
+        if tools:
+            variables = {**(variables or {}), "tools": tools}
+            chosen = choose_tools(tools, tool_choice, self._template.tool_format(messages, variables))
         rendered = self._template.render(messages, variables or {}, continue_final)
         tokens = self._tokenize(rendered.source, rendered.encode)
         self._check_length(len(tokens))
-        return Prompt(tuple(tokens), rendered.text, rendered.thinking)
+        return Prompt(tuple(tokens), rendered.text, rendered.thinking, chosen, templated=True)
+
+    def encode_continuation(self, name: str, given: Any, prompt: Prompt) -> tuple[int, ...]:
+        """Tokens as they would stand in mid-text. After a templated prompt, control tokens stay text."""
+        if not isinstance(given, str):
+            if not (isinstance(given, list | tuple) or hasattr(given, "shape")) or not len(given):
+                check.refuse(name, given, "a string or a list of token ids, and not empty")
+            return self._from_tokens(_unwrap(given)).token_ids
+        encode = self._template.encode_as_text if self._template and prompt.templated else self._encode
+        # SentencePiece puts a space before any text, but not after a line break.
+        anchor, joined = encode("\n"), self._tokenize("\n" + given, encode)
+        tokens = joined[len(anchor) :] if joined[: len(anchor)] == anchor else encode(given)
+        return tuple(tokens) or check.refuse(name, given, "a text that has at least one token")
+
+    def encode_labels(
+        self, prompt: Prompt, labels: Sequence[str], continuing: bool
+    ) -> tuple[Prompt, list[tuple[int, ...]]]:
+        """Each label as a whole reply: past any thinking block, and with the end of the turn."""
+        if not prompt.templated or self._template is None:
+            return prompt, [self.encode_continuation("Each label", label, prompt) for label in labels]
+        before, after = self._template.around_a_reply()
+        if prompt.thinking is Thinking.BEGUN:
+            before = f"\n{CLOSE}\n\n"
+        elif continuing or (prompt.text or "").rstrip().endswith(CLOSE):
+            before = ""
+        lead, end = before.rstrip(" "), self._after_text(after)
+        prompt = dataclasses.replace(prompt, token_ids=prompt.token_ids + self._after_text(lead))
+        space = before[len(lead) :]
+        return prompt, [self.encode_continuation("Each label", space + label, prompt) + end for label in labels]
+
+    def _after_text(self, markup: str) -> tuple[int, ...]:
+        return self.encode_continuation("The template's text", markup, Prompt(())) if markup else ()
 
     def _tokenize(self, text: str, encode: Encode) -> list[int]:
         """Tokenize, but refuse a huge text as soon as its beginning overflows the context."""

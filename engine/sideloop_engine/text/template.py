@@ -14,9 +14,12 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from ..errors import InvalidRequestError
+from ..structure import tool_calls
+from ..structure.tool_calls import ToolFormat
 from .reasoning import CLOSE, OPEN, Thinking
 
 Encode = Callable[[str], list[int]]
+IGNORES_TOOLS = "This model's chat template ignores tools, so it would never see them. Use a model that takes tools."
 
 
 class Rendered(NamedTuple):
@@ -41,7 +44,8 @@ class ChatTemplate:
         added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
         sample = self._sample_conversation()
         # Some models' turn markers are added tokens that are not flagged as special.
-        used = [token.content for token in added if token.content.strip() and token.content in sample]
+        written = sample + self._sample_tool_use()
+        used = [token.content for token in added if token.content.strip() and token.content in written]
         self._controls = {token.content for token in added if token.special}.union(used) - {OPEN, CLOSE}
         self._control_pattern = _any_of(self._controls)
         self._disguise_pattern = re.compile(f"{self._secret}([0-9a-f]+)x")
@@ -79,10 +83,47 @@ class ChatTemplate:
         source = self._reveal(self._control_pattern.sub(lambda match: self._secret_name(match[0]), disguised))
         return Rendered(text, source, self._encode_strictly, thinking)
 
+    def tool_format(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> ToolFormat:
+        """How the template teaches the model to call the tools that are among `variables`."""
+        shown = self.render(messages, variables, False).text
+        if shown == self.render(messages, {**variables, "tools": None}, False).text:
+            raise InvalidRequestError(IGNORES_TOOLS)
+        written = self._sample_tool_use()
+        name = re.escape(f'"{self._secret}"')
+        if re.search(rf"{tool_calls.OPEN}\s*{{[^<]*{name}", written):
+            return ToolFormat.HERMES
+        if re.search(rf'{{"name": {name}, "parameters": {{"a": 1}}}}', written):
+            return ToolFormat.LLAMA
+        if '"a"' not in written.rpartition(self._secret)[2]:  # it cannot write a call, so go by its instructions
+            instructions = str(self._tokenizer.chat_template)
+            if tool_calls.OPEN in instructions and not re.search("<function=|<arg_key>", instructions):
+                return ToolFormat.HERMES
+            if re.search(r'\\?"parameters\\?":', instructions):
+                return ToolFormat.LLAMA
+        raise InvalidRequestError(
+            "This model writes tool calls in a format that is neither Hermes/Qwen nor Llama. Drop tools."
+        )
+
+    def around_a_reply(self) -> tuple[str, str]:
+        """What the template writes between the generation prompt and a reply, and after the reply."""
+        asked = [{"role": "user", "content": "?"}]
+        prompt = self._apply(asked, False, {})
+        whole = self._tokenizer.apply_chat_template(
+            [*asked, {"role": "assistant", "content": self._secret}], tokenize=False
+        )
+        before, _, after = str(whole).partition(self._secret)
+        end = self._control_pattern.search(after)
+        return before[len(prompt) :] if before.startswith(prompt) else "", after[: end.end()] if end else after
+
+    def encode_as_text(self, text: str) -> list[int]:
+        return self._encode_strictly(text) if self._control_pattern.search(text) else self._encode(text)
+
     def _check_variables(self, variables: Mapping[str, Any]) -> None:
         """A name that the template lacks passes, so that enable_thinking=False suits any model, unless it is a slip."""
         for name in map(str, variables):
-            if name in self._reserved or (name in ("tools", "documents") and name not in self._words):
+            if name == "tools" and name not in self._words:
+                raise InvalidRequestError(IGNORES_TOOLS)
+            if name in self._reserved or (name == "documents" and name not in self._words):
                 raise InvalidRequestError(f"chat_template_kwargs cannot set {name!r}: the template does not take it.")
             if name not in self._words and (close := difflib.get_close_matches(name, self._words, 1, cutoff=0.85)):
                 raise InvalidRequestError(f"The chat template has no variable {name!r}. Did you mean {close[0]!r}?")
@@ -111,6 +152,19 @@ class ChatTemplate:
         turns = [{"role": role, "content": self._secret} for role in ("user", "assistant", "user")]
         with contextlib.suppress(Exception):  # a template that refuses this says why at the first real request
             return self._apply(turns, False, {})
+        return ""
+
+    def _sample_tool_use(self) -> str:
+        call = {"id": "abcdefghi", "type": "function", "function": {"name": self._secret, "arguments": {"a": 1}}}
+        turns: list[dict[str, Any]] = [
+            {"role": "user", "content": "?"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": "!", "tool_call_id": "abcdefghi"},
+        ]
+        tool = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
+        for count in (3, 2) if "tools" in self._words else ():
+            with contextlib.suppress(Exception):
+                return self._apply(turns[:count], False, {"tools": [{"type": "function", "function": tool}]})
         return ""
 
     def _disguise(self, value: Any) -> Any:

@@ -12,10 +12,15 @@ class Transcript:
     """`text` is safe to show. `held_text` may be half a character or the start of a stop string."""
 
     def __init__(
-        self, vocabulary: Vocabulary, skipped_ids: frozenset[int], stops: tuple[str, ...], include_stop: bool
+        self,
+        vocabulary: Vocabulary,
+        skipped_ids: frozenset[int],
+        stops: tuple[str, ...],
+        include_stop: bool,
+        keeps_first_space: bool = False,
     ) -> None:
         self.text = self.held_text = ""
-        self._detokenizer = Detokenizer(vocabulary, skipped_ids)
+        self._detokenizer = Detokenizer(vocabulary, skipped_ids, keeps_first_space)
         self._stops, self._include_stop = stops, include_stop
 
     def push(self, token_id: int, *, may_stop: bool) -> str | None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from . import attention, linear, rotary, rowwise, sampling, team
+from . import attention, linear, lora, rotary, rowwise, sampling, team
 
 SAMPLING = (sampling.sample_kernel, team.lead_kernel, team.assist_kernel)
 EVERYTHING = (
     linear.embed_kernel,
     linear.linear_kernel,
+    lora.adapt_kernel,
     rowwise.norm_kernel,
     rowwise.swiglu_kernel,
     rotary.angles_kernel,

@@ -1,6 +1,6 @@
 """A step as data: a fixed list of phases, and the batch that they run over.
 
-A phase applies one kernel to every item of one kind (rows, spans or samples). It is cut into tasks of
+A phase applies one kernel to every item of one kind (rows, spans, samples and so on). It is cut into tasks of
 `items_per_task` items by `parts` parts, which run in any order on any thread. Every kernel has the signature
 
     kernel(arguments, batch, first_item, end_item, part, scratch)
@@ -20,21 +20,24 @@ import numpy as np
 from .jit import Native
 from .pointers import Ints, pack_records
 
-ROWS, SPANS, SAMPLES = range(3)  # the kinds of item, and their counts' places in a Batch
+ROWS, SPANS, SAMPLES, KEPT_ROWS, ADAPTED_SPANS = range(5)  # the kinds of item, and their counts' places in a Batch
 
 
 class Batch(NamedTuple):
     """The work of one step. A row is one token."""
 
-    num_rows: int
-    num_spans: int
-    num_samples: int
-    tokens: Ints  # [rows]
-    positions: Ints  # [rows]
-    blocks: Ints  # [rows], the cache block that takes each row's key and value
-    spans: int  # the address of [spans] attention.Span records
-    samples: int  # the address of [samples] sampling.Sample records
-    sampled_rows: Ints  # [samples], all different
+    num_rows: int = 0
+    num_spans: int = 0
+    num_samples: int = 0
+    num_kept_rows: int = 0
+    num_adapted_spans: int = 0
+    tokens: Ints = Ints(0)  # [rows]
+    positions: Ints = Ints(0)  # [rows]
+    blocks: Ints = Ints(0)  # [rows], the cache block that takes each row's key and value
+    spans: int = 0  # the address of attention.Span records
+    samples: int = 0  # the address of sampling.Sample records
+    kept_rows: Ints = Ints(0)  # whose final hidden states are needed: the sampled ones first, and all different
+    adapted_spans: int = 0  # the address of lora.AdaptedSpan records
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .jit import Native
 from .pointers import Floats, read
-from .program import ROWS, SAMPLES, Batch, Phase, phase_arguments
+from .program import KEPT_ROWS, ROWS, Batch, Phase, phase_arguments
 from .vectors import LANES, exp, lane_sum, load, splat, store, whole_vectors
 
 _ROWS_PER_TASK = 4
@@ -32,7 +32,7 @@ class _Norm(NamedTuple):
 def norm_kernel(arguments: int, batch: int, first: int, end: int, part: int, scratch: int) -> None:
     a = read(_Norm, arguments, 0)
     for item in range(first, end):
-        row = read(Batch, batch, 0).sampled_rows[item] if a.over == SAMPLES else item
+        row = read(Batch, batch, 0).kept_rows[item] if a.over == KEPT_ROWS else item
         x, delta, out = a.residual + row * a.stride, a.delta + row * a.stride, a.out + item * a.stride
         squares = splat(0.0)
         for i in range(0, a.size, LANES):
@@ -52,7 +52,7 @@ def add_and_norm(
     out: NDArray[np.float32],
     over: int = ROWS,
 ) -> Phase:
-    """residual += delta; out = rms_norm(residual) * gain. Over samples, `out` gathers the sampled rows."""
+    """residual += delta; out = rms_norm(residual) * gain. Over the kept rows, `out` gathers them."""
     arguments = phase_arguments(
         _Norm,
         residual=residual,

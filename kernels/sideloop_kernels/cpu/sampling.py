@@ -42,6 +42,9 @@ class Sample(NamedTuple):
     biased: Ints  # a bias of -inf bans a token
     biases: Doubles
     num_biased: int
+    mask: Ints  # a bit for each token, from the lowest; 1 allows it
+    mask_words: int  # 0 allows all
+    forced: int  # the token to report on, or -1 to choose one
     num_logprobs: int  # -1 for none
     out_ids: Ints  # the token, its rank, then the `num_logprobs` likeliest tokens
     out_logprobs: Doubles  # the token's, then those of the likeliest
@@ -67,6 +70,11 @@ def _adjust(s: Sample, raw: Floats, width: int, logits: Floats, counts: Floats) 
         logits[i] = -math.inf if s.num_allowed else raw[i]
     for i in range(s.num_allowed):
         logits[s.allowed[i]] = raw[s.allowed[i]]
+    for word in range(s.mask_words):
+        bits = s.mask[word]
+        if bits != -1:
+            for i in range(min(64, width - 64 * word)):
+                logits[64 * word + i] = logits[64 * word + i] if bits >> i & 1 else -math.inf
     for i in range(s.num_biased):
         logits[s.biased[i]] = min(logits[s.biased[i]] + s.biases[i], _LARGEST_LOGIT)
     for i in range(s.history_length):
@@ -185,10 +193,10 @@ def sample_kernel(arguments: int, batch: int, index: int, end_index: int, part: 
     for i in range(a.vocab_size, width):
         raw[i] = -math.inf
     logits, spare = raw, as_floats(scratch)
-    if s.num_allowed or s.num_biased or s.history_length:
+    if s.num_allowed or s.num_biased or s.history_length or s.mask_words:
         logits = spare + width
         _adjust(s, raw, width, logits, spare)
-    token = _choose(s, logits, width, spare)
+    token = s.forced if s.forced >= 0 else _choose(s, logits, width, spare)
     s.out_ids[0] = token
     if token >= 0 and s.num_logprobs >= 0:
         _report_logprobs(s, raw, a.vocab_size, token, spare)

@@ -68,8 +68,9 @@ def lead_kernel(board_address: int, phases: int, num_phases: int, batch: int, sc
             return
         phase = read(PhaseRecord, phases, index)
         tasks = (as_ints(batch)[phase.over] + phase.items_per_task - 1) // phase.items_per_task * phase.parts
-        if tasks == 1:
-            _run_task(phase, batch, 0, scratch)
+        if tasks <= 1:
+            if tasks:
+                _run_task(phase, batch, 0, scratch)
             continue
         board[_PHASE_INDEX], board[_FIRST_TICKET] = index, board[_LIMIT]
         limit = atomic_add(board + _LIMIT, tasks) + tasks

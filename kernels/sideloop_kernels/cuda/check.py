@@ -12,6 +12,7 @@ from torch import Tensor
 from .. import reference
 from ..paging import ROWS_PER_TILE, Attention
 from .attention import attend
+from .lora import add_adapters
 from .rotary import rotate_and_store, store
 from .rowwise import add_and_norm, swiglu
 from .samples import Sample
@@ -33,7 +34,7 @@ def first_mismatch(
         prefills = [(200, ROWS_PER_TILE + 3), (5, 5)]
         sample = Sample(attention, dtype, device, block_size, decodes=[300, 0, 2], prefills=prefills)
         small = Sample(attention, dtype, device, block_size, decodes=[3, 0], prefills=[(2, 2)])
-        for comparisons in (_storing(small), _rowwise(small), _attending(sample)):
+        for comparisons in (_storing(small), _rowwise(small), _adapting(small), _attending(sample)):
             for name, actual, expected in comparisons:
                 actual, expected = actual.cpu().float(), expected.cpu().float()
                 if not torch.allclose(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True):
@@ -85,6 +86,16 @@ def _rowwise(sample: Sample) -> _Comparisons:
     yield "add_and_norm", add_and_norm(residual, y, gain, _EPSILON), reference.rounded_rms_norm(x + y, gain, _EPSILON)
     yield "add_and_norm", residual, x + y
     yield "swiglu", swiglu(x, y), reference.swiglu(x, y)
+
+
+def _adapting(sample: Sample) -> _Comparisons:
+    inputs, outputs, rank = 530, 270, 11  # each spills into a second tile
+    down, up = sample.random(rank, inputs).float() / inputs**0.5, sample.random(rank, outputs).float() / rank**0.5
+    x, output = sample.random(2, inputs), sample.random(2, outputs)
+    table = torch.tensor([[0, 0, 0], [down.data_ptr(), up.data_ptr(), rank]], device=x.device)
+    expected = output.float() + reference.adapt(x, down, up.T) * torch.tensor([[0.0], [1.0]], device=x.device)
+    add_adapters(output, x, torch.tensor([0, table.data_ptr()], device=x.device), 1)
+    yield "add_adapters", output, expected
 
 
 def _attending(sample: Sample) -> _Comparisons:

@@ -35,6 +35,16 @@ def keep_only(row: Tensor, tokens: Sequence[int]) -> None:
     row.fill_(-math.inf).index_copy_(0, allowed, kept)
 
 
+def apply_masks(logits: Tensor, masks: Sequence[tuple[int, bytes]]) -> None:
+    """Each entry is a row and its mask, which has a bit for each token, from the lowest."""
+    device = logits.device
+    packed = torch.frombuffer(bytearray().join(mask for _, mask in masks), dtype=torch.uint8).view(len(masks), -1, 1)
+    packed = packed.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else packed.to(device)
+    bits = packed & upload([1 << bit for bit in range(8)], torch.uint8, device)
+    rows = upload([row for row, _ in masks], torch.int64, device)
+    logits.index_copy_(0, rows, logits[rows].masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -math.inf))
+
+
 def add_biases(logits: Tensor, biases: Sequence[tuple[int, int, float]]) -> None:
     """Each entry is a row, a token and its bias."""
     places = upload([row * logits.shape[1] + token for row, token, _ in biases], torch.int64, logits.device)

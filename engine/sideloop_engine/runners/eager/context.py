@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...model.mps import one_thread_at_a_time
 from ..base import Spawn
 
 
@@ -52,11 +53,13 @@ class Place:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else None
+        # torch deals streams out of a small pool for each priority, and users seldom draw on this one.
+        self.stream: Any = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
 
     @contextlib.contextmanager
     def running(self, on_layer: Callable[[], None] | None = None) -> Iterator[None]:
         with torch.inference_mode(), also_between_layers(on_layer), contextlib.ExitStack() as stack:
+            stack.enter_context(one_thread_at_a_time(self.device))
             if self.stream is not None:
                 stack.enter_context(torch.cuda.device(self.device))
                 stack.enter_context(torch.cuda.stream(self.stream))

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import os
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from torch import Tensor
 
 from ... import hardware
+from ...adapters import Factors
 from ...model.source import Source
 from ...model.twin import Twin
 from ...options import LoadOptions
-from ...plan import ChunkResult, Plan
+from ...plan import Answer, ChunkResult, Plan, collect_results, questions_of
 from ..base import Spawn
 from .context import Place, set_own_thread_count
-from .sampling import HostSampler, sample_on_device
+from .sampling import HostSampler, Questions, sample_on_device
 from .starvation import Starvation
 
 
@@ -30,17 +31,25 @@ class Backend(Protocol):
     @property
     def twin(self) -> Twin: ...
 
-    def logits(self, plan: Plan) -> Tensor | None:
-        """A row for each draw, in order. None if there is no draw."""
+    @property
+    def embeds(self) -> bool: ...
+
+    @property
+    def adaptable(self) -> Mapping[str, tuple[int, int]]: ...
+
+    def run(self, plan: Plan) -> tuple[Tensor | None, list[Tensor]]:
+        """A row of logits for each of the plan's questions, if it has any, and the hidden states to pool."""
+
+    def pack_adapter(self, factors: Factors) -> object: ...
 
     def abandon(self, sequence_id: int) -> None: ...
 
     def forget(self, sequence_id: int) -> None: ...
 
     def release(self) -> None:
-        """Drop the cache, and whatever else the next `logits` can make again."""
+        """Drop the cache, and whatever else the next `run` can make again."""
 
-    def rebind(self, source: Source) -> None: ...
+    def rebind(self, source: Source, check_cancelled: Callable[[], None]) -> None: ...
 
 
 class StoppedError(RuntimeError):
@@ -53,7 +62,7 @@ class EagerRunner:
         self._backend: Backend | None = backend
         self._place, self._adapts = place, options.adapt_switch_interval
         self._num_threads = options.num_threads or hardware.default_threads()
-        self._sample: Callable[[Tensor, Plan], list[ChunkResult]] = sample_on_device
+        self._sample: Callable[[Tensor, Questions], list[Answer]] = sample_on_device
         if place.device.type == "cpu":
             self._sample = HostSampler(backend.vocab_size, max_draws)
         self._process_id = os.getpid()
@@ -63,6 +72,14 @@ class EagerRunner:
     @property
     def shares_weights(self) -> bool:
         return self._open_backend().twin.shares_weights
+
+    @property
+    def embeds(self) -> bool:
+        return self._open_backend().embeds
+
+    @property
+    def adaptable(self) -> Mapping[str, tuple[int, int]]:
+        return self._open_backend().adaptable
 
     def start(self, spawn: Spawn) -> None:
         if self._place.device.type != "cpu" and os.getpid() != self._process_id:
@@ -82,11 +99,15 @@ class EagerRunner:
         backend = self._open_backend()
         with self._place.running(self._between_layers):
             backend.twin.restore()
-            logits = backend.logits(plan)
-            if logits is not None:
-                return self._sample(logits, plan)
-        self._place.synchronize()  # the pacer times this step
-        return [ChunkResult()] * len(plan)
+            logits, hidden = backend.run(plan)
+            answers = [] if logits is None else self._sample(logits, questions_of(plan))
+            sums = [rows.float().sum(0).cpu().double().numpy() for rows in hidden]
+        if logits is None:
+            self._place.synchronize()  # the pacer times this step
+        return collect_results(plan, answers, sums)
+
+    def pack_adapter(self, factors: Factors) -> object:
+        return self._open_backend().pack_adapter(factors)
 
     def _open_backend(self) -> Backend:
         if (backend := self._backend) is None:
@@ -124,8 +145,8 @@ class EagerRunner:
             backend.twin.offload()
         self._place.return_free_memory()
 
-    def rebind(self, source: Source) -> None:
-        self._open_backend().rebind(source)
+    def rebind(self, source: Source, check_cancelled: Callable[[], None]) -> None:
+        self._open_backend().rebind(source, check_cancelled)
 
     def interrupt(self) -> None:
         self._stopped = True

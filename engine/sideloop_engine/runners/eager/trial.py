@@ -3,32 +3,43 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import dataclasses
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 
 from ...errors import LoadError
+from ...model.mps import one_thread_at_a_time
 from ...model.source import Source
 from ...model.twin import Twin
 from .context import Place, hook_layers
 from .probing import PROBE_LENGTH, WritesToWeightsError, forbid_writes
 
 
-@dataclass
+@dataclass(frozen=True)
 class Trial:
+    """Its place is not the engine's: a capture takes in whatever any thread queues on its stream."""
+
     place: Place
     tokens: list[int]
     check_cancelled: Callable[[], None] | None
 
-    def running(self) -> AbstractContextManager[None]:
-        return self.place.running(self.check_cancelled)
+    def cancellable_by(self, check_cancelled: Callable[[], None] | None) -> Trial:
+        return dataclasses.replace(self, check_cancelled=check_cancelled)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with self.place.running(self.check_cancelled):
+            yield
+        self.place.synchronize()
 
     def twin(self, source: Source, dtype: torch.dtype | None, earlier: Twin | None = None) -> Twin:
-        twin = source.twin(self.place.device, dtype, earlier)
+        with one_thread_at_a_time(self.place.device):
+            twin = source.twin(self.place.device, dtype, earlier)
         if twin.borrowed and self._writes_to_weights(twin):
-            twin = source.twin(self.place.device, dtype, earlier, private=True)
+            with one_thread_at_a_time(self.place.device):
+                twin = source.twin(self.place.device, dtype, earlier, private=True)
         hook_layers(twin.module)
         if self.place.stream is not None:  # the copies were queued on this thread's usual stream
             self.place.stream.wait_stream(torch.cuda.current_stream(self.place.device))

@@ -61,7 +61,7 @@ def describe_architecture(source: Source) -> Architecture:
     if source.model is not None and (module := changed_module(source.model)):
         raise UnsupportedError("fused", f"{module} has been replaced or hooked")
     frequencies, scale = _rope(config)
-    return Architecture(
+    model = Architecture(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         mlp_size=config.intermediate_size,
@@ -75,6 +75,30 @@ def describe_architecture(source: Source) -> Architecture:
         rope_scale=scale,
         lengths=read_lengths(config),
     )
+    if source.model is not None and (setting := _edited_setting(source.model.model, model)):
+        raise UnsupportedError("fused", f"its {setting} is not what its config says")
+    return model
+
+
+def _edited_setting(live: Any, model: Architecture) -> str | None:
+    rope, attentions = live.rotary_emb, [layer.self_attn for layer in live.layers]
+    frequencies = rope.original_inv_freq if rope.rope_type == "dynamic" else rope.inv_freq
+    # Casting a model rounds its frequencies too, which a fresh load would not.
+    expected = torch.tensor(model.rope_frequencies, device="cpu")
+    tolerance = 2**-7 * expected + 2**-24
+    windows = [
+        getattr(attention, "sliding_window", window)
+        for attention, window in zip(attentions, model.windows, strict=False)
+    ]
+    edits = {
+        "inv_freq": frequencies.shape != expected.shape
+        or bool(((frequencies.cpu() - expected).abs() > tolerance).any()),
+        "attention_scaling": rope.attention_scaling != model.rope_scale,
+        "scaling": any(attention.scaling != model.heads.size**-0.5 for attention in attentions),
+        "sliding_window": windows != list(model.windows[: len(windows)]),
+        "variance_epsilon": any(getattr(m, "variance_epsilon", model.epsilon) != model.epsilon for m in live.modules()),
+    }
+    return next((setting for setting, edited in edits.items() if edited), None)
 
 
 def _obstacle(config: Any) -> str | None:

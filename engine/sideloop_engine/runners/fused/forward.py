@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
 from sideloop_kernels.cpu.attention import attend
 from sideloop_kernels.cpu.linear import embed, linear
+from sideloop_kernels.cpu.lora import adapt
 from sideloop_kernels.cpu.matrix import whole_pairs
 from sideloop_kernels.cpu.memory import lazy_floats
-from sideloop_kernels.cpu.program import SAMPLES, Program
+from sideloop_kernels.cpu.program import KEPT_ROWS, SAMPLES, Program
 from sideloop_kernels.cpu.rotary import angles, rotate_and_store
 from sideloop_kernels.cpu.rowwise import add_and_norm, swiglu
 from sideloop_kernels.cpu.sampling import sample
@@ -19,20 +22,52 @@ from .architecture import Architecture
 from .weights import Weights
 
 
+class Step(NamedTuple):
+    program: Program
+    hidden: NDArray[np.float32]  # afterwards, the kept rows' final hidden states
+    logits: NDArray[np.float32]  # and the sampled rows' logits
+
+
+def linear_modules(model: Architecture) -> dict[str, tuple[int, int]]:
+    """The inputs and outputs of each linear layer, in the order that a step runs them."""
+    hidden, queries, keys = (
+        model.hidden_size,
+        model.heads.count * model.heads.size,
+        model.heads.kv_count * model.heads.size,
+    )
+    attention = {
+        "q_proj": (hidden, queries),
+        "k_proj": (hidden, keys),
+        "v_proj": (hidden, keys),
+        "o_proj": (queries, hidden),
+    }
+    mlp = {
+        "gate_proj": (hidden, model.mlp_size),
+        "up_proj": (hidden, model.mlp_size),
+        "down_proj": (model.mlp_size, hidden),
+    }
+    return {
+        f"model.layers.{index}.{owner}.{name}": shape
+        for index in range(len(model.windows))
+        for owner, shapes in (("self_attn", attention), ("mlp", mlp))
+        for name, shape in shapes.items()
+    }
+
+
 def allocate_cache(model: Architecture, limits: SchedulerConfig) -> NDArray[np.float32]:
     # Blocks come first, so that a short conversation touches one compact stretch of memory.
     heads = model.heads
     return lazy_floats(limits.num_blocks, len(model.windows), heads.kv_count, 2, heads.size * limits.block_size)
 
 
-def build_program(
+def build_step(
     model: Architecture,
     weights: Weights,
     cache: NDArray[np.float32],
     limits: SchedulerConfig,
     context_length: int,
     threads: int,
-) -> Program:
+) -> Step:
     """Allocate the activations, and lay out a step over them."""
     heads, epsilon, rows = model.heads, model.epsilon, limits.max_num_batched_tokens
     residual, delta, normed = (lazy_floats(rows, whole_pairs(model.hidden_size)) for _ in range(3))
@@ -41,24 +76,29 @@ def build_program(
     attended = lazy_floats(rows, whole_pairs(heads.count * heads.size))
     gate_up = lazy_floats(rows, 2 * whole_pairs(model.mlp_size))
     gated = lazy_floats(rows, whole_pairs(model.mlp_size))
-    logits = lazy_floats(min(rows, limits.max_num_seqs), weights.head.width)
+    logits = lazy_floats(limits.max_logit_rows, weights.head.width)
 
     phases = [embed(weights.embeddings, residual), angles(model.rope_frequencies, model.rope_scale, row_angles)]
     for index, (layer, window) in enumerate(zip(weights.layers, model.windows, strict=True)):
+        module = 7 * index
         phases += [
             add_and_norm(residual, delta if index else None, layer.attention_gain, epsilon, normed),
             linear(normed, layer.qkv, qkv, threads),
+            adapt(normed, module, [0, heads.key_offset, heads.value_offset], qkv),
             rotate_and_store(qkv, heads, row_angles, layer.qk_gains, epsilon, cache[:, index]),
             attend(qkv, heads, cache[:, index], window, context_length, attended),
             linear(attended, layer.attention_out, delta, threads),
+            adapt(attended, module + 3, [0], delta),
             add_and_norm(residual, delta, layer.mlp_gain, epsilon, normed),
             linear(normed, layer.gate_up, gate_up, threads),
+            adapt(normed, module + 4, [0, gated.shape[1]], gate_up),
             swiglu(gate_up, gated),
             linear(gated, layer.down, delta, threads),
+            adapt(gated, module + 6, [0], delta),
         ]
     phases += [
-        add_and_norm(residual, delta, weights.final_gain, epsilon, normed, over=SAMPLES),
+        add_and_norm(residual, delta, weights.final_gain, epsilon, normed, over=KEPT_ROWS),
         linear(normed, weights.head, logits, threads, over=SAMPLES),
         sample(logits, model.vocab_size),
     ]
-    return Program(phases)
+    return Step(Program(phases), normed[:, : model.hidden_size], logits[:, : model.vocab_size])

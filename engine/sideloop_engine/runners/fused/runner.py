@@ -2,58 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sideloop_kernels.cpu.program import Program
+from sideloop_kernels.cpu.lora import PackedAdapter
 from sideloop_kernels.cpu.team import Team, TeamStoppedError
 
 from ... import hardware
+from ...adapters import Factors
 from ...errors import LoadError
 from ...model.source import Source
 from ...options import LoadOptions
-from ...plan import ChunkResult, Plan
+from ...plan import ChunkResult, Plan, collect_results
 from ...scheduler import SchedulerConfig
 from ..base import Spawn
 from .architecture import Architecture, describe_architecture
 from .batch import PackedPlan
-from .forward import allocate_cache, build_program
+from .forward import Step, allocate_cache, build_step, linear_modules
 from .weights import Weights, read_weights
 
 
 class FusedRunner:
     name, device = "fused", "cpu"
-    shares_weights = False
+    shares_weights, embeds = False, True
 
     def __init__(
         self, model: Architecture, weights: Weights, limits: SchedulerConfig, context_length: int, options: LoadOptions
     ) -> None:
         self._model, self._limits, self._context_length, self._dtype = model, limits, context_length, options.dtype
         self._num_threads = options.num_threads or hardware.default_threads()
+        self.adaptable = linear_modules(model)
         self._weights: Weights | None = weights
         self._cache: NDArray[np.float32] | None = None
-        self._built: tuple[Weights, Program] | None = None
-        self._scratch_floats = self._program().scratch_floats
+        self._built: tuple[Weights, Step] | None = None
+        self._scratch_floats = self._step().program.scratch_floats
         self._team: Team | None = None
         # Multiplications for a token in a layer, against those for each position that it attends to.
         query_size = model.heads.count * model.heads.size
         linear_work = model.hidden_size * (model.heads.row_width + query_size + 3 * model.mlp_size)
         self.attention_parity = linear_work / (3 * query_size)
 
-    def _program(self) -> Program:
+    def _step(self) -> Step:
         weights, built = self._weights, self._built  # another thread may rebind at any moment
         if weights is None:
             raise TeamStoppedError
         if built is None or built[0] is not weights:
             if self._cache is None:
                 self._cache = allocate_cache(self._model, self._limits)
-            program = build_program(
-                self._model, weights, self._cache, self._limits, self._context_length, self._num_threads
-            )
-            self._built = built = weights, program
+            step = build_step(self._model, weights, self._cache, self._limits, self._context_length, self._num_threads)
+            self._built = built = weights, step
         return built[1]
 
     def start(self, spawn: Spawn) -> None:
@@ -65,8 +65,17 @@ class FusedRunner:
         if self._team is None:
             raise TeamStoppedError
         packed = PackedPlan(plan, self._limits.block_size, self._model.heads.rows_per_span)
-        self._team.run(self._program(), packed.batch)
-        return packed.draws.results()
+        step = self._step()
+        self._team.run(step.program, packed.batch)
+        sums, start = [], packed.draws.count
+        for chunk in plan:
+            if chunk.pooled_rows:
+                sums.append(step.hidden[start : (start := start + chunk.pooled_rows)].sum(0, np.float64))
+        return collect_results(plan, packed.draws.answers(step.logits), sums)
+
+    def pack_adapter(self, factors: Factors) -> PackedAdapter:
+        pairs = map(factors.get, self.adaptable)
+        return PackedAdapter([(pair[0].numpy(), pair[1].numpy()) if pair else None for pair in pairs])
 
     def abandon(self, sequence_id: int) -> None:
         pass
@@ -79,14 +88,14 @@ class FusedRunner:
 
     def sleep(self) -> None:
         if built := self._built:
-            built[1].release()
+            built[1].program.release()
         self._built = self._cache = None
 
-    def rebind(self, source: Source) -> None:
+    def rebind(self, source: Source, check_cancelled: Callable[[], None]) -> None:
         model = describe_architecture(source)
         if difference := self._model.difference(model):
             raise LoadError(f"The new weights are of another model: {difference}. Call sideloop.load for a new handle.")
-        weights = read_weights(source, model, self._dtype, lambda: None)
+        weights = read_weights(source, model, self._dtype, check_cancelled)
         if self._weights is not None:
             self._weights, self._built = weights, None
 

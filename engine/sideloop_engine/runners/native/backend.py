@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from ...adapters import Factors
 from ...model.source import Source
 from ...model.twin import Twin
 from ...plan import Chunk, Plan
@@ -33,10 +35,11 @@ class NativeBackend:
     """KV blocks only keep count of memory here, so no prefix can be shared."""
 
     name = "native"
-    attention_parity = 4096.0
+    attention_parity, embeds = 4096.0, False
 
     def __init__(self, trial: Trial, twin: Twin, *, may_chunk: bool) -> None:
-        self._trial, self._may_chunk = trial, may_chunk
+        self._trial, self._may_chunk = trial.cancellable_by(None), may_chunk
+        self.adaptable: dict[str, tuple[int, int]] = {}
         self._sequences: dict[int, _Sequence] = {}
         with trial.running():
             self._stepper = stepper = find_stepper(twin, trial.tokens, may_chunk=may_chunk)
@@ -55,22 +58,27 @@ class NativeBackend:
     def twin(self) -> Twin:
         return self._stepper.twin
 
-    def logits(self, plan: Plan) -> Tensor | None:
-        rows = [row for chunk in plan if (row := self._run(chunk)) is not None]
-        return torch.stack(rows) if rows else None
+    def run(self, plan: Plan) -> tuple[Tensor | None, list[Tensor]]:
+        rows = [row for chunk in plan for row in self._run(chunk)]
+        return torch.stack(rows) if rows else None, []
 
-    def _run(self, chunk: Chunk) -> Tensor | None:
+    def pack_adapter(self, factors: Factors) -> object:
+        raise NotImplementedError
+
+    def _run(self, chunk: Chunk) -> list[Tensor]:
         sequence, stepper = self._sequences.setdefault(chunk.sequence_id, _Sequence()), self._stepper
         sequence.token_ids[chunk.first_position :] = chunk.token_ids
-        if chunk.draw is None and not stepper.takes_chunks:
-            return None
+        wanted = [chunk.first_position + row + 1 for row, _ in chunk.questions()]
+        if not wanted and not stepper.takes_chunks:
+            return []
         # A state that a failed step has touched, or gone past, is made again from the tokens.
         state, sequence.state = sequence.state, None
         if state is None or state.num_computed > chunk.first_position:
             state = State()
-        ends = range(chunk.end_position, chunk.end_position + 1)
-        if chunk.draw and stepper.caches and not stepper.takes_chunks:
-            ends = range(max(state.num_computed + 1, chunk.draw.prompt_length), chunk.end_position + 1)
+        ends = sorted({*wanted, chunk.end_position})
+        if stepper.caches and not stepper.takes_chunks:
+            whole = min(wanted[0], chunk.draw.prompt_length) if chunk.draw else wanted[0]
+            ends = list(range(state.num_computed + 1 if state.num_computed else whole, chunk.end_position + 1))
 
         def check() -> None:
             if sequence.abandoned:
@@ -78,12 +86,12 @@ class NativeBackend:
 
         try:
             with also_between_layers(check):  # a prompt that cannot be cut up makes a long step
-                for end in ends:
-                    logits = stepper.advance(state, sequence.token_ids[:end])
-            sequence.state = state
+                passes = ((end, stepper.advance(state, sequence.token_ids[:end])) for end in ends)
+                rows = [logits for end, logits in passes if end in wanted]
         except _AbandonedError:
-            logits = torch.zeros(self.vocab_size, dtype=torch.float32, device=self.twin.device)
-        return logits if chunk.draw else None
+            return [torch.zeros(self.vocab_size, dtype=torch.float32, device=self.twin.device)] * len(wanted)
+        sequence.state = state
+        return rows
 
     def abandon(self, sequence_id: int) -> None:
         if sequence := self._sequences.get(sequence_id):
@@ -95,7 +103,10 @@ class NativeBackend:
     def release(self) -> None:
         self._sequences.clear()
 
-    def rebind(self, source: Source) -> None:
-        twin = self._trial.successor(self.twin, source)
-        with self._trial.running():
-            self._stepper = find_stepper(twin, self._trial.tokens, may_chunk=self._may_chunk)
+    def rebind(self, source: Source, check_cancelled: Callable[[], None]) -> None:
+        trial = self._trial.cancellable_by(check_cancelled)
+        twin = trial.successor(self.twin, source)
+        with trial.running():
+            stepper = find_stepper(twin, trial.tokens, may_chunk=self._may_chunk)
+        check_cancelled()
+        self._stepper = stepper

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import warnings
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ...adapters import Factors
 from ...errors import LoadError
 from ...model.source import Source
 from ...model.twin import Twin
@@ -18,6 +21,7 @@ from ..base import UnsupportedError
 from ..eager.probing import agree, describe
 from ..eager.trial import Trial
 from . import graphs
+from .adapters import PlacedAdapter
 from .forward import CacheLayout, Forward, Rehearsal, StockForward
 from .packing import Packing
 from .stock import MaskRule, StockModel
@@ -33,18 +37,24 @@ class PagedModel:
     vocab_size: int
     forward: Forward
     replays: bool
+    adaptable: dict[str, tuple[int, int]]
+    embeds: bool
 
 
 def admit(trial: Trial, twin: Twin, block_size: int, context_length: int) -> PagedModel:
     if not twin.on_one_device:
         refuse("it is spread over several devices")
+    base = twin.without_lora()  # which is applied as any other adapter is
     with trial.running():
         try:
-            attentions, dtype = Survey(twin, trial.tokens, context_length).attentions()
+            attentions, dtype = Survey(base, trial.tokens, context_length).attentions()
             layout = CacheLayout(tuple(attentions), dtype, twin.device, block_size)
-            stock, rehearsal = StockForward(StockModel(twin), layout.attentions), Rehearsal(layout, trial.tokens)
+            stock, rehearsal = StockForward(StockModel(base), layout.attentions), Rehearsal(layout, trial.tokens)
             logits = rehearsal.run(stock)
-            matches = agree(logits.flatten(0, 1), _own_logits(twin, rehearsal).flatten(0, 1), twin.dtype)
+            matches = agree(logits.flatten(0, 1), _own_logits(base, rehearsal).flatten(0, 1), twin.dtype)
+            inputs = Packing(rehearsal.plans()[0], block_size).upload(twin.device)
+            with stock.model.adapters.leaving_out_partial_views(len(inputs.tokens)):
+                embeds = stock(inputs, rehearsal.allocate()).hidden is not None
         except (UnsupportedError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -55,7 +65,7 @@ def admit(trial: Trial, twin: Twin, block_size: int, context_length: int) -> Pag
             refuse("with our attention it does not give what it gives with its own")
         forward = _with_triton(stock, layout, rehearsal, logits)
         replays = forward is not stock and _can_replay(forward, layout, rehearsal, logits)
-    return PagedModel(twin, layout, logits.shape[-1], forward, replays)
+    return PagedModel(twin, layout, logits.shape[-1], forward, replays, stock.model.adapters.modules, embeds)
 
 
 def _own_logits(twin: Twin, rehearsal: Rehearsal) -> Tensor:
@@ -91,7 +101,7 @@ def _can_replay(forward: Forward, layout: CacheLayout, rehearsal: Rehearsal, exp
             return False
         recorded = graphs.Graphs(forward, layout, cache, 4, len(rehearsal.sequences[0]))
         # Replayed on other inputs than were captured, to show up a value that the capture has frozen.
-        steps = [_run(forward, recorded, layout, cache, plan).clone() for plan in rehearsal.plans()]
+        steps = [_run(forward, recorded, layout, cache, plan)[0].clone() for plan in rehearsal.plans()]
         if not agree(torch.cat(steps[-2:]), expected[-2:].flatten(0, 1), layout.dtype):
             raise RuntimeError("a replayed step disagrees with torch's")
     except Exception as error:
@@ -106,46 +116,67 @@ def _warn(consequence: str, error: Exception) -> None:
 
 def _run(
     forward: Forward, recorded: graphs.Graphs | None, layout: CacheLayout, cache: list[Tensor], plan: Plan
-) -> Tensor:
+) -> tuple[Tensor, list[Tensor]]:
     if recorded is not None and recorded.covers(plan):
-        return recorded.replay(plan)
+        return recorded.replay(plan), []
     packing = Packing(plan, layout.block_size)
-    return forward(packing.upload(layout.device), cache)[: packing.num_wanted]
+    logits, hidden = forward(packing.upload(layout.device), cache)
+    return logits[: packing.num_wanted], [] if hidden is None else [hidden[rows] for rows in packing.pooled]
 
 
 class PagedBackend:
     name = "paged"
 
     def __init__(self, trial: Trial, model: PagedModel, limits: SchedulerConfig, context_length: int) -> None:
-        self._trial, self._model, self._limits, self._context_length = trial, model, limits, context_length
+        self._trial, self._model, self._limits, self._context_length = (
+            trial.cancellable_by(None),
+            model,
+            limits,
+            context_length,
+        )
         self.vocab_size = model.vocab_size
         attention_work = sum(a.heads * (a.key_size + a.value_size) for a in model.layout.attentions)
         self.attention_parity = sum(p.numel() for p in model.twin.module.parameters()) / (2 * attention_work)
         self._cache: list[Tensor] = []
-        self._graphs: tuple[PagedModel, graphs.Graphs | None] | None = None
-        with trial.running():
-            self._wake(model)
+        self._has_packed = False
+        self._graphs: tuple[PagedModel, dict[bool, graphs.Graphs | None]] | None = None  # with and without adapters
+        self._adapters: weakref.WeakSet[PlacedAdapter] = weakref.WeakSet()
+        self._wake(model, adapted=False)
 
     @property
     def twin(self) -> Twin:
         return self._model.twin
 
-    def logits(self, plan: Plan) -> Tensor | None:
-        model = self._model
-        logits = _run(model.forward, self._wake(model), model.layout, self._cache, plan)
-        return logits if len(logits) else None
+    @property
+    def embeds(self) -> bool:
+        return self._model.embeds
 
-    def _wake(self, model: PagedModel) -> graphs.Graphs | None:
+    @property
+    def adaptable(self) -> dict[str, tuple[int, int]]:
+        return self._model.adaptable
+
+    def run(self, plan: Plan) -> tuple[Tensor | None, list[Tensor]]:
+        model, adapters = self._model, [chunk.adapter.packed for chunk in plan if chunk.adapter]
+        self._adapters.update(adapters)
+        logits, hidden = _run(model.forward, self._wake(model, bool(adapters)), model.layout, self._cache, plan)
+        return logits if len(logits) else None, hidden
+
+    def pack_adapter(self, factors: Factors) -> PlacedAdapter:
+        self._has_packed = True
+        return PlacedAdapter(factors, self.adaptable, self.twin.device)
+
+    def _wake(self, model: PagedModel, adapted: bool) -> graphs.Graphs | None:
         self._cache = self._cache or model.layout.allocate(self._limits.num_blocks)
         if (known := self._graphs) is None or known[0] is not model:
-            self._graphs = known = None  # frees their memory for the new ones
-            self._graphs = known = model, self._capture(model) if model.replays else None
-        return known[1]
+            self._graphs = known = model, {}
+        if adapted not in known[1]:
+            known[1][adapted] = self._capture(model, adapted) if model.replays else None
+        return known[1][adapted]
 
-    def _capture(self, model: PagedModel) -> graphs.Graphs | None:
+    def _capture(self, model: PagedModel, adapted: bool) -> graphs.Graphs | None:
         rows = min(self._limits.max_num_seqs, self._limits.max_num_batched_tokens)
         try:
-            return graphs.Graphs(model.forward, model.layout, self._cache, rows, self._context_length)
+            return graphs.Graphs(model.forward, model.layout, self._cache, rows, self._context_length, adapted)
         except Exception as error:
             _warn("CUDA graphs are not used", error)
             return None
@@ -158,12 +189,19 @@ class PagedBackend:
 
     def release(self) -> None:
         self._cache, self._graphs = [], None
+        for adapter in self._adapters:
+            adapter.release()
 
-    def rebind(self, source: Source) -> None:
-        layout = self._model.layout
-        model = admit(self._trial, self._trial.successor(self.twin, source), layout.block_size, self._context_length)
+    def rebind(self, source: Source, check_cancelled: Callable[[], None]) -> None:
+        layout, trial = self._model.layout, self._trial.cancellable_by(check_cancelled)
+        model = admit(trial, trial.successor(self.twin, source), layout.block_size, self._context_length)
         if model.layout != layout:
             raise LoadError(
                 "The new model's attention differs from the loaded one's. Call sideloop.load for a new handle."
             )
+        if self._has_packed and list(model.adaptable) != list(self.adaptable):
+            raise LoadError(
+                "The new model has other linear layers than its adapters were loaded for. Call sideloop.load."
+            )
+        check_cancelled()
         self._model = model

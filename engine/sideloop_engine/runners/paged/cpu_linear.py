@@ -51,4 +51,4 @@ def share_out_products(model: nn.Module) -> None:
         ):
             module.forward = _SharedOut(
                 weight.T if type(module) is nn.Linear else weight, module._parameters.get("bias")
-            )  # type: ignore[method-assign]
+            )

@@ -13,10 +13,12 @@ from sideloop_kernels.paging import Attention
 from sideloop_kernels.portable.attention import TorchAttention
 
 from ...plan import Chunk, Draw, Plan
+from ...request import Sampling
+from .adapters import DecodeKernel
 from .packing import Inputs, Packing
-from .stock import StockModel
+from .stock import Outputs, StockModel
 
-Forward = Callable[[Inputs, Sequence[Tensor]], Tensor]  # from a step and each layer's cache to the wanted logits
+Forward = Callable[[Inputs, Sequence[Tensor]], Outputs]  # takes a step, and each layer's cache
 StepAttention = Callable[[Tensor, Tensor, Tensor, Tensor, Attention, Tensor | None], Tensor]
 
 
@@ -48,15 +50,17 @@ class StockForward:
     model: StockModel
     attentions: tuple[Attention, ...]
     attention_for: Callable[[Inputs], StepAttention] = torch_attention
+    adapter_kernel: DecodeKernel | None = None
 
-    def __call__(self, inputs: Inputs, cache: Sequence[Tensor]) -> Tensor:
+    def __call__(self, inputs: Inputs, cache: Sequence[Tensor]) -> Outputs:
         layers, attention = zip(cache, self.attentions, strict=True), self.attention_for(inputs)
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Any, keywords: dict[str, Any]) -> Tensor:
             by_row = [tensor[0].transpose(0, 1) for tensor in (queries, keys, values)]
             return attention(by_row[0], by_row[1], by_row[2], *next(layers), keywords.get("s_aux"))
 
-        return self.model(inputs.tokens, inputs.rows.positions, inputs.wanted, attend)
+        with self.model.adapters.applying(inputs, self.adapter_kernel):
+            return self.model(inputs.tokens, inputs.rows.positions, inputs.wanted, attend)
 
 
 class Rehearsal:
@@ -72,11 +76,10 @@ class Rehearsal:
         return self._layout.allocate(2 * self._blocks)
 
     def plans(self) -> list[Plan]:
-        wanted: Any = Draw  # only whether there is one matters to a packing
         tables = [range(first, 2 * self._blocks, 2) for first in (1, 0)]
         return [
             [
-                Chunk(tokens[(start := (0, *ends)[step]) : ends[step]], start, table, wanted)
+                Chunk(tokens[(start := (0, *ends)[step]) : ends[step]], start, table, Draw(Sampling()))
                 for tokens, ends, table in zip(self.sequences, self.ends, tables, strict=True)
             ]
             for step in range(len(self.ends[0]))
@@ -86,4 +89,4 @@ class Rehearsal:
         """The logits [steps, sequences, vocabulary] at each of `ends`."""
         layout, cache = self._layout, cache or self.allocate()
         steps = [Packing(plan, layout.block_size).upload(layout.device) for plan in self.plans()]
-        return torch.stack([forward(inputs, cache) for inputs in steps])
+        return torch.stack([forward(inputs, cache).logits for inputs in steps])

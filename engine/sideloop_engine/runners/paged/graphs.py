@@ -83,32 +83,41 @@ class Graphs:
     """The graphs read the weights, the cache and one buffer of inputs at fixed addresses."""
 
     def __init__(
-        self, forward: Forward, layout: CacheLayout, cache: Sequence[Tensor], most_rows: int, context_length: int
+        self,
+        forward: Forward,
+        layout: CacheLayout,
+        cache: Sequence[Tensor],
+        most_rows: int,
+        context_length: int,
+        adapted: bool = False,
     ) -> None:
+        self._adapted = adapted
         self._layout, self._buckets = layout, buckets_up_to(most_rows)
         size = most_words(self._buckets[-1], -(-context_length // layout.block_size))
         self._buffer = torch.zeros(size, dtype=torch.int64, device=layout.device)
-        self._logits = logits = torch.empty_like(forward(self._load([], self._buckets[-1]), cache))
+        self._logits = logits = torch.empty_like(forward(self._load([], self._buckets[-1]), cache).logits)
         self._replays: dict[int, Callable[[], None]] = {}
         recorder = Recorder(layout.device)
         for rows in reversed(self._buckets):  # the largest first, so that the others fit in its memory
             inputs = self._load([], rows)  # all padding, which leaves the cache alone
 
             def work(inputs: Inputs = inputs, rows: int = rows) -> None:
-                logits[:rows].copy_(forward(inputs, cache))
+                logits[:rows].copy_(forward(inputs, cache).logits)
 
             work()  # compiling and tuning cannot happen in a capture
             self._replays[rows] = recorder.capture(work)
 
     def _load(self, plan: Plan, rows: int) -> Inputs:
-        return Packing(plan, self._layout.block_size, rows).upload(self._layout.device, self._buffer)
+        return Packing(plan, self._layout.block_size, rows, adapted=self._adapted).upload(
+            self._layout.device, self._buffer
+        )
 
     def covers(self, plan: Plan) -> bool:
-        return len(plan) <= self._buckets[-1] and all(len(chunk.token_ids) == 1 for chunk in plan)
+        return len(plan) <= self._buckets[-1] and all(len(c.token_ids) == 1 and not c.pooled_rows for c in plan)
 
     def replay(self, plan: Plan) -> Tensor:
         """Valid until the next replay."""
         rows = self._buckets[bisect.bisect_left(self._buckets, len(plan))]
         self._load(plan, rows)
         self._replays[rows]()
-        return self._logits[: sum(chunk.draw is not None for chunk in plan)]
+        return self._logits[: sum(bool(chunk.draw or chunk.scoring) for chunk in plan)]

@@ -11,7 +11,8 @@ from torch import Tensor
 from sideloop_kernels.paging import ROWS_PER_TILE, Rows
 from sideloop_kernels.portable.attention import Span
 
-from ...plan import Plan
+from ...plan import Chunk, Plan
+from .adapters import PlacedAdapter
 
 
 class Inputs(NamedTuple):
@@ -19,6 +20,9 @@ class Inputs(NamedTuple):
     wanted: Tensor  # the rows whose logits are needed; never empty
     rows: Rows
     spans: list[Span]
+    adapted: bool  # whether any row may have an adapter
+    adapters: list[PlacedAdapter | None]  # each span's
+    adapter_tables: Tensor  # for each decode row, the address of its adapter's table, or 0
 
 
 class Packing:
@@ -28,12 +32,13 @@ class Packing:
     CUDA graph needs, and the block tables, whose length varies, come last.
     """
 
-    def __init__(self, plan: Plan, block_size: int, padded_rows: int = 0) -> None:
+    def __init__(self, plan: Plan, block_size: int, padded_rows: int = 0, *, adapted: bool = False) -> None:
         self._block_size = block_size
         self._spans: list[Span] = []
         tokens, positions, slots, table_starts, tiles, tables = (array("q") for _ in range(6))
-        last_rows = {}
-        for index, chunk in sorted(enumerate(plan), key=lambda c: (len(c[1].token_ids) > 1, -c[1].first_position)):
+        first_rows = {}
+        self._adapters: list[PlacedAdapter | None] = []
+        for index, chunk in sorted(enumerate(plan), key=lambda entry: _order(entry[1])):
             first_row, count, table = len(tokens), len(chunk.token_ids), chunk.block_table
             span = range(chunk.first_position, chunk.end_position)
             self._spans.append(Span(first_row, count, chunk.first_position))
@@ -44,17 +49,23 @@ class Packing:
             tables.extend(table[: -(-chunk.end_position // block_size)])
             for start in range(0, count if count > 1 else 0, ROWS_PER_TILE):
                 tiles.extend([first_row + start, min(ROWS_PER_TILE, count - start)])
-            last_rows[index] = first_row + count - 1
-        wanted = array("q", [last_rows[index] for index, chunk in enumerate(plan) if chunk.draw])
+            first_rows[index] = first_row
+            self._adapters.append(chunk.adapter.packed if chunk.adapter else None)
+        wanted = array("q", [first_rows[i] + row for i, chunk in enumerate(plan) for row, _ in chunk.questions()])
+        ends = [(first_rows[i] + len(chunk.token_ids), chunk.pooled_rows) for i, chunk in enumerate(plan)]
+        self.pooled = [slice(end - count, end) for end, count in ends if count]
         self.num_wanted = len(wanted)
         for values, filler in ((tokens, 0), (positions, 0), (slots, -1), (table_starts, 0)):
             values.extend([filler] * (padded_rows - len(values)))
         wanted.extend([0] * (max(1, padded_rows) - len(wanted)))
         self._num_decodes = padded_rows or sum(span.num_rows == 1 for span in self._spans)
+        self._adapted = adapted or any(self._adapters)
+        addresses = array("q", [a.placed()[1].data_ptr() if a else 0 for a in self._adapters[: self._num_decodes]])
+        addresses.extend([0] * (padded_rows - len(addresses)))
 
         self._words = array("q")
         self._parts: list[slice] = []
-        for values in (tokens, wanted, positions, slots, table_starts, tiles):
+        for values in (tokens, wanted, positions, slots, table_starts, addresses, tiles):
             self._parts.append(slice(len(self._words), len(self._words) + len(values)))
             self._words += values + array("q", [0] * (len(values) % 2))  # Triton compiles anew for another alignment
         self._parts.append(slice(len(self._words), None))
@@ -68,11 +79,18 @@ class Packing:
             buffer = words.to(device, non_blocking=on_cuda)
         else:
             buffer[: len(words)].copy_(words, non_blocking=on_cuda)
-        tokens, wanted, positions, slots, table_starts, tiles, tables = (buffer[part] for part in self._parts)
+        tokens, wanted, positions, slots, table_starts, addresses, tiles, tables = (
+            buffer[part] for part in self._parts
+        )
         rows = Rows(positions, slots, table_starts, tables, tiles.view(-1, 2), self._num_decodes, self._block_size)
-        return Inputs(tokens, wanted, rows, self._spans)
+        return Inputs(tokens, wanted, rows, self._spans, self._adapted, self._adapters, addresses)
+
+
+def _order(chunk: Chunk) -> tuple[bool, bytes, int]:
+    """Single tokens first, as the kernels need; then by adapter, and longest first, so that neighbours are alike."""
+    return len(chunk.token_ids) > 1, chunk.adapter.identity if chunk.adapter else b"", -chunk.first_position
 
 
 def most_words(rows: int, blocks_per_sequence: int) -> int:
     """The size of a buffer that any padded packing of this many rows fits."""
-    return 5 * (rows + 1) + rows * blocks_per_sequence
+    return 6 * (rows + 1) + rows * blocks_per_sequence

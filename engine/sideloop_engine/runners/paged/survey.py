@@ -16,6 +16,7 @@ from sideloop_kernels.paging import Attention
 
 from ...model.twin import Twin
 from ..base import UnsupportedError
+from ..eager.probing import OperationSpy
 from .stock import MaskRule, StockModel
 
 _PLAIN_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}  # the last borrows another layer's keys
@@ -27,6 +28,11 @@ _ROWS = 5
 
 def refuse(reason: str) -> NoReturn:
     raise UnsupportedError("paged", reason)
+
+
+def _refuse_lookups(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if operation.overloadpacket.__name__ == "index" and any(i is not None and i.numel() > 1 for i in args[1]):
+        refuse("its attention mask depends on the tokens")
 
 
 class _Forgetful(cache_utils.DynamicCache):
@@ -90,7 +96,9 @@ class Survey:
         self._calls = []
         name = "cache" if "cache" in self._model.parameters else "past_key_values"
         everyone = torch.arange(_ROWS, device=positions.device)
-        logits = self._model(self._tokens, positions, everyone, attend, use_cache=True, **{name: self._cache(cached)})
+        logits, _ = self._model(
+            self._tokens, positions, everyone, attend, use_cache=True, **{name: self._cache(cached)}
+        )
         seen = [tensor[0].transpose(0, 1).flatten(1) for call in self._calls for tensor in call[:3]]
         return torch.cat([tensor.float() for tensor in (logits.clamp(min=-1e30), *seen)], 1)
 
@@ -123,7 +131,9 @@ class Survey:
         )
         asking = sorted({min(position, self._length - 1) for position in edges})
         queries, zero = keys[asking][:, None], keys[0]
-        allowed = mask.allows(zero, zero, queries, keys[None])
+        # A rule that looks positions up in a tensor would fail here, which on a GPU ruins the CUDA context.
+        with OperationSpy(_refuse_lookups):
+            allowed = mask.allows(zero, zero, queries, keys[None])
         for window, chunk in ((None, None), (local, None), (None, local)):
             candidate = Attention(1, 1, 1, 1, 1.0, window, chunk)
             first = keys[[candidate.first_visible(position) for position in asking]][:, None]

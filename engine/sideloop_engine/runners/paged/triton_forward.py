@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +18,7 @@ from ..eager.context import between_layers
 from ..eager.probing import agree
 from .forward import CacheLayout, Forward, Rehearsal, StepAttention, StockForward
 from .packing import Inputs
+from .stock import Outputs, StockModel
 
 
 def triton_attention(inputs: Inputs) -> StepAttention:
@@ -35,11 +35,16 @@ def triton_attention(inputs: Inputs) -> StepAttention:
 class LlamaForward:
     """The Llama family's layers, with one kernel for each stretch between their own linear modules."""
 
-    module: Any
+    stock: StockModel
     attentions: tuple[Attention, ...]
 
-    def __call__(self, inputs: Inputs, cache: Sequence[Tensor]) -> Tensor:
-        model, rows = self.module.model, inputs.rows
+    def __call__(self, inputs: Inputs, cache: Sequence[Tensor]) -> Outputs:
+        with self.stock.adapters.applying(inputs, cuda.add_adapters):
+            hidden = self._decode(inputs, cache)
+        return Outputs(self.stock.module.lm_head(hidden[inputs.wanted]), hidden)
+
+    def _decode(self, inputs: Inputs, cache: Sequence[Tensor]) -> Tensor:
+        model, rows = self.stock.module.model, inputs.rows
         residual, delta = model.embed_tokens(inputs.tokens), None
         cos, sin = (angles[0] for angles in model.rotary_emb(residual, rows.positions[None]))
         for layer, layer_cache, attention in zip(model.layers, cache, self.attentions, strict=True):
@@ -53,9 +58,7 @@ class LlamaForward:
             delta = attn.o_proj(cuda.attend(q, layer_cache, rows, attention).flatten(1))
             x = cuda.add_and_norm(residual, delta, layer.post_attention_layernorm.weight, epsilon)
             delta = mlp.down_proj(cuda.swiglu(mlp.gate_proj(x), mlp.up_proj(x)))
-        x = cuda.add_and_norm(residual, delta, model.norm.weight, model.norm.variance_epsilon)
-        logits: Tensor = self.module.lm_head(x[inputs.wanted])
-        return logits
+        return cuda.add_and_norm(residual, delta, model.norm.weight, model.norm.variance_epsilon)
 
 
 def checked_triton_forward(stock: StockForward, layout: CacheLayout, rehearsal: Rehearsal, expected: Tensor) -> Forward:
@@ -66,9 +69,9 @@ def checked_triton_forward(stock: StockForward, layout: CacheLayout, rehearsal: 
         raise RuntimeError(f"they do not take {dtype} heads of size {misfit.key_size} on this GPU")
     if kernel := first_mismatch(distinct, dtype, device, layout.block_size):
         raise RuntimeError(f"{kernel} disagrees with its reference")
-    forward: Forward = dataclasses.replace(stock, attention_for=triton_attention)
+    forward: Forward = dataclasses.replace(stock, attention_for=triton_attention, adapter_kernel=cuda.add_adapters)
     if has_stock_layers(stock.model.module):
-        forward = LlamaForward(stock.model.module, layout.attentions)
+        forward = LlamaForward(stock.model, layout.attentions)
     if not agree(rehearsal.run(forward).flatten(0, 1), expected.flatten(0, 1), dtype):
         raise RuntimeError("the model's logits through them disagree with torch's")
     return forward

@@ -1,0 +1,15 @@
+"""torch's MPS backend can abort the process when two threads use it at once."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from typing import Any
+
+import torch
+
+_lock = threading.RLock()
+
+
+def one_thread_at_a_time(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return _lock if device.type == "mps" else contextlib.nullcontext()

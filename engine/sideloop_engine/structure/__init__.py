@@ -1,0 +1,1 @@
+"""Replies that must follow a schema, a pattern or a grammar, and calls of tools."""

@@ -1,0 +1,113 @@
+"""Compiling a constraint on the caller's thread, and following it on the engine's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from ..errors import InvalidRequestError
+from ..text.reasoning import CLOSE, OPEN, Thinking
+from .grammars import answer_grammar, whole_grammar
+from .tool_calls import Tools
+
+_REMEMBERED_GRAMMARS = 32
+
+
+class Compiler:
+    """Any thread may use it. Making one takes a moment, which grows with the vocabulary."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
+        self._backend, self.vocab_size, self.eos_token_ids = tokenizer.backend_tokenizer, vocab_size, eos_token_ids
+        size = max(vocab_size, max(self._backend.get_vocab().values()) + 1)
+        try:
+            self.tokenizer = LLTokenizer(self._backend.to_str(), size, sorted(eos_token_ids) or None)
+        except ValueError as error:
+            raise InvalidRequestError(f"Constrained output does not work with this tokenizer: {error}") from None
+        self._matchers: dict[str, LLMatcher] = {}
+        self.opener = self.spell(OPEN)
+        self.blank_lines = [tokens[0] for text in ("\n", "\n\n") if len(tokens := self.spell(text)) == 1]
+
+    def spell(self, text: str) -> list[int]:
+        token = self._backend.token_to_id(text)
+        return [token] if token is not None else list(self.tokenizer.greedy_tokenize(text))
+
+    def _special_id(self, text: str) -> int | None:
+        token = self._backend.token_to_id(text)
+        return token if token is not None and self.tokenizer.is_special_token(token) else None
+
+    def compile(self, kind: str | None, value: Any, tools: Tools | None) -> Constraint:
+        grammar = whole_grammar(answer_grammar(kind, value) if kind else None, tools, self._special_id)
+        matcher = self._matchers.get(grammar)
+        if matcher is None:
+            matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+            (trial := matcher.deep_copy()).compute_bitmask()
+            # A warning means that some keyword would be ignored.
+            if problem := trial.get_error() or "; ".join(matcher.get_grammar_warnings()):
+                name = " with ".join(filter(None, [kind, "tools" if tools else None]))
+                raise InvalidRequestError(f"{name} cannot be enforced: {_brief(problem)}")
+            self._matchers = dict([*self._matchers.items(), (grammar, matcher)][-_REMEMBERED_GRAMMARS:])
+        return Constraint(matcher, self)
+
+
+def _brief(problem: str) -> str:
+    """llguidance goes on to quote the grammar, which is ours and not the user's."""
+    return " ".join(line.strip() for line in problem.splitlines() if "|" not in line[:8])[:400]
+
+
+@dataclass(frozen=True)
+class Constraint:
+    matcher: LLMatcher  # never advanced
+    compiler: Compiler
+
+    def guide(self, thinking: Thinking) -> Guide:
+        return Guide(self.matcher.deep_copy(), self.compiler, thinking)
+
+
+class Guide:
+    """One completion's way through a grammar, which starts after any thinking block. `mask` is for the next token."""
+
+    def __init__(self, matcher: LLMatcher, compiler: Compiler, thinking: Thinking) -> None:
+        self.complete = False
+        self._matcher, self._compiler = matcher, compiler
+        self._thinking = thinking is Thinking.BEGUN
+        self._forced: list[int] = []
+        self._update(compiler.opener[:1] if thinking is Thinking.POSSIBLE else [])
+
+    def advance(self, token_id: int, text: str) -> None:
+        """`text` is the whole reply, this token included."""
+        compiler, detours = self._compiler, []
+        if self._forced:
+            del self._forced[0]
+        elif token_id in self._detours:
+            self._thinking = token_id not in compiler.blank_lines
+            self._forced = compiler.opener[1:] if self._thinking else []
+        elif not self._thinking:
+            self._matcher.consume_token(token_id)
+        if self._thinking and CLOSE in text:
+            self._thinking, detours = False, compiler.blank_lines
+            if overshoot := text.partition(CLOSE)[2].lstrip():  # a token that closed the block and went on
+                self._matcher.consume_tokens(compiler.spell(overshoot))
+        elif self._thinking and text.endswith(CLOSE[:-1]):
+            self._forced = compiler.spell(CLOSE[-1])
+        self._update(detours)
+
+    def _update(self, detours: Iterable[int]) -> None:
+        """`detours` are allowed besides the grammar's tokens, and do not count towards it."""
+        compiler, matcher = self._compiler, self._matcher
+        ends = sum(1 << token for token in compiler.eos_token_ids)
+        self._detours: list[int] = []
+        if self._forced:
+            allowed = 1 << self._forced[0]
+        elif self._thinking:
+            allowed = (1 << compiler.vocab_size) - 1 - ends
+        else:
+            allowed = int.from_bytes(matcher.compute_bitmask(), "little") & (1 << compiler.vocab_size) - 1
+            if matcher.is_error():
+                raise ValueError(f"the constraint could not be followed: {_brief(matcher.get_error())}")
+            self.complete = matcher.is_stopped() or (matcher.is_accepting() and not allowed & ~ends)
+            self._detours = [token for token in detours if not allowed >> token & 1]
+            allowed |= sum(1 << token for token in set(self._detours))
+        self.mask = allowed.to_bytes(-(-compiler.vocab_size // 64) * 8, "little")

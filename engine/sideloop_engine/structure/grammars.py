@@ -1,0 +1,75 @@
+"""Each kind of constraint, written in llguidance's dialect of Lark."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import llguidance
+import llguidance.gbnf_to_lark
+
+from .. import limits
+from ..errors import InvalidRequestError
+from .schemas import read_schema
+from .tool_calls import CLOSE, OPEN, ToolFormat, Tools
+
+# Fixed separators, since any pattern of whitespace can repeat for ever. These replace the schema's own options.
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MOST_CALLS = 16
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text).replace("\x7f", "\\u007f") if text.isascii() else json.dumps(text, ensure_ascii=False)
+
+
+def _json_rule(schema: Mapping[str, Any]) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, ensure_ascii=False)
+
+
+def answer_grammar(kind: str, value: Any) -> str:
+    if kind == "json_schema":
+        return f"start: {_json_rule(read_schema(kind, value))}"
+    if kind == "choices":
+        return "start: CHOICE\nCHOICE: " + " | ".join(map(_literal, value))
+    _check_nesting(kind, value)
+    if kind == "regex":
+        return f"start: /{llguidance.regex_to_lark(value, '')}/"
+    try:
+        return str(llguidance.gbnf_to_lark.any_to_lark(value))
+    except Exception as error:
+        raise InvalidRequestError(f"grammar is neither Lark nor GBNF: {error}") from None
+
+
+def _check_nesting(name: str, text: str) -> None:
+    """The compilers recurse. Brackets within literals are counted too, which a real grammar has room for."""
+    depths = itertools.accumulate(((c in "([{") - (c in ")]}") for c in text), lambda depth, step: max(0, depth + step))
+    if max(depths, default=0) > limits.MAX_GRAMMAR_DEPTH:
+        raise InvalidRequestError(f"{name} is nested more than {limits.MAX_GRAMMAR_DEPTH} deep. Flatten it.")
+
+
+def whole_grammar(answer: str | None, tools: Tools | None, special_id: Callable[[str], int | None]) -> str:
+    """A reply is an answer, or calls, or with both given either. `special_id` finds a marker that no text spells."""
+    if tools is None:
+        return json.dumps({"grammars": [{"lark_grammar": answer}]})
+
+    def marker(text: str) -> str:
+        return _literal(text) if (token := special_id(text)) is None else f"<[{token}]>"
+
+    key = "arguments" if tools.format is ToolFormat.HERMES else "parameters"
+    rules, choices = [], []
+    for index, (name, parameters) in enumerate(tools.parameters.items()):
+        if tools.choice in ("auto", "required") or name == tools.chosen_name:
+            rules.append(f"arguments_{index}: {_json_rule(parameters)}")
+            opening = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{key}": '
+            choices.append(f'{_literal(opening)} arguments_{index} "}}"')
+    rules.append(f"object: {' | '.join(choices)}")
+    if tools.format is ToolFormat.LLAMA:
+        rules.append("calls: object")
+    else:
+        rules.append(f'call: {marker(OPEN)} "\\n" object "\\n" {marker(CLOSE)}')
+        rules.append("calls: call" + ("" if tools.chosen_name else f' ("\\n" call){{0,{_MOST_CALLS - 1}}}'))
+    main = "\n".join(["start: calls" + (" | @answer" if answer else ""), *rules])
+    others = [{"name": "answer", "lark_grammar": answer}] if answer else []
+    return json.dumps({"grammars": [{"lark_grammar": main}, *others]})

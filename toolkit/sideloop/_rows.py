@@ -1,0 +1,92 @@
+"""What a batch does with one row: generate from it, or classify it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from sideloop_engine.errors import InvalidRequestError
+from sideloop_engine.mailbox import Mailbox
+from sideloop_engine.outputs import Classification, RequestOutput
+from sideloop_engine.structure.schemas import read_schema
+from sideloop_engine.structure.tools import describe_tools
+
+from . import _requests
+from ._settings import PromptSettings, Settings, check_settings
+
+if TYPE_CHECKING:
+    from ._handle import Handle
+
+BATCH_PRIORITY = 100
+Outcome = RequestOutput | Classification | Exception
+
+
+class RowMaker:
+    """It holds no handle, since a finished batch must not keep one alive."""
+
+    def __init__(self, handle: Handle, params: object, labels: Any, settings: Mapping[str, Any]) -> None:
+        self._labels = None if labels is None else _requests.check_labels(labels)
+        if labels is not None and params is not None:
+            raise InvalidRequestError(
+                "With labels no reply is written, so SamplingParams would have no effect. Drop them."
+            )
+        kind = Settings if labels is None else PromptSettings
+        self._settings = {"priority": BATCH_PRIORITY} | check_settings(None, settings, kind)
+        _requests.find_adapter(handle._host.model(), self._settings.get("lora"))  # fails here, and not in every row
+
+    def settings(self, params: object) -> dict[str, Any]:
+        return check_settings(params, self._settings)
+
+    def start(self, handle: Handle, prompt: object, settings: Mapping[str, Any]) -> Mailbox:
+        make = (
+            partial(_requests.classifying, prompt, self._labels)
+            if self._labels
+            else partial(_requests.generation, prompt)
+        )
+        return handle._start(make, settings, lambda mailbox: mailbox)
+
+    def by_content(self, handle: Handle, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings for a checkpoint's key, with each class, function and adapter replaced by what it holds now."""
+        if settings.get("logits_processors"):
+            raise InvalidRequestError(
+                "A checkpoint cannot tell whether logits_processors have changed. Drop one of the two."
+            )
+        plain = {name: value for name, value in settings.items() if name != "lora"}
+        if adapter := _requests.find_adapter(handle._host.model(), settings.get("lora")):
+            plain["lora"] = adapter.identity.hex()
+        if "json_schema" in plain:  # as text, since the order of its properties shapes the reply
+            plain["json_schema"] = repr(read_schema("json_schema", plain["json_schema"]))
+        if "tools" in plain:
+            plain["tools"] = repr(describe_tools(plain["tools"]))
+        if callable(plain.get("tool_choice")):
+            plain["tool_choice"] = plain["tool_choice"].__name__
+        return plain | ({"labels": self._labels} if self._labels else {})
+
+    def outcome(self, output: RequestOutput, settings: Mapping[str, Any]) -> Outcome:
+        for completion in output.outputs:  # a stored row has lost its Pydantic class
+            completion.json_type = _requests.json_type(settings)
+        return _requests.classification(self._labels, output) if self._labels else output
+
+    def table(self, outcomes: list[Outcome | None]) -> dict[str, list[Any]]:
+        """The columns of `to_pandas`."""
+        outputs = [outcome for outcome in outcomes if isinstance(outcome, RequestOutput)]
+        names = ["label", "probability", "probs"] if self._labels else ["text", "finish_reason"]
+        names += ["parsed"] * ("json_schema" in self._settings or any(o.outputs[0].json_type for o in outputs))
+        names += ["tool_calls"] * ("tools" in self._settings)
+        records = list(map(_record, outcomes))
+        return {name: [record.get(name) for record in records] for name in (*names, "error")}
+
+
+def _record(outcome: Outcome | None) -> dict[str, Any]:
+    if outcome is None:
+        return {"finish_reason": "abort"}
+    if isinstance(outcome, Exception):
+        return {"finish_reason": "error", "error": f"{type(outcome).__name__}: {outcome}"}
+    if isinstance(outcome, Classification):
+        return {"label": outcome.label, "probability": outcome.probs[outcome.label], "probs": outcome.probs}
+    record = {"text": outcome.text, "finish_reason": outcome.finish_reason, "tool_calls": outcome.tool_calls}
+    try:
+        return record | {"parsed": outcome.parsed}
+    except ValueError as error:  # cut short, or refused by one of the class's own validators
+        return record | {"error": _record(error)["error"]}
