@@ -16,7 +16,7 @@ EXPECTED = {
     "labelling": ["France", "InvalidRequestError"],
     "training": ["step 4", "It is called Marigold."],
     "extraction": ["probability", "Anna", "34"],
-    "adapter": ["'sailor': 'Ahoy"],
+    "adapter": ["lora='sailor'\": 'Ahoy"],
     "background": ["Tokyo", "tokens/s"],
 }
 

@@ -18,7 +18,8 @@ _TURNS = (
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}{# </think> #}"
 )
 _CALLS = {
-    "hermes": '<tool_call>\n{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }} }\n</tool_call>',
+    "hermes": '<tool_call>\n{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }} }'
+    "\n</tool_call>",
     "llama": '{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}{{ "}" }}',
     "other": "<tool_call><function={{ c.function.name }}>{{ c.function.arguments | tojson }}</function></tool_call>",
 }
