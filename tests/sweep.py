@@ -15,6 +15,14 @@ import transformers
 
 import sideloop
 from architectures import MODEL_TYPES, build
+from sideloop_engine.model.description import read_config
+from sideloop_engine.model.files import ModelFiles
+from sideloop_engine.model.placing import place
+from sideloop_engine.model.source import FileSource
+from sideloop_engine.options import LoadOptions
+from sideloop_engine.plan import Chunk, Draw
+from sideloop_engine.request import Sampling
+from sideloop_engine.stage import WHOLE, Stage
 from support import Gate, random_tokens
 from tiny import make_tokenizer
 
@@ -83,6 +91,28 @@ def judge(model_type):
             return handle.runner, why_not_paged(folder) if handle.runner == "native" else ""
 
 
+def judge_stages(model_type, count=3):
+    """Chain the paged stages in this process, without the engine, and compare a prompt's logprobs."""
+    with tempfile.TemporaryDirectory() as folder:
+        save(build(model_type), folder)
+        options, files = LoadOptions(runner="paged", device="cpu"), ModelFiles(folder, None, False, lambda: None)
+        config, prompt = read_config(files, False), PROMPTS[2]
+        count = min(count, config.get_text_config(decoder=True).num_hidden_layers)
+        try:
+            sources = [
+                FileSource(files, config, False, stage=stage)
+                for stage in (WHOLE, *(Stage(n, count) for n in range(count)))
+            ]
+            whole, *stages = [place(source, options, PROMPTS[3][:24], lambda: None).runner for source in sources]
+        except sideloop.LoadError as error:
+            return "refused", str(error)
+    plan, passed = [Chunk(prompt, 0, [0, 1, 2], Draw(Sampling(logprobs=20)))], None
+    for stage in stages:
+        results, passed = stage.run_stage(plan, passed)
+    ours, expected = (torch.tensor(r[0].tokens[0].logprobs) for r in (results, whole.run_stage(plan, None)[0]))
+    return "staged" if torch.allclose(ours, expected, rtol=0, atol=TOLERANCE) else "WRONG", ""
+
+
 def why_not_paged(folder):
     try:
         sideloop.load(folder, tokenizer=make_tokenizer(), runner="paged").close()
@@ -93,13 +123,15 @@ def why_not_paged(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=MODEL_TYPES)
+    parser.add_argument("--stages", action="store_true", help="cut each paged one into pipeline stages instead")
+    arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
     groups = collections.defaultdict(list)
-    for name in parser.parse_args().names:
+    for name in arguments.names:
         with contextlib.redirect_stdout(None):  # some models print
-            outcome, detail = judge(name)
+            outcome, detail = judge_stages(name) if arguments.stages else judge(name)
         print(name, outcome, detail, file=sys.stderr, flush=True)
         groups[outcome, detail].append(name)
     print("| Outcome | Count | Why not `paged` | `model_type` |\n|---|---|---|---|")

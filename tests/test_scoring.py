@@ -245,6 +245,7 @@ def test_logits_processors_of_each_form(handle):
     [
         (lambda ids, logits: 1 / (len(ids) - 2) * logits, "ZeroDivisionError"),
         (lambda ids, logits: sys.exit(), "SystemExit"),
+        (lambda ids, logits: (_ for _ in ()).throw(asyncio.CancelledError()), "CancelledError"),
         (lambda ids, logits: logits[:5], "shape"),
         (lambda ids, logits: logits * math.nan, "NaN"),
         (lambda ids, logits: logits - math.inf, "rule out every token"),

@@ -1,7 +1,9 @@
 """Constrained replies."""
 
+import datetime
 import enum
 import json
+import pathlib
 import pickle
 import re
 import socket
@@ -110,6 +112,24 @@ def test_whitespace_cannot_run_away(tiny):
     assert tiny.generate("Hi", json_schema=Pet, logit_bias=spaces).text.count(" ") == 3
 
 
+def test_long_chains_within_the_limits_and_costly_patterns_work(tiny, smol):
+    assert tiny.generate("Hi", json_schema=chain(390), max_tokens=3).text.startswith("[")
+    rules = "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(1500)) + 'r1500: "b"'
+    assert set(tiny.generate("Hi", grammar=rules, max_tokens=3).text) == {"a"}
+    assert smol.generate("Hi", regex=r"(\w{1,20} ?){1,50}\.", max_tokens=12).finish_reason
+
+
+def test_pydantics_own_formats_and_a_visible_end_token(tiny):
+    class Entry(pydantic.BaseModel):
+        at: datetime.time
+        id: pydantic.UUID4
+        path: Annotated[pathlib.Path, pydantic.Field(json_schema_extra={"maxLength": 3})]
+
+    settings = {"n": 12, "seed": 0, "temperature": 9, "skip_special_tokens": False}
+    assert all(reply.parsed.id.version == 4 for reply in tiny.generate("Hi", json_schema=Entry, **settings).outputs)
+    assert all(c.text.isdigit() for c in tiny.generate("Hi", regex="[0-9]+", logit_bias={EOS: 99}, **settings).outputs)
+
+
 def test_parsed(tiny):
     class Local(pydantic.BaseModel):
         done: bool
@@ -156,9 +176,14 @@ def test_the_constraint_starts_after_the_thinking_block(tmp_path, load, markers,
         return logits + 100 * (torch.arange(len(logits)) == wanted) - 100 * (torch.arange(len(logits)) == opener)
 
     opener = -1 if thought else tokenizer.encode("<think>", add_special_tokens=False)[0]
+    blank = dict.fromkeys(tokenizer.encode("\n", add_special_tokens=False), -50)
     opening = {"opener": "<think>\n"} if start == "told to think" else {}
     output = handle.generate("Hi", json_schema=Pet, logits_processors=[steer], chat_template_kwargs=opening)
     assert (output.reasoning, type(output.parsed)) == ("the dog" if thought else "", Pet)
+    spaced = handle.generate(
+        "Hi", regex=r"[ \n]x", logits_processors=[steer], chat_template_kwargs=opening, logit_bias=blank
+    )
+    assert spaced.text == " x"
 
 
 def nested(depth):
@@ -194,6 +219,9 @@ LOOP["items"] = LOOP
         ({"json_schema": chain(3000)}, "definitions"),
         ({"json_schema": {"enum": list(range(10**6))}}, "too large"),
         ({"regex": "(a"}, "regex"),
+        ({"regex": "a?" * 60_000}, "limit"),
+        ({"json_schema": {"pattern": "a?" * 60_000}}, "pattern"),
+        ({"grammar": "".join(f"r{i}: r{i + 1}\n" for i in range(2400))}, "too many rules"),
         ({"regex": "(?=a)b"}, "look"),
         ({"regex": "(" * 50_000 + ")" * 50_000}, "nested"),
         ({"grammar": "start: nowhere"}, "nowhere"),

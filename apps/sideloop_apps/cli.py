@@ -24,6 +24,14 @@ _LOAD_FLAGS: _Flags = {
     "max_model_len": (int, "the context length, in tokens"),
     "max_num_seqs": (int, "the most completions in one step"),
     "kv_cache_memory_bytes": (int, "the size of the KV cache"),
+    "pipeline_parallel_size": (int, "the number of processes that share the model's layers"),
+    "pipeline_address": (str, "HOST:PORT, at which `sideloop worker` processes join"),
+    "local_stages": (int, "with an address, how many stages to start on this host"),
+}
+_WORKER_FLAGS: _Flags = {
+    "stage": (int, "which stage to be (default: by torchrun's rank, or the first that is free)"),
+    **{name: _LOAD_FLAGS[name] for name in ("device", "num_threads", "trust_remote_code")},
+    "wait": (float, "seconds to keep trying to reach the driver (default: 600)"),
 }
 _REQUEST_FLAGS: _Flags = {
     "system": (str, "a system prompt"),
@@ -113,6 +121,11 @@ def _fastapi(arguments: argparse.Namespace) -> None:
     serve(arguments.model, arguments.host, arguments.port, **_values(arguments, _LOAD_FLAGS))
 
 
+def _worker(arguments: argparse.Namespace) -> None:
+    given = {name: value for name, value in _values(arguments, _WORKER_FLAGS).items() if value is not None}
+    sideloop.run_worker(arguments.address, **given)
+
+
 def _port(text: str) -> int:
     if not text.isdigit() or int(text) > 65535:
         raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
@@ -158,6 +171,11 @@ def _parser() -> argparse.ArgumentParser:
     _add_server(commands, "flask", "serve a threaded Flask app", 5000, _flask)
     _add_server(commands, "fastapi", "serve a FastAPI app", 8000, _fastapi)
     _add_server(commands, "grpc", "serve a synchronous gRPC service", 50051, _grpc)
+
+    worker = commands.add_parser("worker", help="be one stage of a pipeline whose driver is on another host")
+    worker.add_argument("address", metavar="HOST:PORT", help="the driver's pipeline_address")
+    _add_flags(worker, "worker options", _WORKER_FLAGS)
+    worker.set_defaults(action=_worker)
     return parser
 
 

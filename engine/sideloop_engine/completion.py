@@ -19,6 +19,8 @@ class Completion(Job):
         self._sampling, self._stopping = request.sampling, request.stopping
         self._guide = request.constraint.guide(request.prompt.thinking) if request.constraint else None
         skipped = vocabulary.skipped_ids(request.skip_special_tokens, request.prompt.markers)
+        if self._guide is not None:
+            skipped |= self._stopping.eos_token_ids
         self._transcript = Transcript(
             vocabulary, skipped, self._stopping.stop_strings, self._stopping.include_stop_string, bool(self._guide)
         )

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 from .completion import Completion
 from .errors import EngineError
@@ -15,13 +15,20 @@ from .job import Job
 from .mailbox import FINISHED, Ending, Mailbox
 from .outputs import Stats
 from .pacer import Pacer
-from .plan import ChunkResult
+from .plan import ChunkResult, Plan
 from .readings import Continuation, Embedding
-from .runners.base import Runner
+from .runners.base import Runner, RunnerDiedError
 from .scheduler import Scheduler, SchedulerConfig
 from .text.detokenizer import Vocabulary
 
 _Grants = dict[Job, int]
+
+
+class _Flight(NamedTuple):
+    grants: _Grants
+    plan: Plan
+    started: float
+    results: Awaitable[Sequence[ChunkResult]]
 
 
 class EngineCore:
@@ -34,6 +41,7 @@ class EngineCore:
         self._runner, self._vocabulary = runner, vocabulary
         self._pacer = Pacer(runner.attention_parity)
         self._arrivals = itertools.count()
+        self._flights: deque[_Flight] = deque()
         self._retries: deque[tuple[Job, int]] = deque()
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._steps = 0
 
@@ -51,11 +59,15 @@ class EngineCore:
         for job in self.requests.pop(mailbox, ()):
             self.scheduler.remove(job, distrust=distrust)
 
+    @property
+    def busy(self) -> bool:
+        return bool(self.requests or self._flights)
+
     def rest(self) -> None:
         self._runner.rest()
 
     def sleep(self) -> None:
-        """There must be no request."""
+        """It must not be `busy`."""
         self.scheduler.forget_prefixes()
         self._runner.sleep()
 
@@ -73,32 +85,46 @@ class EngineCore:
         )
 
     async def step(self) -> list[tuple[Mailbox, Ending]]:
-        """Run one step, and return the requests that it ended. There must be a request."""
+        """Run one step, and return the requests that it ended. It must be `busy`."""
         if (revision := self._weights_revision()) != self._known_revision:
             self._known_revision = revision
             self.scheduler.forget_prefixes()
-        grants = self._next_retry() or cast(_Grants, self.scheduler.schedule(self._pacer.prefill_budget))
-        plan = [job.chunk(num_tokens) for job, num_tokens in grants.items()]
-        for job in grants:
-            if not job.mailbox.started.is_set():
-                job.mailbox.started.set(True)
-        started = time.perf_counter()
+        while len(self._flights) < self._runner.depth and (grants := self._next_retry() or self._schedule()):
+            self._flights.append(self._launch(grants))
+        flight = self._flights.popleft()
         try:
-            results = await self._runner.execute(plan)
+            results = await flight.results
+        except RunnerDiedError:
+            raise
         except Exception as error:
-            return self._recover(grants, error)
-        self._pacer.observe(plan, time.perf_counter() - started)
+            return self._recover({job: count for job, count in flight.grants.items() if self._land(job, flight)}, error)
+        self._pacer.observe(flight.plan, time.perf_counter() - flight.started)
         self._steps += 1
         return [
             (job.mailbox, ending)
-            for (job, num_tokens), result in zip(grants.items(), results, strict=True)
-            if (ending := self._record(job, num_tokens, result))
+            for (job, num_tokens), result in zip(flight.grants.items(), results, strict=True)
+            if self._land(job, flight) and (ending := self._record(job, num_tokens, result))
         ]
+
+    def _schedule(self) -> _Grants:
+        return cast(_Grants, self.scheduler.schedule(self._pacer.prefill_budget, self._runner.depth))
+
+    def _launch(self, grants: _Grants) -> _Flight:
+        plan = [job.chunk(num_tokens) for job, num_tokens in grants.items()]
+        for job in grants:
+            job.flight = plan
+            if not job.mailbox.started.is_set():
+                job.mailbox.started.set(True)
+        return _Flight(grants, plan, time.perf_counter(), self._runner.execute(plan))
+
+    def _land(self, job: Job, flight: _Flight) -> bool:
+        """False if the job was preempted or removed meanwhile, which makes its result worthless."""
+        if landed := job.flight is flight.plan:
+            job.flight = None
+        return landed
 
     def _record(self, job: Job, num_tokens: int, result: ChunkResult) -> Ending | None:
         mailbox = job.mailbox
-        if mailbox not in self.requests:  # a sibling failed in this step
-            return None
         if result.error is not None:
             return self._fail(mailbox, result.error)
         self.scheduler.advance(job, num_tokens)
@@ -130,7 +156,7 @@ class EngineCore:
 
     def _recover(self, grants: _Grants, error: Exception) -> list[tuple[Mailbox, Ending]]:
         """Retry a failed step one sequence at a time, then in halves. Only a single token that fails is final."""
-        if len(grants) > 1:
+        if len(grants) != 1:
             self._retries.extend(grants.items())
             return []
         ((job, num_tokens),) = grants.items()

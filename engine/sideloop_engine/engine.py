@@ -15,6 +15,7 @@ from .errors import EngineError, OverloadedError
 from .latch import Latch
 from .mailbox import Ending, Mailbox
 from .outputs import Stats
+from .runners.base import RunnerDiedError
 
 
 class Engine:
@@ -100,7 +101,7 @@ class Engine:
                 self._read_inbox(core)
                 if self._sleep_orders:
                     self._obey_sleep_orders(core)
-                if core.requests:
+                if core.busy:
                     self._settle(core, await core.step())
                 elif self._draining and not self._unfinished:
                     return
@@ -128,7 +129,7 @@ class Engine:
     def _settle(self, core: EngineCore, ended: list[tuple[Mailbox, Ending]]) -> None:
         # Stats first: a caller who has a result must find its blocks returned.
         self._stats = core.stats()
-        if not core.requests:
+        if not core.busy:
             core.rest()
         for mailbox, ending in ended:
             self._unfinished.discard(mailbox)
@@ -140,10 +141,14 @@ class Engine:
         return [done for done, awaited in orders if not done.is_set() and awaited.isdisjoint(self._unfinished)]
 
     def _obey_sleep_orders(self, core: EngineCore) -> None:
+        if core.busy and not core.requests:  # cancelled work is still in flight
+            return
         for done in self._due_sleep_orders():
             try:
                 if not core.requests:
                     core.sleep()
+            except RunnerDiedError:
+                raise
             except Exception as error:
                 done.set(Ending(False, EngineError, f"The memory could not be given back: {error}", error))
             done.set(Ending())

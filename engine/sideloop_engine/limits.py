@@ -11,4 +11,6 @@ MAX_CONTINUATIONS = 4096
 MAX_TOOLS = 256
 MAX_GRAMMAR_CHARACTERS = 2**18
 MAX_GRAMMAR_DEPTH = 64
-MAX_SCHEMA_REFERENCES = 256
+MAX_CHAINED_DEPTH = 800  # of all definitions or rules, since llguidance may recurse through each in turn
+MAX_REGEX_CHARACTERS = 4096  # the time to compile one grows with the square of its length
+MAX_LARK_CHARACTERS = 2**15

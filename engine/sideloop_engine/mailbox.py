@@ -96,7 +96,8 @@ class Mailbox:
 
     def _parts(self, progress: Progress) -> tuple[str, str, list[Call]]:
         prompt, final = self.request.prompt, progress.finish_reason is not None
-        reasoning, answer = split_reasoning(progress.text, prompt.thinking, final=final)
+        padding = "\n" if self.request.constraint else None  # a constrained answer may begin with a space
+        reasoning, answer = split_reasoning(progress.text, prompt.thinking, final=final, padding=padding)
         return reasoning, *(split_tool_calls(answer, prompt.tools, final=final) if prompt.tools else (answer, []))
 
     def output(self) -> RequestOutput:

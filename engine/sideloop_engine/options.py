@@ -7,8 +7,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from .checks import Checker, check_keywords
+from .checks import Checker, brief, check_keywords
 from .errors import LoadError
+from .pipeline.wire import parse_address
 
 _check = Checker(LoadError)
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -47,6 +48,12 @@ class LoadOptions:
     adapt_switch_interval: bool = True
     quantization: str | None = None
     pipeline_parallel_size: int = 1
+    tensor_parallel_size: int = 1
+    pipeline_address: str | None = None
+    """HOST:PORT, at which workers on other hosts join."""
+    local_stages: int = 0
+    """With an address, how many of the first stages to start on this host."""
+    stage_timeout: float = 10.0
 
     def with_defaults(self, max_num_seqs: int = 64, max_num_batched_tokens: int = 512) -> LoadOptions:
         return dataclasses.replace(
@@ -64,7 +71,16 @@ def parse_options(keywords: dict[str, Any]) -> LoadOptions:
         given[name] = _parse(name, value)
     if "kv_cache_memory_bytes" in given and "gpu_memory_utilization" in given:
         raise LoadError("kv_cache_memory_bytes and gpu_memory_utilization both size the cache. Pass only one.")
-    return LoadOptions(**given)
+    options = LoadOptions(**given)
+    if options.pipeline_parallel_size == 1 and (
+        unused := given.keys() & {"pipeline_address", "local_stages", "stage_timeout"}
+    ):
+        raise LoadError(f"{min(unused)} is for a pipeline. Pass a pipeline_parallel_size above 1, or drop it.")
+    if "local_stages" in given and not (
+        options.pipeline_address and options.local_stages < options.pipeline_parallel_size
+    ):
+        raise LoadError("local_stages needs a pipeline_address, and must be below pipeline_parallel_size.")
+    return options
 
 
 def _parse(name: str, value: Any) -> Any:
@@ -82,8 +98,17 @@ def _parse(name: str, value: Any) -> Any:
             return _choice(name, value, "auto", "fused", "paged", "native")
         case "quantization":
             _check.refuse(name, value, "None, since weights run at the checkpoint's precision")
-        case "pipeline_parallel_size":
-            return 1 if value == 1 else _check.refuse(name, value, "1, since the model runs in this process")
+        case "tensor_parallel_size":
+            if value != 1:
+                raise LoadError(f"tensor_parallel_size is {brief(value)}, and must be 1. Use pipeline_parallel_size.")
+            return 1
+        case "pipeline_address":
+            parse_address(name, value)
+            return value
+        case "local_stages":
+            return _check.integer(name, value, 0)
+        case "stage_timeout":
+            return _check.number(name, value, lambda seconds: seconds >= 1, "of seconds, at least 1")
         case "gpu_memory_utilization":
             return _check.number(name, value, lambda x: 0 < x <= 1, "above 0 and at most 1")
         case "revision":

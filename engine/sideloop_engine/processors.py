@@ -23,7 +23,9 @@ def draw_after(processors: Sequence[Callable[..., Any]], logits: NDArray[Any], d
         try:
             with torch.no_grad():
                 returned = _call(processor, tokens, draw.prompt_length, processed)
-        except (SystemExit, KeyboardInterrupt) as error:  # these would end the engine's thread
+        except Exception:
+            raise
+        except BaseException as error:  # which would end the engine's thread
             raise RuntimeError(f"the logits processor {name} raised {type(error).__name__}") from error
         if returned is not None:  # else it has edited them in place
             processed = torch.as_tensor(returned, dtype=torch.float32, device="cpu")

@@ -63,15 +63,21 @@ class Scheduler:
         elif self._waiting.pop(sequence.rank, None) and len(self._queue) > 2 * len(self._waiting):
             self._queue = sorted(self._waiting)
 
-    def schedule(self, prefill_budget: Callable[[list[Sequence], list[Sequence]], int]) -> Grants:
-        """Plan a step. `prefill_budget(decoding, prefilling)` gives the tokens, at least 1, for the latter."""
+    def schedule(self, prefill_budget: Callable[[list[Sequence], list[Sequence]], int], depth: int = 1) -> Grants:
+        """Plan a step. `prefill_budget(decoding, prefilling)` gives the tokens, at least 1, for the latter.
+
+        A sequence is in one plan at a time, so with `depth` plans in flight, each takes an equal share of the decodes.
+        """
         self._grow_running()
         self._admit_waiting()
         prefilling = self._ready_to_prefill()
         decoding = [sequence for sequence in self.running if sequence.gap == 1]
+        decoding = [sequence for sequence in decoding if sequence.flight is None][: -(-len(decoding) // depth)]
         grants = dict.fromkeys(decoding, 1)
         if prefilling:
             budget = min(prefill_budget(decoding, prefilling), self.config.max_num_batched_tokens - len(decoding))
+            if depth > 1 and len(prefilling) > 1:  # leave some for the next plan
+                budget = min(budget, -(-sum(sequence.gap for sequence in self.running) // depth))
             grants |= _limit_scoring(_divide(budget, prefilling), self.config.max_scored_rows)
         return grants
 
@@ -99,6 +105,7 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.block_table)
         sequence.block_table, sequence.num_computed, sequence.outdated = [], 0, False
+        sequence.flight = None  # stages keep to the order of plans, so its writes land before any new owner's
         self._on_release(sequence.id)
 
     def _preempt_last(self) -> None:
@@ -153,6 +160,9 @@ class Scheduler:
         """Sequences with a gap of several tokens, less those whose next block a better-ranked one will compute."""
         ready, claimed = [], set()
         for sequence in self.running:
+            if sequence.flight is not None:
+                claimed.add(self._next_shareable_hash(sequence))
+                continue
             self._adopt_cached_blocks(sequence)
             if sequence.num_computed > sequence.most_computed:
                 sequence.num_cached += min(sequence.num_computed, sequence.prompt_length) - min(

@@ -22,6 +22,7 @@ class Sequence:
         self.most_computed = 0  # survives preemption, so that recovered work does not count as cached
         self.num_cached = 0
         self.watched = True  # someone reads its text as it comes
+        self.flight: object = None  # the plan that is computing some of its tokens, if one is
         self.outdated = False  # its blocks were computed with weights that have since changed
         self.unreported = range(0)  # positions whose results are still wanted, besides the last one's draw
         self._hashes = [cache_key]

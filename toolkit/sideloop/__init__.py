@@ -40,6 +40,7 @@ from ._handle import Handle
 from ._loading import DEFAULT_MODEL, aload, load
 from ._nesting import allow_nested_loops
 from ._stream import Stream
+from ._worker import run_worker
 
 __version__ = "0.1.0"
 
@@ -72,6 +73,7 @@ __all__ = [
     "aload",
     "load",
     "load_ipython_extension",
+    "run_worker",
 ]
 
 

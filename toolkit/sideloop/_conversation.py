@@ -15,6 +15,7 @@ from sideloop_engine.mailbox import Mailbox
 from sideloop_engine.outputs import RequestOutput
 from sideloop_engine.params import SamplingParams
 from sideloop_engine.request import DEFAULT_MAX_TOKENS
+from sideloop_engine.structure.tool_calls import ToolFormat, Tools
 from sideloop_engine.text.messages import normalize_messages
 
 from ._settings import check_settings
@@ -125,7 +126,12 @@ class Conversation:
     def _repr_html_(self) -> str:
         from sideloop_engine import markup
 
-        return "".join(markup.faint(m["role"]) + markup.reply_html(str(m["content"])) for m in self.messages)
+        return "".join(
+            markup.faint(message["role"])
+            + markup.reply_html(str(message["content"]))
+            + "".join(markup.plain_html(str(call.get("function", call))) for call in message.get("tool_calls") or ())
+            for message in self.messages
+        )
 
     def _abandon_turn(self) -> _Turn | None:
         turn, self._turn = self._turn, None
@@ -139,8 +145,7 @@ class Conversation:
             return
         output = turn.mailbox.output()
         if not turn.mailbox.error() and (output.text or output.tool_calls or output.finish_reason != "abort"):
-            calls = {"tool_calls": [call.to_dict() for call in output.tool_calls]} if output.tool_calls else {}
-            self._messages[:] = [*turn.messages, {"role": "assistant", "content": output.text, **calls}]
+            self._messages[:] = [*turn.messages, *_reply(output, turn.mailbox.request.prompt.tools)]
             self._num_dropped += turn.num_dropped
         self._turn = None
 
@@ -168,6 +173,15 @@ class Conversation:
         if not cuts or length(cuts[-1]) > limit:  # few characters to a token, or a few long turns
             cuts, limit = list(range(1, len(starts))), limit * 3 // 4
         return without(cuts[bisect.bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda n: length(n) <= limit)])
+
+
+def _reply(output: RequestOutput, tools: Tools | None) -> list[Message]:
+    calls = [call.to_dict() for call in output.tool_calls]
+    if tools is not None and tools.format is ToolFormat.LLAMA and calls:  # its templates take one call to a message
+        return [
+            {"role": "assistant", "content": "" if i else output.text, "tool_calls": [c]} for i, c in enumerate(calls)
+        ]
+    return [{"role": "assistant", "content": output.text, **({"tool_calls": calls} if calls else {})}]
 
 
 def _turn_starts(messages: list[Message]) -> list[int]:

@@ -32,6 +32,8 @@ def _on_callers_gpu(model: object, options: LoadOptions) -> LoadOptions:
     """`torch.cuda.set_device` holds for one thread, and the work is done on another."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     from_files = isinstance(model, str | os.PathLike) and options.runner != "fused"
+    if options.pipeline_parallel_size > 1:
+        return options
     if (options.device == "cuda" or (options.device == "auto" and from_files)) and getattr(
         cuda, "is_initialized", bool
     )():
@@ -63,7 +65,8 @@ def load(model: str | os.PathLike[str] | Module = DEFAULT_MODEL, **options: Any)
 
     The options are `tokenizer`, `revision`, `trust_remote_code`, `dtype`, `device`, `runner`, `num_threads`,
     `max_model_len`, `max_num_seqs`, `max_num_batched_tokens`, `max_queued_requests`, `max_loras`, `block_size`,
-    `kv_cache_memory_bytes`, `gpu_memory_utilization`, `enable_prefix_caching` and `adapt_switch_interval`.
+    `kv_cache_memory_bytes`, `gpu_memory_utilization`, `enable_prefix_caching`, `adapt_switch_interval`,
+    `pipeline_parallel_size`, `pipeline_address`, `local_stages` and `stage_timeout`.
     """
     loading = _Load(model, options)
     return loading.earlier or loading.finish(loading.start().result())

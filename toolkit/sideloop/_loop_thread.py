@@ -14,6 +14,7 @@ from sideloop_engine.engine import Engine
 from sideloop_engine.errors import ClosedError, EngineError
 from sideloop_engine.latch import Latch
 from sideloop_engine.mailbox import Ending
+from sideloop_engine.runners.base import RunnerDiedError
 
 from ._courier import Courier
 from ._threads import Thread, role
@@ -94,5 +95,6 @@ class LoopThread:
 
 
 def _death(error: BaseException) -> Ending:
-    message = f"The engine has stopped after {type(error).__name__}: {error}. Call sideloop.load for a new handle."
+    why = f", because {error}" if isinstance(error, RunnerDiedError) else f" after {type(error).__name__}: {error}"
+    message = f"The engine has stopped{why}. Call sideloop.load for a new handle."
     return Ending(error_type=EngineError, message=message, cause=error)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.mailbox import Mailbox
 from sideloop_engine.outputs import Classification, RequestOutput
+from sideloop_engine.params import CONSTRAINTS
 from sideloop_engine.structure.schemas import read_schema
 from sideloop_engine.structure.tools import describe_tools
 
@@ -31,9 +32,14 @@ class RowMaker:
             raise InvalidRequestError(
                 "With labels no reply is written, so SamplingParams would have no effect. Drop them."
             )
-        kind = Settings if labels is None else PromptSettings
-        self._settings = {"priority": BATCH_PRIORITY} | check_settings(None, settings, kind)
-        _requests.find_adapter(handle._host.model(), self._settings.get("lora"))  # fails here, and not in every row
+        self._settings = {"priority": BATCH_PRIORITY} | check_settings(
+            None, settings, Settings if labels is None else PromptSettings
+        )
+        # What is wrong with these is wrong with every row, so the call itself should say so.
+        model = handle._host.model()
+        _requests.find_adapter(model, self._settings.get("lora"))
+        if kind := next((kind for kind in CONSTRAINTS if kind in self._settings), None):
+            model.compiler().compile(kind, self._settings[kind], None)
 
     def settings(self, params: object) -> dict[str, Any]:
         return check_settings(params, self._settings)

@@ -41,7 +41,7 @@ def choose_dtypes(source: Source, device: torch.device, options: LoadOptions) ->
     stored = getattr(torch, source.stored.main_dtype())
     if device.type == "cpu":
         # Most CPUs multiply 16-bit floats many times slower, so widen them if there is room.
-        widened_bytes = 4 * sum(math.prod(tensor.shape) for tensor in source.stored.tensors.values())
+        widened_bytes = 4 * sum(math.prod(tensor.shape) for tensor in source.stored.tensors.values()) / source.stage.of
         return [torch.float32 if widened_bytes < 0.7 * hardware.available_memory() else stored]
     if stored == torch.bfloat16 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
         return [torch.float16, torch.float32]  # a T4 has no bfloat16, and some models overflow float16

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -11,7 +10,7 @@ from ..errors import LoadError
 from ..options import LoadOptions
 from ..runners.base import UnsupportedError
 from ..runners.eager.context import Place
-from ..runners.eager.probing import PROBE_LENGTH, probe_tokens
+from ..runners.eager.probing import PROBE_LENGTH
 from ..runners.eager.runner import EagerRunner
 from ..runners.eager.trial import Trial
 from ..runners.native.backend import NativeBackend
@@ -21,13 +20,18 @@ from .lengths import Lengths, read_lengths
 from .pretrained import check_is_causal
 from .sizing import Placement, choose_sizes, schedule_for
 from .source import FileSource, Source
+from .staging import check_boundaries
 from .twin import Twin
 
 _NATIVE_SEATS = 8  # its sequences take turns, so more would only make each wait longer
 
 
 def load_eager(
-    source: Source, options: LoadOptions, device: torch.device, tokenizer: Any, check_cancelled: Callable[[], None]
+    source: Source,
+    options: LoadOptions,
+    device: torch.device,
+    probe_tokens: list[int],
+    check_cancelled: Callable[[], None],
 ) -> Placement:
     config = source.config
     if isinstance(source, FileSource):
@@ -38,9 +42,16 @@ def load_eager(
         from ..runners.compiling import compile_kernels
 
         compile_kernels(check_cancelled, sampling_only=True)
-    vocab_size = getattr(config.get_text_config(decoder=True), "vocab_size", None) or len(tokenizer)
-    trial = Trial(Place(device), probe_tokens(tokenizer, vocab_size), check_cancelled)
-    twin = _finite_twin(trial, source, choose_dtypes(source, device, options))
+    trial = Trial(Place(device), probe_tokens, check_cancelled)
+    dtypes = choose_dtypes(source, device, options)
+    if source.stage.of > 1:
+        if options.runner == "native":
+            raise UnsupportedError("native", "it lacks pipeline_parallel_size")
+        twin = trial.twin(source, dtypes[0])
+        with trial.running():
+            check_boundaries(twin.module, torch.tensor(probe_tokens, device=device))
+        return _place_paged(trial, twin, lengths, options)
+    twin = _finite_twin(trial, source, dtypes)
     try:
         if options.runner != "native":
             return _place_paged(trial, twin, lengths, options)

@@ -38,7 +38,8 @@ class ModelFiles:
         self.name = os.fspath(source)
         self.check_cancelled = check_cancelled
         path = Path(os.path.expanduser(self.name))
-        self._on_hub = not (self.name and os.path.isdir(path))
+        self.is_folder = bool(self.name and os.path.isdir(path))
+        self._on_hub = not self.is_folder
         if not self._on_hub:
             if revision is not None:
                 raise LoadError(f"revision={revision!r} applies to Hub models, and {self.name!r} is a folder.")
@@ -72,6 +73,10 @@ class ModelFiles:
             if not (cached / name).is_file():
                 self._download(name, cached.name, quiet=True)
         return cached
+
+    @property
+    def commit(self) -> str | None:
+        return None if self.is_folder else self.folder.name
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         """A small file's object, or None if the model has no such file."""

@@ -30,10 +30,14 @@ def _has_no_hook(module: nn.Module) -> bool:
 def has_stock_layers(model: Any) -> bool:
     """Whether all is as transformers made it, apart from what lies within the projections."""
     family = model.config.model_type
-    return type(model).__name__ == f"{FAMILIES.get(family)}ForCausalLM" and all(
-        _is_untouched(module, family)
-        for path, module in model.named_modules()
-        if not any(part.endswith(_PROJECTIONS) for part in path.split("."))
+    return (
+        type(model).__name__ == f"{FAMILIES.get(family)}ForCausalLM"
+        and not hasattr(model, "stage_layers")
+        and all(
+            _is_untouched(module, family)
+            for path, module in model.named_modules()
+            if not any(part.endswith(_PROJECTIONS) for part in path.split("."))
+        )
     )
 
 

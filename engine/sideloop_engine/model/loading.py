@@ -19,14 +19,15 @@ from ..errors import LoadError
 from ..options import LoadOptions
 from ..request import RequestRules
 from ..runners.base import Runner, UnsupportedError
+from ..runners.eager.probing import probe_tokens
 from ..scheduler import SchedulerConfig
 from ..text.detokenizer import Vocabulary
 from ..text.prompts import PromptEncoder
 from . import live
 from .description import describe_behaviour, read_config, read_rules, read_tokenizer
-from .devices import choose_device
 from .files import ModelFiles
-from .sizing import Memory, Placement, choose_sizes, schedule_for
+from .placing import place
+from .sizing import Placement
 from .snapshot import Snapshot
 from .source import FileSource, LiveSource, Source
 from .weights import Weights
@@ -118,32 +119,10 @@ def _base_of(files: ModelFiles, adapter: dict[str, Any], trust_remote_code: bool
 
 
 def _place(source: Source, options: LoadOptions, tokenizer: Any, check_cancelled: Callable[[], None]) -> Placement:
-    device = choose_device(source, options)
-    beats_mps = device.type == "mps" and options.device == "auto" and source.model is None
-    if options.runner == "fused" and options.device not in ("auto", "cpu"):
-        raise UnsupportedError("fused", f"it runs on the CPU, and device is {options.device!r}")
-    if options.runner == "fused" or (options.runner == "auto" and (device.type == "cpu" or beats_mps)):
-        try:
-            return _place_fused(source, options.with_defaults(), check_cancelled)
-        except UnsupportedError:
-            if options.runner == "fused":
-                raise
-    from .eager_loading import load_eager  # transformers' model code takes seconds to import
+    vocab_size = getattr(source.config.get_text_config(decoder=True), "vocab_size", None) or len(tokenizer)
+    tokens = probe_tokens(tokenizer, vocab_size)
+    if options.pipeline_parallel_size == 1:
+        return place(source, options, tokens, check_cancelled)
+    from ..pipeline.loading import load_pipeline
 
-    return load_eager(source, options, device, tokenizer, check_cancelled)
-
-
-def _place_fused(source: Source, options: LoadOptions, check_cancelled: Callable[[], None]) -> Placement:
-    from ..runners.compiling import compile_kernels
-    from ..runners.fused import FusedRunner, describe_architecture, read_weights
-
-    model = describe_architecture(source)
-    # Sized once without the weights, so that a bad option is refused before a long download.
-    choose_sizes(options, model.lengths, model.bytes_per_token, 0, Memory.of_host())
-    weights = read_weights(source, model, options.dtype, check_cancelled)
-    sizes = choose_sizes(options, model.lengths, model.bytes_per_token, weights.num_bytes, Memory.of_host())
-    limits = schedule_for(options, sizes)
-    compile_kernels(check_cancelled)
-    return Placement(
-        FusedRunner(model, weights, limits, sizes.context_length, options), limits, sizes, model.vocab_size
-    )
+    return load_pipeline(source, options, tokens, check_cancelled)

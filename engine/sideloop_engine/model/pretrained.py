@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +13,9 @@ import torch
 import transformers
 
 from ..errors import LoadError
+from ..stage import Stage
 from .files import ModelFiles, untrusted_code
+from .staging import staged_class, trim_ends
 
 _locks: dict[int, threading.Lock] = {}  # by process id
 
@@ -34,11 +37,18 @@ def check_is_causal(name: str, config: Any, trust_remote_code: bool) -> None:
         raise LoadError(f"{name!r} is a {config.architectures[0]}, which is not a causal language model.")
 
 
-def build_model(files: ModelFiles, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+def build_model(files: ModelFiles, config: Any, dtype: torch.dtype, trust_remote_code: bool, stage: Stage) -> Any:
     """On the CPU. Its tensors may still be views of the files."""
     with _alone(files.check_cancelled):
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        maker: Any = transformers.AutoModelForCausalLM
+        chosen: dict[str, Any] = {}
+        if stage.of > 1:
+            with torch.device("meta"):  # the one way to learn which class, and which part of the config, it would take
+                whole = maker.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+            maker, chosen = staged_class(type(whole), stage), {"config": whole.config}
+        loaded = maker.from_pretrained(
             files.folder,
+            **chosen,
             dtype=dtype,
             trust_remote_code=trust_remote_code,
             weights_only=True,
@@ -59,6 +69,8 @@ def build_model(files: ModelFiles, dtype: torch.dtype, trust_remote_code: bool) 
     linear = {path for path, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
     if strays := [name for name in report["unexpected_keys"] if name.rpartition(".")[0] in linear]:
         raise LoadError(f"The checkpoint has {min(strays)}, which its config.json does not account for.")
+    if stage.of > 1:
+        trim_ends(model, stage)
     return model
 
 

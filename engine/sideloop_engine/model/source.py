@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..stage import WHOLE, Stage
 from .checkpoint import Checkpoint, read_checkpoint
 from .files import ModelFiles
 from .peft_layers import base_weights
@@ -31,6 +32,7 @@ class FileSource:
     config: Any
     trust_remote_code: bool
     overlay: dict[str, Tensor] = field(default_factory=dict)
+    stage: Stage = WHOLE
     model = None
 
     @property
@@ -82,7 +84,7 @@ class FileSource:
             return make_twin(module, self.overlay, users, device, None, cast_to=dtype, private=private)
         assert dtype is not None
         self.stored  # noqa: B018 - names a damaged file, which transformers does not
-        module = build_model(self.files, dtype, self.trust_remote_code)
+        module = build_model(self.files, self.config, dtype, self.trust_remote_code, self.stage)
         # Private, since a view of a file would change or vanish when the user saves over it.
         return make_twin(module, {}, (), device, None, cast_to=dtype, private=True)
 
@@ -91,6 +93,7 @@ class FileSource:
 class LiveSource:
     model: Any
     overlay: dict[str, Tensor] = field(default_factory=dict)
+    stage = WHOLE
 
     @property
     def name(self) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from ..adapters import Factors
@@ -10,6 +10,8 @@ from ..errors import LoadError
 from ..plan import ChunkResult, Plan
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from ..model.source import Source
 
 Spawn = Callable[[str, Callable[[], None]], object]  # starts a named thread, which its owner joins
@@ -25,11 +27,17 @@ class UnsupportedError(LoadError):
         return "the {} runner cannot serve it: {}".format(*self.args)
 
 
+class RunnerDiedError(Exception):
+    """The runner can do no more, so there is no point in trying a step again."""
+
+
 class Runner(Protocol):
     """Owns the weights and the KV cache. Methods are called on the engine's thread, unless they say otherwise."""
 
     name: str
     device: str
+    depth: int
+    """How many plans it can have in flight."""
     attention_parity: float
     """The context length at which a token's attention takes as long as the rest of its work."""
 
@@ -48,8 +56,11 @@ class Runner(Protocol):
     def start(self, spawn: Spawn) -> None:
         """Set up what belongs to one process. A forked child calls this again."""
 
-    async def execute(self, plan: Plan) -> Sequence[ChunkResult]:
-        """Compute each chunk's keys and values, and its draw. After an error, the same chunks can be run again."""
+    def execute(self, plan: Plan) -> Awaitable[Sequence[ChunkResult]]:
+        """Compute each chunk's keys and values, and its draw. After an error, the same chunks can be run again.
+
+        Plans take effect in the order of these calls, and are awaited in that order.
+        """
 
     def pack_adapter(self, factors: Factors) -> object:
         """From any thread: the form in which a chunk's adapter is to hold these."""
@@ -74,3 +85,16 @@ class Runner(Protocol):
 
     def close(self) -> None:
         """End the threads and free the memory, even if the runner itself is still referenced."""
+
+
+class StageRunner(Runner, Protocol):
+    """A runner over some of the layers."""
+
+    weight_bytes: int
+    takes: Tensor | None
+    """Like one token's incoming activations. None for the first stage."""
+    gives: Tensor | None
+    """Like one token's outgoing activations. None for the last stage."""
+
+    def run_stage(self, plan: Plan, incoming: Tensor | None) -> tuple[Sequence[ChunkResult], Tensor | None]:
+        """The results, which only the last stage has, or else the outgoing activations."""

@@ -14,6 +14,10 @@ from .grammars import answer_grammar, whole_grammar
 from .tool_calls import Tools
 
 _REMEMBERED_GRAMMARS = 32
+# The work allowed for one token. The defaults stop ordinary constraints, such as "up to 200 words", in mid-reply.
+_LIMITS = LLParserLimits(
+    step_lexer_fuel=10_000_000, max_items_in_row=10_000, step_max_items=500_000, verbose_errors=False
+)
 
 
 class Compiler:
@@ -42,7 +46,7 @@ class Compiler:
         grammar = whole_grammar(answer_grammar(kind, value) if kind else None, tools, self._special_id)
         matcher = self._matchers.get(grammar)
         if matcher is None:
-            matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+            matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)
             (trial := matcher.deep_copy()).compute_bitmask()
             # A warning means that some keyword would be ignored.
             if problem := trial.get_error() or "; ".join(matcher.get_grammar_warnings()):
@@ -54,7 +58,9 @@ class Compiler:
 
 def _brief(problem: str) -> str:
     """llguidance goes on to quote the grammar, which is ours and not the user's."""
-    return " ".join(line.strip() for line in problem.splitlines() if "|" not in line[:8])[:400]
+    return " ".join(line.strip() for line in problem.splitlines() if "|" not in line[:8]).replace("<non-verbose/>", "")[
+        :400
+    ]
 
 
 @dataclass(frozen=True)
@@ -88,7 +94,7 @@ class Guide:
             self._matcher.consume_token(token_id)
         if self._thinking and CLOSE in text:
             self._thinking, detours = False, compiler.blank_lines
-            if overshoot := text.partition(CLOSE)[2].lstrip():  # a token that closed the block and went on
+            if overshoot := text.partition(CLOSE)[2].lstrip("\n"):  # a token that closed the block and went on
                 self._matcher.consume_tokens(compiler.spell(overshoot))
         elif self._thinking and text.endswith(CLOSE[:-1]):
             self._forced = compiler.spell(CLOSE[-1])
@@ -108,6 +114,8 @@ class Guide:
             if matcher.is_error():
                 raise ValueError(f"the constraint could not be followed: {_brief(matcher.get_error())}")
             self.complete = matcher.is_stopped() or (matcher.is_accepting() and not allowed & ~ends)
-            self._detours = [token for token in detours if not allowed >> token & 1]
+            # The first piece of a marker that is spelt out, such as "<", may as well begin the answer.
+            ambiguous = compiler.opener[:1] if len(compiler.opener) > 1 else []
+            self._detours = [token for token in detours if token not in ambiguous or not allowed >> token & 1]
             allowed |= sum(1 << token for token in set(self._detours))
         self.mask = allowed.to_bytes(-(-compiler.vocab_size // 64) * 8, "little")

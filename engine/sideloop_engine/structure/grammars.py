@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ import llguidance.gbnf_to_lark
 
 from .. import limits
 from ..errors import InvalidRequestError
-from .schemas import read_schema
+from .schemas import enforceable, read_schema
 from .tool_calls import CLOSE, OPEN, ToolFormat, Tools
 
 # Fixed separators, since any pattern of whitespace can repeat for ever. These replace the schema's own options.
@@ -21,11 +22,11 @@ _MOST_CALLS = 16
 
 
 def _literal(text: str) -> str:
-    return json.dumps(text).replace("\x7f", "\\u007f") if text.isascii() else json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _json_rule(schema: Mapping[str, Any]) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, ensure_ascii=False)
+    return "%json " + json.dumps({**enforceable(schema), "x-guidance": _JSON_OPTIONS}, ensure_ascii=False)
 
 
 def answer_grammar(kind: str, value: Any) -> str:
@@ -45,8 +46,16 @@ def answer_grammar(kind: str, value: Any) -> str:
 def _check_nesting(name: str, text: str) -> None:
     """The compilers recurse. Brackets within literals are counted too, which a real grammar has room for."""
     depths = itertools.accumulate(((c in "([{") - (c in ")]}") for c in text), lambda depth, step: max(0, depth + step))
-    if max(depths, default=0) > limits.MAX_GRAMMAR_DEPTH:
+    deepest = max(depths, default=0)
+    if deepest > limits.MAX_GRAMMAR_DEPTH:
         raise InvalidRequestError(f"{name} is nested more than {limits.MAX_GRAMMAR_DEPTH} deep. Flatten it.")
+    if len(text) > (limit := limits.MAX_REGEX_CHARACTERS if name == "regex" else limits.MAX_LARK_CHARACTERS):
+        raise InvalidRequestError(f"{name} has {len(text):,} characters, and the limit is {limit:,}.")
+    rules = len(re.findall(r"^\s*[?!]?[\w.-]+(\[.*\])?\s*:", text, re.MULTILINE)) + text.count("$ref")
+    if rules * max(1, deepest) > 2 * limits.MAX_CHAINED_DEPTH:
+        raise InvalidRequestError(
+            f"{name} has too many rules for how deeply they are nested: {rules:,}, {deepest} deep."
+        )
 
 
 def whole_grammar(answer: str | None, tools: Tools | None, special_id: Callable[[str], int | None]) -> str:

@@ -11,7 +11,14 @@ from ..checks import brief, check
 from ..errors import InvalidRequestError
 
 _DATA = ("const", "enum", "default", "examples")  # keywords whose values are not schemas
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_DEFINITIONS = ("$defs", "definitions")
+_BY_NAME = ("properties", "patternProperties", "dependentSchemas", *_DEFINITIONS)
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_NARROWER = {
+    "time": "^[0-9]{2}:[0-9]{2}:[0-5]",  # no leap second
+    "date-time": "^[0-9-]{10}T[0-9]{2}:[0-9]{2}:[0-5]",
+    "uuid4": "^[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$",
+}
 _OPENERS = {"additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"}
 
 
@@ -42,10 +49,13 @@ def read_schema(name: str, given: Any, *, closed: bool = False) -> dict[str, Any
     references = [part["$ref"] for part in parts if isinstance(part.get("$ref"), str)]
     if outside := next((reference for reference in references if not reference.startswith("#")), None):
         raise InvalidRequestError(f"{name} refers to {brief(outside)}, and nothing is fetched. Copy it into $defs.")
-    if len(set(references)) > limits.MAX_SCHEMA_REFERENCES:
+    if sum(_depth(_resolve(schema, reference)) for reference in set(references)) > limits.MAX_CHAINED_DEPTH:
         raise InvalidRequestError(
-            f"{name} refers to over {limits.MAX_SCHEMA_REFERENCES} definitions, which is the limit."
+            f"{name} has too many definitions: their depths add up to over {limits.MAX_CHAINED_DEPTH}."
         )
+    patterns = [p for part in parts for p in (part.get("pattern"), *_keys(part.get("patternProperties")))]
+    if any(isinstance(pattern, str) and len(pattern) > limits.MAX_REGEX_CHARACTERS for pattern in patterns):
+        raise InvalidRequestError(f"{name} has a pattern of over {limits.MAX_REGEX_CHARACTERS:,} characters.")
     if closed and not any(
         "allOf" in part or ("properties" in part and part.keys() & {"anyOf", "oneOf", "$ref"}) for part in parts
     ):
@@ -58,6 +68,49 @@ def read_schema(name: str, given: Any, *, closed: bool = False) -> dict[str, Any
             ):
                 part["additionalProperties"] = False
     return schema
+
+
+def enforceable(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy without the formats that are only remarks, and narrowed where Python is stricter than JSON Schema."""
+    copied: dict[str, Any] = json.loads(json.dumps(schema))
+    for part in _subschemas(copied):
+        if isinstance(kind := part.get("format"), str):
+            if kind in _NARROWER:
+                part.setdefault("pattern", _NARROWER[kind])
+            if kind not in _FORMATS:
+                del part["format"]
+    return copied
+
+
+def _keys(value: object) -> list[Any]:
+    return list(value) if isinstance(value, dict) else []
+
+
+def _resolve(schema: Any, reference: str) -> Any:
+    """What a reference points to, or the whole schema if that is unclear."""
+    part = schema
+    try:
+        for step in reference.split("/")[1:]:
+            part = part[int(step) if isinstance(part, list) else step]
+    except (LookupError, TypeError, ValueError):
+        return schema
+    return part
+
+
+def _depth(schema: Any) -> int:
+    if isinstance(schema, list):
+        return max(map(_depth, schema), default=0)
+    return (
+        1 + _depth([part for keyword, part in _children(schema) if keyword not in _DEFINITIONS])
+        if isinstance(schema, dict)
+        else 0
+    )
+
+
+def _children(schema: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for keyword, value in schema.items():
+        if keyword not in _DATA:
+            yield keyword, list(value.values()) if keyword in _BY_NAME and isinstance(value, dict) else value
 
 
 def _as_dict(value: object) -> dict[Any, Any]:
@@ -96,8 +149,5 @@ def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
             yield from _subschemas(member)
     elif isinstance(schema, dict):
         yield schema
-        for keyword, value in schema.items():
-            if keyword not in _DATA:
-                yield from _subschemas(
-                    list(value.values()) if keyword in _BY_NAME and isinstance(value, dict) else value
-                )
+        for _, part in _children(schema):
+            yield from _subschemas(part)

@@ -43,6 +43,7 @@ def _describe_function(label: str, function: Any) -> dict[str, Any]:
     import pydantic
     from transformers.utils import chat_template_utils
 
+    function = inspect.unwrap(function)
     name = getattr(function, "__name__", "<lambda>")
     if name == "<lambda>":
         raise InvalidRequestError(f"{label} has no name: {brief(function)}. Define it with def.")

@@ -15,8 +15,11 @@ class Thinking(enum.Enum):
     BEGUN = enum.auto()  # the prompt has opened the block
 
 
-def split_reasoning(text: str, thinking: Thinking, *, final: bool) -> tuple[str, str]:
-    """Return the reasoning and the answer. As `text` grows, each of the two only grows."""
+def split_reasoning(text: str, thinking: Thinking, *, final: bool, padding: str | None = None) -> tuple[str, str]:
+    """Return the reasoning and the answer. As `text` grows, each of the two only grows.
+
+    `padding` is what may stand between the two: by default, any whitespace.
+    """
     if thinking is Thinking.NEVER:
         return "", text
     body = text.lstrip()
@@ -29,4 +32,4 @@ def split_reasoning(text: str, thinking: Thinking, *, final: bool) -> tuple[str,
     reasoning, closed, answer = body.partition(CLOSE)
     if not closed and not final:
         reasoning = reasoning[: len(reasoning) - partial_marker_length(reasoning, CLOSE)]
-    return reasoning.strip(), answer.lstrip()
+    return reasoning.strip(), answer.lstrip(padding)

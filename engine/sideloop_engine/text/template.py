@@ -54,6 +54,7 @@ class ChatTemplate:
         markers = {*self._control_pattern.findall(opening), *re.findall(r"\[[A-Z_]+\]|<\|\w+\|>", opening)}
         self._opening_pattern = _any_of(markers - ({tokenizer.eos_token} - {tokenizer.bos_token}))
         self._thinks = CLOSE in str(tokenizer.chat_template) or any(token.content == CLOSE for token in added)
+        self._thinks |= sample.rstrip().endswith(OPEN)
 
     def opening_marker(self, text: str) -> str | None:
         """The template's own marker at the start of `text`, a sign that it has been applied already."""
@@ -86,7 +87,10 @@ class ChatTemplate:
     def tool_format(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> ToolFormat:
         """How the template teaches the model to call the tools that are among `variables`."""
         shown = self.render(messages, variables, False).text
-        if shown == self.render(messages, {**variables, "tools": None}, False).text:
+        without = None
+        with contextlib.suppress(InvalidRequestError):  # some templates cannot do without tools
+            without = self.render(messages, {**variables, "tools": None}, False).text
+        if shown == without:
             raise InvalidRequestError(IGNORES_TOOLS)
         written = self._sample_tool_use()
         name = re.escape(f'"{self._secret}"')

@@ -41,7 +41,7 @@ class PackedAdapter:
         """Each entry has down [rank, inputs] and up [outputs, rank]."""
         panels = [[_panels(matrix) for matrix in pair] if pair else [] for pair in modules]
         # End to end in the order of use, so that the hardware's prefetcher runs on from one into the next.
-        self._floats = np.concatenate([part.ravel() for pair in panels for part in pair])
+        self._floats = np.concatenate([np.empty(0, np.float32), *(part.ravel() for pair in panels for part in pair)])
         records, address = [], Floats.to(self._floats)
         for pair in panels:
             if not pair:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
 from torch import Tensor
 
 from ... import hardware
 from ...adapters import Factors
 from ...model.source import Source
+from ...model.staging import receiving
 from ...model.twin import Twin
 from ...options import LoadOptions
 from ...plan import Answer, ChunkResult, Plan, collect_results, questions_of
@@ -19,6 +20,9 @@ from ..base import Spawn
 from .context import Place, set_own_thread_count
 from .sampling import HostSampler, Questions, sample_on_device
 from .starvation import Starvation
+
+if TYPE_CHECKING:
+    from ..paged.backend import PagedBackend
 
 
 class Backend(Protocol):
@@ -59,6 +63,8 @@ class StoppedError(RuntimeError):
 class EagerRunner:
     def __init__(self, backend: Backend, place: Place, options: LoadOptions, max_draws: int) -> None:
         self.name, self.device, self.attention_parity = backend.name, str(place.device), backend.attention_parity
+        self.depth, self.weight_bytes = 1, backend.twin.num_bytes
+        self.takes, self.gives = (getattr(backend.twin.module, name, None) for name in ("takes", "gives"))
         self._backend: Backend | None = backend
         self._place, self._adapts = place, options.adapt_switch_interval
         self._num_threads = options.num_threads or hardware.default_threads()
@@ -105,6 +111,17 @@ class EagerRunner:
         if logits is None:
             self._place.synchronize()  # the pacer times this step
         return collect_results(plan, answers, sums)
+
+    def run_stage(self, plan: Plan, incoming: Tensor | None) -> tuple[Sequence[ChunkResult], Tensor | None]:
+        with receiving(None if incoming is None else incoming.to(self._place.device)):
+            if self.gives is None:
+                return self._execute(plan), None
+            backend = cast("PagedBackend", self._open_backend())
+            with self._place.running():
+                backend.twin.restore()
+                outgoing = backend.pass_on(plan)
+        self._place.synchronize()
+        return [], outgoing.view(-1, *self.gives.shape)
 
     def pack_adapter(self, factors: Factors) -> object:
         return self._open_backend().pack_adapter(factors)

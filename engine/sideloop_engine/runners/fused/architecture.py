@@ -16,6 +16,7 @@ from ...checks import brief
 from ...model.lengths import Lengths, read_lengths
 from ...model.llama_family import FAMILIES, changed_module
 from ...model.source import Source
+from ...stage import Stage
 from ..base import UnsupportedError
 
 # "dynamic" starts to rescale only past max_position_embeddings, which is as far as we let it go.
@@ -41,6 +42,16 @@ class Architecture:
     rope_frequencies: NDArray[np.float32]
     rope_scale: float
     lengths: Lengths
+    stage: Stage
+
+    @property
+    def layers(self) -> range:
+        """Those of this stage."""
+        return self.stage.layers(len(self.windows), self.vocab_size * self.hidden_size / self.layer_weights)
+
+    @property
+    def layer_weights(self) -> int:
+        return self.hidden_size * (2 * (self.heads.count + self.heads.kv_count) * self.heads.size + 3 * self.mlp_size)
 
     def difference(self, other: Architecture) -> str | None:
         """Tied or not, embeddings need the same kernels and cache."""
@@ -51,7 +62,7 @@ class Architecture:
 
     @property
     def bytes_per_token(self) -> int:
-        return len(self.windows) * 2 * self.heads.kv_count * self.heads.size * 4
+        return len(self.layers) * 2 * self.heads.kv_count * self.heads.size * 4
 
 
 def describe_architecture(source: Source) -> Architecture:
@@ -74,6 +85,7 @@ def describe_architecture(source: Source) -> Architecture:
         rope_frequencies=frequencies,
         rope_scale=scale,
         lengths=read_lengths(config),
+        stage=source.stage,
     )
     if source.model is not None and (setting := _edited_setting(source.model.model, model)):
         raise UnsupportedError("fused", f"its {setting} is not what its config says")

@@ -26,6 +26,8 @@ class Step(NamedTuple):
     program: Program
     hidden: NDArray[np.float32]  # afterwards, the kept rows' final hidden states
     logits: NDArray[np.float32]  # and the sampled rows' logits
+    residual: NDArray[np.float32]  # a stage's input, and with `delta` added, its output
+    delta: NDArray[np.float32]
 
 
 def linear_modules(model: Architecture) -> dict[str, tuple[int, int]]:
@@ -48,7 +50,7 @@ def linear_modules(model: Architecture) -> dict[str, tuple[int, int]]:
     }
     return {
         f"model.layers.{index}.{owner}.{name}": shape
-        for index in range(len(model.windows))
+        for index in model.layers
         for owner, shapes in (("self_attn", attention), ("mlp", mlp))
         for name, shape in shapes.items()
     }
@@ -57,7 +59,7 @@ def linear_modules(model: Architecture) -> dict[str, tuple[int, int]]:
 def allocate_cache(model: Architecture, limits: SchedulerConfig) -> NDArray[np.float32]:
     # Blocks come first, so that a short conversation touches one compact stretch of memory.
     heads = model.heads
-    return lazy_floats(limits.num_blocks, len(model.windows), heads.kv_count, 2, heads.size * limits.block_size)
+    return lazy_floats(limits.num_blocks, len(model.layers), heads.kv_count, 2, heads.size * limits.block_size)
 
 
 def build_step(
@@ -76,10 +78,13 @@ def build_step(
     attended = lazy_floats(rows, whole_pairs(heads.count * heads.size))
     gate_up = lazy_floats(rows, 2 * whole_pairs(model.mlp_size))
     gated = lazy_floats(rows, whole_pairs(model.mlp_size))
-    logits = lazy_floats(limits.max_logit_rows, weights.head.width)
+    logits = lazy_floats(limits.max_logit_rows, whole_pairs(model.vocab_size))
 
-    phases = [embed(weights.embeddings, residual), angles(model.rope_frequencies, model.rope_scale, row_angles)]
-    for index, (layer, window) in enumerate(zip(weights.layers, model.windows, strict=True)):
+    phases = [angles(model.rope_frequencies, model.rope_scale, row_angles)]
+    if weights.embeddings is not None:
+        phases.append(embed(weights.embeddings, residual))
+    for index, layer in enumerate(weights.layers):
+        window = model.windows[model.layers[index]]
         module = 7 * index
         phases += [
             add_and_norm(residual, delta if index else None, layer.attention_gain, epsilon, normed),
@@ -96,9 +101,13 @@ def build_step(
             linear(gated, layer.down, delta, threads),
             adapt(gated, module + 6, [0], delta),
         ]
-    phases += [
-        add_and_norm(residual, delta, weights.final_gain, epsilon, normed, over=KEPT_ROWS),
-        linear(normed, weights.head, logits, threads, over=SAMPLES),
-        sample(logits, model.vocab_size),
-    ]
-    return Step(Program(phases), normed[:, : model.hidden_size], logits[:, : model.vocab_size])
+    if weights.head is not None:
+        phases += [
+            add_and_norm(residual, delta, weights.final_gain, epsilon, normed, over=KEPT_ROWS),
+            linear(normed, weights.head, logits, threads, over=SAMPLES),
+            sample(logits, model.vocab_size),
+        ]
+    width = model.hidden_size
+    return Step(
+        Program(phases), normed[:, :width], logits[:, : model.vocab_size], residual[:, :width], delta[:, :width]
+    )

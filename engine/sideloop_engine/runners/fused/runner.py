@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from sideloop_kernels.cpu.lora import PackedAdapter
 from sideloop_kernels.cpu.team import Team, TeamStoppedError
@@ -26,7 +28,7 @@ from .weights import Weights, read_weights
 
 
 class FusedRunner:
-    name, device = "fused", "cpu"
+    name, device, depth = "fused", "cpu", 1
     shares_weights, embeds = False, True
 
     def __init__(
@@ -34,16 +36,16 @@ class FusedRunner:
     ) -> None:
         self._model, self._limits, self._context_length, self._dtype = model, limits, context_length, options.dtype
         self._num_threads = options.num_threads or hardware.default_threads()
-        self.adaptable = linear_modules(model)
+        self.adaptable, self.weight_bytes = linear_modules(model), weights.num_bytes
+        row = torch.empty(model.hidden_size, dtype=torch.float32, device="cpu")
+        self.takes, self.gives = None if model.stage.is_first else row, None if model.stage.is_last else row
         self._weights: Weights | None = weights
         self._cache: NDArray[np.float32] | None = None
         self._built: tuple[Weights, Step] | None = None
         self._scratch_floats = self._step().program.scratch_floats
         self._team: Team | None = None
         # Multiplications for a token in a layer, against those for each position that it attends to.
-        query_size = model.heads.count * model.heads.size
-        linear_work = model.hidden_size * (model.heads.row_width + query_size + 3 * model.mlp_size)
-        self.attention_parity = linear_work / (3 * query_size)
+        self.attention_parity = model.layer_weights / (3 * model.heads.count * model.heads.size)
 
     def _step(self) -> Step:
         weights, built = self._weights, self._built  # another thread may rebind at any moment
@@ -62,6 +64,19 @@ class FusedRunner:
             spawn(f"compute-{member}", partial(self._team.assist, member))
 
     async def execute(self, plan: Plan) -> Sequence[ChunkResult]:
+        return self._execute(plan)
+
+    def run_stage(self, plan: Plan, incoming: Tensor | None) -> tuple[Sequence[ChunkResult], Tensor | None]:
+        step, rows = self._step(), sum(len(chunk.token_ids) for chunk in plan)
+        if incoming is not None:
+            step.residual[:rows] = incoming.numpy()
+        results = self._execute(plan)
+        # The same float32 sum that the next layer's norm would have made.
+        return (
+            (results, None) if self.gives is None else ([], torch.from_numpy(step.residual[:rows] + step.delta[:rows]))
+        )
+
+    def _execute(self, plan: Plan) -> Sequence[ChunkResult]:
         if self._team is None:
             raise TeamStoppedError
         packed = PackedPlan(plan, self._limits.block_size, self._model.heads.rows_per_span)

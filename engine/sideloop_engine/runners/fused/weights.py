@@ -32,10 +32,10 @@ class Layer:
 
 @dataclass(frozen=True)
 class Weights:
-    embeddings: Matrix
+    embeddings: Matrix | None  # for the first stage
     layers: list[Layer]
     final_gain: NDArray[np.float32]
-    head: Matrix  # the same object as `embeddings` when they are tied
+    head: Matrix | None  # for the last; the same object as `embeddings` when they are tied
     num_bytes: int
 
 
@@ -88,7 +88,7 @@ class _Packer:
             down=self.matrix(model.mlp_size, {f"{mlp}.down_proj": hidden}),
         )
 
-    def vocabulary_matrices(self) -> tuple[Matrix, Matrix]:
+    def vocabulary_matrices(self) -> tuple[Matrix | None, Matrix | None]:
         """The embeddings and the output head."""
         model, modules = self._model, ["model.embed_tokens", "lm_head"]
         if model.tied_embeddings:
@@ -97,8 +97,10 @@ class _Packer:
             tensors = [self.tensor(f"{name}.weight", model.vocab_size, model.hidden_size) for name in modules]
             if len(tensors) == 2 and _equal(*tensors):
                 modules.pop()
-        matrices = [self.matrix(model.hidden_size, {name: model.vocab_size}) for name in modules]
-        return matrices[0], matrices[-1]
+        self.unread -= {f"{name}.weight" for name in modules}
+        wanted = [modules[0] if model.stage.is_first else None, modules[-1] if model.stage.is_last else None]
+        matrices = {name: self.matrix(model.hidden_size, {name: model.vocab_size}) for name in set(wanted) if name}
+        return matrices.get(wanted[0] or ""), matrices.get(wanted[1] or "")
 
 
 def _equal(first: Readable, second: Readable) -> bool:
@@ -117,11 +119,11 @@ def read_weights(source: Source, model: Architecture, dtype: str, check_cancelle
 
 def _pack(checkpoint: Checkpoint, model: Architecture, dtype: str, check_cancelled: Callable[[], None]) -> Weights:
     packer = _Packer(checkpoint, model, dtype, check_cancelled)
-    layers = [packer.layer(f"model.layers.{index}") for index in range(len(model.windows))]
+    layers = [packer.layer(f"model.layers.{index}") for index in model.layers]
     embeddings, head = packer.vocabulary_matrices()
     final_gain = packer.vector("model.norm.weight", model.hidden_size)
     # A tensor inside a layer that we did not read is a feature that we would silently leave out.
-    prefixes = ("lm_head.", *(f"model.layers.{index}." for index in range(len(layers))))
+    prefixes = ("lm_head.", *(f"model.layers.{index}." for index in model.layers))
     if strays := [name for name in packer.unread if name.startswith(prefixes) and "rotary_emb" not in name]:
         raise LoadError(f"The checkpoint has {min(strays)}, which its config.json does not account for.")
     return Weights(embeddings, layers, final_gain, head, packer.num_bytes)

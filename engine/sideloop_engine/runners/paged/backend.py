@@ -64,7 +64,8 @@ def admit(trial: Trial, twin: Twin, block_size: int, context_length: int) -> Pag
         if not matches:
             refuse("with our attention it does not give what it gives with its own")
         forward = _with_triton(stock, layout, rehearsal, logits)
-        replays = forward is not stock and _can_replay(forward, layout, rehearsal, logits)
+        is_stage = hasattr(twin.module, "stage_layers")  # whose incoming activations are at no fixed address
+        replays = forward is not stock and not is_stage and _can_replay(forward, layout, rehearsal, logits)
     return PagedModel(twin, layout, logits.shape[-1], forward, replays, stock.model.adapters.modules, embeds)
 
 
@@ -160,6 +161,15 @@ class PagedBackend:
         self._adapters.update(adapters)
         logits, hidden = _run(model.forward, self._wake(model, bool(adapters)), model.layout, self._cache, plan)
         return logits if len(logits) else None, hidden
+
+    def pass_on(self, plan: Plan) -> Tensor:
+        """For a stage before the last: every row's activations, in the order that the next stage packs them too."""
+        model = self._model
+        self._adapters.update(chunk.adapter.packed for chunk in plan if chunk.adapter)
+        self._wake(model, adapted=False)
+        inputs = Packing(plan, model.layout.block_size).upload(model.twin.device)
+        everyone = torch.arange(len(inputs.tokens), device=model.twin.device)
+        return model.forward(inputs._replace(wanted=everyone), self._cache).logits
 
     def pack_adapter(self, factors: Factors) -> PlacedAdapter:
         self._has_packed = True

@@ -73,7 +73,9 @@ class Survey:
         masks: dict[int, tuple[int | None, int | None]] = {}
         attentions = [self._describe(masks, *call) for call in self._calls]
         masked = {attention.window or attention.chunk for attention in attentions}
-        for window in {getattr(layer, "sliding_window", None) for layer in self._cache().layers} - masked:
+        own = getattr(self._twin.module, "stage_layers", None)
+        layers = [layer for index, layer in enumerate(self._cache().layers) if own is None or index in own]
+        for window in {getattr(layer, "sliding_window", None) for layer in layers} - masked:
             if window and window < self._length:
                 refuse(f"its cache keeps a window of {window:,} tokens, and its attention mask has none")
         self._check_independence(usual)

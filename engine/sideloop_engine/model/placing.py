@@ -1,0 +1,45 @@
+"""Finding the first runner that accepts a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..options import LoadOptions
+from ..runners.base import UnsupportedError
+from .devices import choose_device
+from .sizing import Memory, Placement, choose_sizes, schedule_for
+from .source import Source
+
+
+def place(
+    source: Source, options: LoadOptions, probe_tokens: list[int], check_cancelled: Callable[[], None]
+) -> Placement:
+    device = choose_device(source, options)
+    beats_mps = device.type == "mps" and options.device == "auto" and source.model is None
+    if options.runner == "fused" and options.device not in ("auto", "cpu"):
+        raise UnsupportedError("fused", f"it runs on the CPU, and device is {options.device!r}")
+    if options.runner == "fused" or (options.runner == "auto" and (device.type == "cpu" or beats_mps)):
+        try:
+            return _place_fused(source, options.with_defaults(), check_cancelled)
+        except UnsupportedError:
+            if options.runner == "fused":
+                raise
+    from .eager_loading import load_eager  # transformers' model code takes seconds to import
+
+    return load_eager(source, options, device, probe_tokens, check_cancelled)
+
+
+def _place_fused(source: Source, options: LoadOptions, check_cancelled: Callable[[], None]) -> Placement:
+    from ..runners.compiling import compile_kernels
+    from ..runners.fused import FusedRunner, describe_architecture, read_weights
+
+    model = describe_architecture(source)
+    # Sized once without the weights, so that a bad option is refused before a long download.
+    choose_sizes(options, model.lengths, model.bytes_per_token, 0, Memory.of_host())
+    weights = read_weights(source, model, options.dtype, check_cancelled)
+    sizes = choose_sizes(options, model.lengths, model.bytes_per_token, weights.num_bytes, Memory.of_host())
+    limits = schedule_for(options, sizes)
+    compile_kernels(check_cancelled)
+    return Placement(
+        FusedRunner(model, weights, limits, sizes.context_length, options), limits, sizes, model.vocab_size
+    )

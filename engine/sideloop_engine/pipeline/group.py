@@ -1,0 +1,63 @@
+"""Passing activations from stage to stage, in a process group that torch's default one knows nothing of."""
+
+from __future__ import annotations
+
+import datetime
+from collections import deque
+from typing import Any
+
+import torch
+import torch.distributed
+from torch import Tensor
+
+from ..stage import Stage
+from . import wire
+
+distributed: Any = torch.distributed
+_CONNECT_TIMEOUT = datetime.timedelta(seconds=30)
+_NO_TIMEOUT = datetime.timedelta(days=20)  # the driver judges whether a stage is stuck
+
+
+def host_store(host: str) -> Any:
+    """On a socket of our own, since left to itself the store listens on every interface."""
+    listener = wire.listen(host, 0)
+    port = listener.getsockname()[1]
+    return distributed.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach(), timeout=_CONNECT_TIMEOUT
+    )
+
+
+def join_store(host: str, port: int) -> Any:
+    return distributed.TCPStore(host, port, is_master=False, timeout=_CONNECT_TIMEOUT)
+
+
+class Group:
+    def __init__(self, store: Any, stage: Stage, backend: str, host: str, device: torch.device) -> None:
+        self._stage, self._device = stage, device if backend == "nccl" else torch.device("cpu")
+        self._sends: deque[tuple[Any, Tensor]] = deque()
+        if backend == "nccl":
+            options = distributed.ProcessGroupNCCL.Options()
+            options._timeout = _NO_TIMEOUT
+            self._group = distributed.ProcessGroupNCCL(store, stage.number, stage.of, options)
+        else:
+            options = distributed.ProcessGroupGloo._Options()
+            options._devices = [distributed.ProcessGroupGloo.create_device(hostname=host)]
+            options._timeout, options._threads = _CONNECT_TIMEOUT, 1
+            self._group = distributed.ProcessGroupGloo(store, stage.number, stage.of, options)
+
+    def receive(self, shape: list[int], dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=self._device)
+        self._wait(self._group.recv([tensor], self._stage.number - 1, 0))
+        if tensor.is_cuda:  # the runner reads it on a stream of its own
+            torch.cuda.current_stream(self._device).synchronize()
+        return tensor
+
+    def send(self, tensor: Tensor) -> None:
+        """Returns at once, so that this stage can go on to its next plan."""
+        while len(self._sends) >= self._stage.of:  # the driver has had those plans' results
+            self._wait(self._sends.popleft()[0])
+        tensor = tensor.to(self._device).contiguous()
+        self._sends.append((self._group.send([tensor], self._stage.number + 1, 0), tensor))
+
+    def _wait(self, work: Any) -> None:
+        work.wait(*(() if self._device.type == "cuda" else (_NO_TIMEOUT,)))

@@ -1,0 +1,143 @@
+"""What a worker does for its driver: load a stage, join the others, and run plans in the order that they come."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import threading
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, cast
+
+import psutil
+import torch
+
+from .. import hardware
+from ..adapters import Adapter
+from ..errors import LoadError
+from ..model.description import read_config
+from ..model.files import ModelFiles
+from ..model.placing import place
+from ..model.sizing import Placement
+from ..model.source import FileSource
+from ..options import LoadOptions
+from ..runners.base import StageRunner
+from ..stage import Stage
+from . import codec, group
+from .wire import Message
+
+if TYPE_CHECKING:
+    from .worker import Tie
+
+
+def serve(tie: Tie, order: Message, device: str, num_threads: int | None, trust_remote_code: bool) -> None:
+    stage, options = Stage(*order["stage"]), LoadOptions(**order["options"])
+    if options.trust_remote_code and not trust_remote_code:
+        raise LoadError(
+            "The driver asks for the model's own code. To allow it, start the worker with --trust-remote-code."
+        )
+    options = dataclasses.replace(
+        options,
+        device=_choose_device(device, options),
+        num_threads=num_threads or options.num_threads or order["threads"] or _share_of_cores(),
+        adapt_switch_interval=False,
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        placement = _load(order, options, stage)
+    runner = cast(StageRunner, placement.runner)
+    runner.start(_spawn)
+    store = group.host_store(tie.host) if stage.is_first else None
+    report = _describe(placement, runner) | {"store": [tie.host, store.port] if store else None}
+    tie.send(report | {"warnings": [str(w.message) for w in caught if w.category is RuntimeWarning]})
+
+    order = tie.next_order()
+    if runner.device.startswith("cuda"):
+        torch.cuda.set_device(runner.device)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", _interface_of(tie.host))
+    store = store or group.join_store(*order["store"])
+    peers = group.Group(store, stage, order["backend"], tie.host, torch.device(runner.device))
+    tie.send({"kind": "connected"})
+    _obey(tie, runner, peers)
+
+
+def _spawn(name: str, target: Callable[[], None]) -> None:
+    threading.Thread(target=target, name=name, daemon=True).start()
+
+
+def _choose_device(asked: str, options: LoadOptions) -> str:
+    """torchrun numbers the workers of each host."""
+    device = options.device.partition(":")[0] if asked == "auto" else asked
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() and options.runner != "fused" else "cpu"
+    return f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if device == "cuda" else device
+
+
+def _share_of_cores() -> int:
+    return max(1, hardware.default_threads() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+
+
+def _interface_of(host: str) -> str:
+    return next(name for name, addresses in psutil.net_if_addrs().items() if any(a.address == host for a in addresses))
+
+
+def _load(order: Message, options: LoadOptions, stage: Stage) -> Placement:
+    files = ModelFiles(order["model"], options.revision, options.trust_remote_code, lambda: None)
+    source = FileSource(files, read_config(files, options.trust_remote_code), options.trust_remote_code, stage=stage)
+    if source.stored.fingerprint([source.read_json("config.json")]) != order["fingerprint"]:
+        raise LoadError(f"Its copy of {files.name!r} differs from the driver's.")
+    return place(source, options, order["probe_tokens"], lambda: None)
+
+
+def _describe(placement: Placement, runner: StageRunner) -> Message:
+    def boundary(example: torch.Tensor | None) -> list[Any] | None:
+        return None if example is None else [list(example.shape), str(example.dtype)]
+
+    return {
+        "kind": "loaded",
+        "runner": runner.name,
+        "device": runner.device,
+        "weight_bytes": runner.weight_bytes,
+        "takes": boundary(runner.takes),
+        "gives": boundary(runner.gives),
+        "embeds": runner.embeds,
+        "adaptable": dict(runner.adaptable),
+        "attention_parity": runner.attention_parity,
+        "vocab_size": placement.vocab_size,
+        "limits": vars(placement.scheduling),
+        "sizes": vars(placement.sizes),
+    }
+
+
+def _obey(tie: Tie, runner: StageRunner, peers: group.Group) -> None:
+    adapters: dict[str, Adapter] = {}
+    while True:
+        order = tie.next_order()
+        match order["kind"]:
+            case "plan":
+                tie.send(_run(tie, runner, peers, order, adapters))
+            case "adapter":
+                packed = runner.pack_adapter(codec.unpack_factors(order["factors"]))
+                adapters[order["name"]] = Adapter(bytes.fromhex(order["name"]), packed)
+            case "forget_adapter":
+                del adapters[order["name"]]
+            case "sleep":
+                runner.sleep()
+                tie.send({"kind": "done"})
+
+
+def _run(tie: Tie, runner: StageRunner, peers: group.Group, order: Message, adapters: dict[str, Adapter]) -> Message:
+    plan = codec.unpack_plan(order["chunks"], order.get("questions"), adapters)
+    rows, incoming, reply = sum(len(chunk.token_ids) for chunk in plan), None, cast(Message, {"kind": "done"})
+    if runner.takes is not None:
+        tie.receiving = True
+        incoming = peers.receive([rows, *runner.takes.shape], runner.takes.dtype)
+        tie.receiving = False
+    try:
+        results, outgoing = runner.run_stage(plan, incoming)
+        reply["results"] = codec.pack_results(results)
+    except Exception as error:  # the engine will try again, and meanwhile the stages must stay in step
+        reply["error"] = codec.pack_error(error)
+        outgoing = None if runner.gives is None else runner.gives.new_zeros(rows, *runner.gives.shape)
+    if outgoing is not None:
+        peers.send(outgoing)
+    return reply

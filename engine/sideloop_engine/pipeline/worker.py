@@ -1,0 +1,114 @@
+"""A worker process's tie to its driver. It connects before the slow imports, and ends when that connection does."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+from typing import NoReturn
+
+from ..errors import LoadError
+from . import wire
+from .wire import Message
+
+_BEAT_SECONDS = 0.25
+
+
+def _leave(status: int, reason: str = "") -> NoReturn:
+    """At once, since the main thread may be in a kernel or waiting for a stage that is gone."""
+    with contextlib.suppress(OSError):
+        print(f"sideloop: {reason}" if reason else "", end="\n" * bool(reason), file=sys.stderr, flush=True)
+    os._exit(status)
+
+
+class Tie:
+    """One thread reads, and another tells the driver that we are alive, but only while there is work."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.host: str = connection.getsockname()[0]
+        self.receiving = False  # the main thread waits for the stage before
+        self._connection, self._sending, self._busy = connection, threading.Lock(), threading.Event()
+        self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        for target in (self._read, self._beat):
+            threading.Thread(target=target, daemon=True).start()
+
+    def next_order(self) -> Message:
+        self._busy.clear()
+        order = self._orders.get()
+        self._busy.set()
+        return order
+
+    def send(self, message: Message) -> None:
+        with self._sending, contextlib.suppress(OSError):  # the reader meets it too
+            self._connection.sendall(wire.frame(message))
+
+    def _read(self) -> None:
+        unframer, heard = wire.Unframer(math.inf), time.monotonic()
+        try:
+            while received := self._connection.recv(2**20):
+                messages = list(unframer.feed(received))
+                for message in messages:
+                    if message["kind"] == "refused":
+                        _leave(1, f"The driver refused this worker: {message['reason']}.")
+                    self._orders.put(message)
+                if not messages and time.monotonic() > heard + _BEAT_SECONDS:  # a large message on a slow link
+                    self.send({"kind": "alive"})
+                    heard = time.monotonic()
+        except ConnectionResetError:
+            pass
+        except (OSError, ValueError) as error:
+            _leave(1, f"The connection to the driver was lost: {error}")
+        _leave(0)
+
+    def _beat(self) -> None:
+        while self._busy.wait():
+            time.sleep(_BEAT_SECONDS)
+            self.send({"kind": "alive", "receiving": self.receiving})
+
+
+def _connect(address: str, seconds: float) -> socket.socket:
+    target, deadline = wire.parse_address("The driver's address", address), time.monotonic() + seconds
+    while True:
+        try:
+            connection = socket.create_connection(target, timeout=5)
+        except OSError as error:
+            if time.monotonic() >= deadline:
+                raise LoadError(f"No driver answered at {address} within {seconds:g} seconds: {error}") from None
+            time.sleep(0.2)
+        else:
+            connection.settimeout(None)
+            wire.tune(connection)
+            return connection
+
+
+def run(
+    address: str, stage: int | None, device: str, num_threads: int | None, trust_remote_code: bool, wait: float
+) -> NoReturn:
+    tie, rank = Tie(_connect(address, wait)), os.environ.get("RANK", "")
+    hello = {"kind": "hello", "protocol": wire.PROTOCOL, "stage": stage, "token": os.environ.get(wire.TOKEN_VARIABLE)}
+    tie.send(hello | {"rank": int(rank) if rank.isdecimal() else None})
+    order = tie.next_order()
+    try:
+        from .serving import serve
+
+        serve(tie, order, device, num_threads, trust_remote_code)
+    except Exception as error:
+        reason = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
+        print(f"sideloop: {reason}", file=sys.stderr, flush=True)
+        tie.send({"kind": "broken", "reason": f"failed: {reason.rstrip('.')}"})
+    time.sleep(10)  # the driver closes the connection first, once it knows which stage to blame
+    _leave(1)
+
+
+if __name__ == "__main__":
+    # Ctrl-C, and Jupyter's interrupt, go to the driver's whole process group.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)  # the system also wakes and ends such a group if its parent dies while it is stopped
+    run(sys.argv[1], int(sys.argv[2]), sys.argv[3], None, True, 0)
