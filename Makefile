@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test soak lint bench bench-eager bench-features sweep latency gpu-test gpu-bench clean
+.PHONY: run test soak lint bench bench-eager bench-features bench-pipeline sweep latency gpu-test gpu-bench clean
 
 run: $(INSTALLED)
 	$(BIN)/sideloop chat $(MODEL)
@@ -31,6 +31,9 @@ bench-eager: $(INSTALLED)
 
 bench-features: $(INSTALLED)
 	$(BIN)/python benchmarks/features.py $(ARGS)
+
+bench-pipeline: $(INSTALLED)
+	$(BIN)/python benchmarks/pipeline.py $(ARGS)
 
 sweep: $(INSTALLED)
 	$(BIN)/python tests/sweep.py $(ARGS)

@@ -67,8 +67,8 @@ def random_tokens(length, seed=0):
     return random.Random(seed).choices(range(4, 380), k=length)
 
 
-def run_python(code, *arguments, env=None, timeout=240):
-    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+def run_python(code, *arguments, env=None, timeout=240, launcher=()):
+    command = [*launcher, sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=os.environ | (env or {}))
 
 
@@ -156,9 +156,15 @@ def inject(handle, fault):
     runner = runner_of(handle)
     execute = runner.execute
 
-    async def faulty(plan):
-        fault(plan)
-        return await execute(plan)
+    async def fail(error):
+        raise error
+
+    def faulty(plan):
+        try:
+            fault(plan)
+        except BaseException as error:
+            return fail(error)
+        return execute(plan)  # at once, since a pipeline starts a plan before it is awaited
 
     runner.execute = faulty
 

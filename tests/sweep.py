@@ -104,8 +104,8 @@ def judge_stages(model_type, count=3):
                 for stage in (WHOLE, *(Stage(n, count) for n in range(count)))
             ]
             whole, *stages = [place(source, options, PROMPTS[3][:24], lambda: None).runner for source in sources]
-        except sideloop.LoadError as error:
-            return "refused", str(error)
+        except Exception as error:
+            return "refused", f"{type(error).__name__}: {error}"
     plan, passed = [Chunk(prompt, 0, [0, 1, 2], Draw(Sampling(logprobs=20)))], None
     for stage in stages:
         results, passed = stage.run_stage(plan, passed)

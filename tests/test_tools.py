@@ -103,7 +103,7 @@ def test_a_reply_with_thinking_and_calls_through_a_conversation(serve, style, ma
     second = chat.generate([{"role": "tool", "content": "rain<|turn|>", "tool_call_id": output.tool_calls[0].id}])
     assert '{"city": "Oslo </tool_call>"}' in second.prompt
     assert second.prompt.endswith("tool\nrain<|turn|></s><|turn|>assistant\n")
-    assert second.prompt_token_ids.count(3) == 5
+    assert second.prompt_token_ids.count(3) == 1 + len(chat.messages)  # the turns, and none from the text
     table = handle.batch(["Hi"], tools=TOOLS, progress=False).to_pandas()
     assert table.tool_calls[0][1].name == "ping"
 
@@ -112,7 +112,8 @@ def test_a_reply_with_thinking_and_calls_through_a_conversation(serve, style, ma
 @pytest.mark.parametrize(("style", "runner_name"), [("hermes", "fused"), ("llama", "paged")])
 def test_tool_choice_is_enforced(serve, style, runner_name, markers):
     handle = serve(style, markers, runner=runner_name)
-    no_thinking = {handle.tokenizer.encode("<think>", add_special_tokens=False)[0]: -1000}
+    opener = handle.tokenizer.encode("<think>", add_special_tokens=False)[0]
+    no_thinking = {} if (style, markers) == ("hermes", "spelt out") else {opener: -1000}  # there, "<" opens a call
     settings = {"tools": TOOLS, "n": 6, "seed": 0, "temperature": 5, "logit_bias": no_thinking}
     valid = [("ping", {}), *(("lamp", {"on": on}) for on in (True, False))]
     valid += [("weather", {"city": c} | h) for c in ("Oslo", "Lima") for h in ({}, {"hourly": True}, {"hourly": False})]
@@ -168,8 +169,8 @@ def test_what_cannot_work_is_an_error(serve, tiny, smol):
         with pytest.raises(sideloop.InvalidRequestError, match=message):
             handle.stream("Hi", **{"tools": TOOLS} | settings)
 
-    refused("ignores tools", smol)
-    refused("ignores tools", tiny)
+    refused("ignores 'tools'", smol)
+    refused("ignores 'tools'", tiny)
     refused("neither Hermes", serve("other"))
     handle = serve("hermes")
     refused("chat template", handle, raw=True)

@@ -99,8 +99,7 @@ def staged_class(whole: type, stage: Stage) -> type:
         )
         others = [index for index in range(len(layers)) if index not in own]
         for index in others:
-            for store in (layers[index]._modules, layers[index]._parameters, layers[index]._buffers):
-                store.clear()
+            layers[index]._modules.clear()
             layers[index].forward = _StandIn(is_nearest=index == own.start - 1)
         ignored = rf"(^|\.){path.rpartition('.')[2]}\.({'|'.join(map(str, others))})\."
         self._keys_to_ignore_on_load_unexpected = {*(self._keys_to_ignore_on_load_unexpected or ()), ignored}
@@ -121,10 +120,15 @@ def staged_class(whole: type, stage: Stage) -> type:
 def trim_ends(model: Any, stage: Stage) -> None:
     """After loading, so that a head that is tied to the embeddings has its weights."""
     if not stage.is_last:
-        model.set_output_embeddings(nn.Identity())
+        _replace(model, model.get_output_embeddings(), nn.Identity())
         _find_layers(model)[1][model.stage_layers[-1]].register_forward_hook(_end_stage)
     if not stage.is_first:
-        model.set_input_embeddings(_StandInEmbedding(model.get_input_embeddings().weight))
+        _replace(model, embeddings := model.get_input_embeddings(), _StandInEmbedding(embeddings.weight))
+
+
+def _replace(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
+    for path in [path for path, module in model.named_modules(remove_duplicate=False) if module is old]:
+        model.set_submodule(path, new)
 
 
 def check_boundaries(model: Any, tokens: Tensor) -> None:

@@ -19,7 +19,7 @@ from ..structure.tool_calls import ToolFormat
 from .reasoning import CLOSE, OPEN, Thinking
 
 Encode = Callable[[str], list[int]]
-IGNORES_TOOLS = "This model's chat template ignores tools, so it would never see them. Use a model that takes tools."
+IGNORES_TOOLS = "This model's chat template ignores 'tools', so it would never see them. Use another model."
 
 
 class Rendered(NamedTuple):
