@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test soak lint bench bench-eager bench-features bench-pipeline sweep latency gpu-test gpu-bench clean
+.PHONY: run test soak lint bench bench-eager bench-features bench-pipeline bench-server sweep latency gpu-test gpu-bench clean
 
 run: $(INSTALLED)
 	$(BIN)/sideloop chat $(MODEL)
@@ -34,6 +34,9 @@ bench-features: $(INSTALLED)
 
 bench-pipeline: $(INSTALLED)
 	$(BIN)/python benchmarks/pipeline.py $(ARGS)
+
+bench-server: $(INSTALLED)
+	$(BIN)/python benchmarks/server.py $(ARGS)
 
 sweep: $(INSTALLED)
 	$(BIN)/python tests/sweep.py $(ARGS)

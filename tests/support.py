@@ -186,3 +186,20 @@ def serving(command, ready, log_path, **options):
             for member in [process, *family]:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     member.kill()
+
+
+@contextlib.contextmanager
+def running_app(app):
+    """Serve an ASGI app on a thread, and give its port."""
+    import uvicorn
+
+    server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None))
+    thread = threading.Thread(target=server.run)
+    thread.start()
+    try:
+        eventually(lambda: server.started or not thread.is_alive())
+        yield server.servers[0].sockets[0].getsockname()[1]
+    finally:
+        server.should_exit = True
+        thread.join(DEADLINE)
+    assert not thread.is_alive()

@@ -134,7 +134,9 @@ def test_a_dropped_future_runs_on_and_a_slow_callback_holds_up_nobody(tiny):
 
 
 def test_public_names():
-    assert {*sideloop.__all__, "gradio", "notebook"} >= {name for name in vars(sideloop) if not name.startswith("_")}
+    assert {*sideloop.__all__, "compat", "gradio", "notebook"} >= {
+        name for name in vars(sideloop) if not name.startswith("_")
+    }
     assert set(sideloop.__all__) == {
         *("allow_nested_loops", "load_ipython_extension", "Batch", "Conversation"),
         *("load", "aload", "DEFAULT_MODEL", "Handle", "Stream", "RequestFuture", "SamplingParams", "Stats"),

@@ -11,19 +11,18 @@ import threading
 
 import grpc
 import pytest
-import uvicorn
 from werkzeug.serving import make_server
 
 from sideloop_apps.services import fastapi_app, flask_app, grpc_server, wire
 from sideloop_apps.services.grpc_client import messages, services
-from support import DEADLINE, ENDLESS, SMOL, Gate, eventually, in_threads, is_idle, serving
+from support import DEADLINE, ENDLESS, SMOL, Gate, eventually, in_threads, is_idle, running_app, serving
 
 OPTIONS = {"max_num_seqs": 1, "max_num_batched_tokens": 16}
 
 
-def post(port, route, body):
+def post(port, route, body, headers=None):
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=DEADLINE)
-    connection.request("POST", route, json.dumps(body) if isinstance(body, dict) else body)
+    connection.request("POST", route, json.dumps(body) if isinstance(body, dict) else body, headers or {})
     return connection
 
 
@@ -52,18 +51,14 @@ def web(request, tiny_folder, load):
         thread.start()
         yield handle, server.port
         server.shutdown()
+        thread.join(DEADLINE)
+        assert not thread.is_alive()
     else:
         app = fastapi_app.create_app(tiny_folder, **OPTIONS)
         if "middleware" in request.param:
             app.middleware("http")(lambda request, call_next: call_next(request))
-        server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None))
-        thread = threading.Thread(target=server.run)
-        thread.start()
-        eventually(lambda: server.started)
-        yield app.state.handle, server.servers[0].sockets[0].getsockname()[1]
-        server.should_exit = True
-    thread.join(DEADLINE)
-    assert not thread.is_alive()
+        with running_app(app) as port:
+            yield app.state.handle, port
 
 
 def test_concurrent_clients_get_their_own_answers(web):

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import io
+import json
+import math
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -23,6 +26,11 @@ _LOAD_FLAGS: _Flags = {
     "num_threads": (int, "compute threads (default: the usable cores)"),
     "max_model_len": (int, "the context length, in tokens"),
     "max_num_seqs": (int, "the most completions in one step"),
+    "max_num_batched_tokens": (int, "the most tokens in one step"),
+    "max_queued_requests": (int, "unfinished requests, past which more are refused"),
+    "block_size": (int, "tokens in a KV block"),
+    "gpu_memory_utilization": (float, "the share of the device's memory for weights and cache"),
+    "tensor_parallel_size": (int, "only 1"),
     "kv_cache_memory_bytes": (int, "the size of the KV cache"),
     "pipeline_parallel_size": (int, "the number of processes that share the model's layers"),
     "pipeline_address": (str, "HOST:PORT, at which `sideloop worker` processes join"),
@@ -121,6 +129,102 @@ def _fastapi(arguments: argparse.Namespace) -> None:
     serve(arguments.model, arguments.host, arguments.port, **_values(arguments, _LOAD_FLAGS))
 
 
+def _serve(arguments: argparse.Namespace) -> None:
+    from .server import serve
+
+    with _load(arguments) as handle:
+        for name, source in arguments.lora_modules:
+            handle.load_lora(name, source)
+        options = {"served_model_name": arguments.served_model_name, "api_key": arguments.api_key}
+        serve(handle, arguments.host, arguments.port, **options)
+
+
+def _bench(arguments: argparse.Namespace) -> None:
+    from . import bench
+
+    job = arguments.output_len, not arguments.no_ignore_eos, arguments.chat
+    with contextlib.ExitStack() as stack:
+        if arguments.url is None:
+            arguments.model = arguments.model or sideloop.DEFAULT_MODEL
+            send = bench.through_handle(stack.enter_context(_load(arguments)), *job)
+        elif unused := [name for name, value in _values(arguments, _LOAD_FLAGS).items() if value is not None]:
+            raise sideloop.SideloopError(
+                f"--{unused[0].replace('_', '-')} is for a model that is loaded here, not --url."
+            )
+        else:
+            server = bench.Server(arguments.url, arguments.api_key)
+            send = server.sender(arguments.model or server.first_model(), *job)
+        seats = arguments.max_concurrency or (16 if arguments.request_rate == math.inf else arguments.num_prompts)
+        result = bench.measure(
+            send, arguments.num_prompts, arguments.input_len, arguments.request_rate, seats, arguments.seed
+        )
+    print(json.dumps(result) if arguments.json else bench.render(result))
+    if result["failed"]:
+        raise sideloop.SideloopError(f"{result['failed']} requests failed. The first: {result['first_error']}")
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def positive_number(text: str) -> float:
+        if not kind(text) > 0:
+            raise ValueError
+        return kind(text)
+
+    return positive_number
+
+
+def _lora_module(text: str) -> tuple[str, str]:
+    name, _, source = text.partition("=")
+    if text.startswith("{"):
+        with contextlib.suppress(ValueError, LookupError):
+            name, source = json.loads(text)["name"], json.loads(text)["path"]
+    if not name or not source:
+        raise argparse.ArgumentTypeError("expected NAME=PATH")
+    return name, source
+
+
+def _add_serve(commands: Any) -> None:
+    parser = _add_server(commands, "serve", "serve an OpenAI-compatible API", 8000, _serve)
+    parser.add_argument("--served-model-name", nargs="+", metavar="NAME", help="what clients call the model")
+    parser.add_argument(
+        "--api-key", default=os.environ.get("SIDELOOP_API_KEY"), help="required of clients (or set SIDELOOP_API_KEY)"
+    )
+    parser.add_argument(
+        "--lora-modules",
+        nargs="+",
+        type=_lora_module,
+        default=[],
+        metavar="NAME=PATH",
+        help="adapters to serve as models",
+    )
+    for flag in ("--enable-lora", "--enforce-eager", "--enable-auto-tool-choice", "--disable-log-requests"):
+        parser.add_argument(flag, action="store_true", help="accepted for vLLM's scripts, and not needed")
+
+
+def _add_bench(commands: Any) -> None:
+    parser = commands.add_parser("bench", help="measure throughput and latency, of a model or of a server")
+    parser.add_argument("model", nargs="?", help="a model to load, or with --url its name there (default: the first)")
+    parser.add_argument("--url", help="an OpenAI-style server, such as http://127.0.0.1:8000/v1")
+    parser.add_argument(
+        "--api-key", default=os.environ.get("SIDELOOP_API_KEY"), help="for --url (or set SIDELOOP_API_KEY)"
+    )
+    for flag, kind, default, description in [
+        ("--num-prompts", int, 64, "requests in all (default: 64)"),
+        ("--input-len", int, 32, "words in a prompt, each about one token (default: 32)"),
+        ("--output-len", int, 64, "tokens in a reply (default: 64)"),
+        ("--request-rate", float, math.inf, "requests a second, arriving at random (default: all at once)"),
+        ("--max-concurrency", int, None, "the most requests at a time (default: 16, or no limit with a rate)"),
+    ]:
+        parser.add_argument(flag, type=_positive(kind), default=default, metavar="N", help=description)
+    parser.add_argument("--seed", type=int, help="repeats the prompts and the arrivals")
+    parser.add_argument("--chat", action="store_true", help="send chat messages, and not raw text")
+    parser.add_argument(
+        "--no-ignore-eos", action="store_true", help="let replies end early, for a server that lacks ignore_eos"
+    )
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    _add_flags(parser, "model options", _LOAD_FLAGS)
+    parser.set_defaults(action=_bench)
+
+
 def _worker(arguments: argparse.Namespace) -> None:
     given = {name: value for name, value in _values(arguments, _WORKER_FLAGS).items() if value is not None}
     sideloop.run_worker(arguments.address, **given)
@@ -168,6 +272,8 @@ def _parser() -> argparse.ArgumentParser:
     chat.add_argument(
         "--auth", type=_login, action="append", metavar="USER:PASSWORD", help="require a login; may be repeated"
     )
+    _add_serve(commands)
+    _add_bench(commands)
     _add_server(commands, "flask", "serve a threaded Flask app", 5000, _flask)
     _add_server(commands, "fastapi", "serve a FastAPI app", 8000, _fastapi)
     _add_server(commands, "grpc", "serve a synchronous gRPC service", 50051, _grpc)

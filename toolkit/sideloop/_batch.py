@@ -46,7 +46,7 @@ def _rows(prompts: Any, params: Any) -> Iterator[Row]:
     return zip(items, params, strict=True)
 
 
-def _progress_bar(total: int | None, shown: bool) -> Any:
+def progress_bar(total: int | None, shown: bool) -> Any:
     from tqdm.auto import tqdm
 
     without_monitor_thread = type("Bar", (tqdm,), {"monitor_interval": 0})
@@ -97,7 +97,7 @@ class Batch:
         self._cancelled: Latch[bool] = Latch()
         self._done: Latch[bool] = Latch()
         self._changed, self._row_recorded = Listeners(), Listeners()  # for our two threads, and for readers
-        self._bar = _progress_bar(self._length, check.flag("progress", progress))
+        self._bar = progress_bar(self._length, check.flag("progress", progress))
         for job in (partial(self._feed, handle, rows), self._collect):
             start_for_caller("batch", job)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +27,8 @@ class RowMaker:
     """It holds no handle, since a finished batch must not keep one alive."""
 
     def __init__(self, handle: Handle, params: object, labels: Any, settings: Mapping[str, Any]) -> None:
+        if not isinstance(params, Iterable):
+            check_settings(params, {})
         self._labels = None if labels is None else _requests.check_labels(labels)
         if labels is not None and params is not None:
             raise InvalidRequestError(

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypedDict
 
 from sideloop_engine.adapters import LoRARequest
 from sideloop_engine.checks import check, check_keywords
+from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.params import FIELD_CHECKS, KEYWORD_ADVICE, SamplingParams
 
 PROMPT_KEYWORDS = ("raw", "system", "chat_template_kwargs", "continue_final_message", "tools", "tool_choice")
@@ -68,6 +69,11 @@ def check_settings(params: object, settings: Mapping[str, Any], kind: type = Set
     advice = dict.fromkeys(Settings.__annotations__, "This call writes no reply, so it has no use for it.")
     check_keywords(settings, kind.__annotations__, KEYWORD_ADVICE if kind is Settings else advice)
     if params is not None and not isinstance(params, SamplingParams):
+        if type(params).__name__ == "SamplingParams":
+            raise InvalidRequestError(
+                "The second argument is vLLM's kind of SamplingParams, whose defaults differ. "
+                "Use `from sideloop import SamplingParams`, or pass this one to sideloop.compat's classes."
+            )
         check.refuse("The second argument", params, "a sideloop.SamplingParams")
     given = (params.given() if params else {}) | {name: value for name, value in settings.items() if value is not None}
     if "timeout" in given:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 import uvicorn
@@ -29,7 +29,7 @@ def create_app(model: str = sideloop.DEFAULT_MODEL, **options: Any) -> FastAPI:
     @app.post("/generate")
     async def generate(request: Request) -> Response:
         stream = wire.start(app.state.handle, await _read_body(request))
-        with _tied_to_client(stream, request):
+        with tied_to_client(request, stream.cancel):
             return Response(json.dumps((await stream).to_dict()), media_type="application/json")
 
     @app.post("/stream")
@@ -37,7 +37,7 @@ def create_app(model: str = sideloop.DEFAULT_MODEL, **options: Any) -> FastAPI:
         stream = wire.start(app.state.handle, await _read_body(request))  # a bad request fails before any event
 
         async def events() -> AsyncIterator[str]:
-            with _tied_to_client(stream, request):
+            with tied_to_client(request, stream.cancel):
                 try:
                     async for text in stream:
                         yield wire.event(text=text)
@@ -67,28 +67,31 @@ async def _read_body(request: Request) -> bytes:
 
 
 @contextlib.contextmanager
-def _tied_to_client(stream: sideloop.Stream, request: Request) -> Iterator[None]:
-    """Cancel the stream if the client goes away. The clean-up does not await, so a cancelled task can run it."""
+def tied_to_client(request: Request, cancel: Callable[[], object]) -> Iterator[None]:
+    """Cancel the work if the client goes away. The clean-up does not await, so a cancelled task can run it."""
 
     async def watch() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        stream.cancel()
+        cancel()
 
     watcher = asyncio.create_task(watch())
     try:
         yield
     finally:
         watcher.cancel()
-        stream.cancel()
+        cancel()
 
 
 def serve(model: str, host: str, port: int, **options: Any) -> None:
     app = create_app(model, **options)
+    run_until_stopped(app, host, port, lambda: app.state.handle)
 
+
+def run_until_stopped(app: FastAPI, host: str, port: int, get_handle: Callable[[], sideloop.Handle]) -> None:
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: Any = None) -> None:
-            await app.state.handle.aclose()  # first, since uvicorn would wait for every reply to end
+            await get_handle().aclose()  # first, since uvicorn would wait for every reply to end
             await super().shutdown(sockets)
 
     server = Server(uvicorn.Config(app, host=host, port=port, timeout_graceful_shutdown=5))

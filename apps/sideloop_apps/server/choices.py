@@ -1,0 +1,112 @@
+"""One completion in OpenAI's two shapes. A whole reply is the same as a stream's only piece."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import sideloop
+
+_LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
+
+Step = dict[int, sideloop.Logprob]
+
+
+class Choice(Protocol):
+    def news(self, output: sideloop.RequestOutput, completion: sideloop.CompletionOutput) -> dict[str, Any] | None:
+        """What has been added since the last call, if anything."""
+
+
+def _likeliest(step: Step, count: int) -> list[sideloop.Logprob]:
+    return sorted(step.values(), key=lambda entry: entry.rank or 0)[:count]
+
+
+def _described(entry: sideloop.Logprob) -> dict[str, Any]:
+    token = entry.decoded_token or ""
+    whole = "\N{REPLACEMENT CHARACTER}" not in token  # else it is part of a character
+    return {
+        "token": token,
+        "logprob": max(entry.logprob, _LOWEST_LOGPROB),
+        "bytes": [*token.encode()] if whole else None,
+    }
+
+
+class ChatChoice:
+    def __init__(self, streamed: bool, top_logprobs: int, max_calls: int | None) -> None:
+        self._streamed, self._top_logprobs, self._max_calls = streamed, top_logprobs, max_calls
+        self._sent: tuple[int, ...] = (0, 0, 0, 0, False)
+        self._begun = False
+
+    def news(self, output: sideloop.RequestOutput, completion: sideloop.CompletionOutput) -> dict[str, Any] | None:
+        calls, steps = completion.tool_calls[: self._max_calls], completion.logprobs or []
+        sent, self._sent = (
+            self._sent,
+            (*map(len, (completion.text, completion.reasoning, calls, steps)), completion.finished()),
+        )
+        if sent == self._sent:
+            return None
+        text, reasoning = completion.text[sent[0] :], completion.reasoning[sent[1] :]
+        message: dict[str, Any] = {} if self._begun else {"role": "assistant"}
+        self._begun = True
+        if text or message:
+            message["content"] = text if text or not calls else None
+        if reasoning:
+            message |= {"reasoning": reasoning, "reasoning_content": reasoning}  # clients know one name or the other
+        if calls[sent[2] :]:
+            message["tool_calls"] = [self._call(index, call) for index, call in enumerate(calls)][sent[2] :]
+        entries = [
+            _described(step[token]) | {"top_logprobs": list(map(_described, _likeliest(step, self._top_logprobs)))}
+            for token, step in zip(completion.token_ids[sent[3] :], steps[sent[3] :], strict=False)
+        ]
+        return {
+            "delta" if self._streamed else "message": message,
+            "logprobs": None if completion.logprobs is None else {"content": entries},
+            "finish_reason": "tool_calls" if calls and completion.finish_reason == "stop" else completion.finish_reason,
+            "stop_reason": completion.stop_reason,
+        }
+
+    def _call(self, index: int, call: sideloop.ToolCall) -> dict[str, Any]:
+        function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+        return {"id": call.id, "type": "function", "function": function} | ({"index": index} if self._streamed else {})
+
+
+class TextChoice:
+    def __init__(self, echo: bool, only_prompt: bool, decode: Callable[[list[int]], str]) -> None:
+        self._echo, self._only_prompt, self._decode = echo, only_prompt, decode
+        self._sent: tuple[int, ...] = (0, 0, False)
+        self._offset = 0
+
+    def news(self, output: sideloop.RequestOutput, completion: sideloop.CompletionOutput) -> dict[str, Any] | None:
+        text, steps = ("", []) if self._only_prompt else (completion.text, completion.logprobs or [])
+        sent, self._sent = self._sent, (len(text), len(steps), completion.finished())
+        if sent == self._sent:
+            return None
+        text = text[sent[0] :]
+        scored: list[tuple[int, Step | None]] = list(
+            zip(completion.token_ids[sent[1] :], steps[sent[1] :], strict=False)
+        )
+        if self._echo:
+            self._echo, tokens = False, output.prompt_token_ids
+            text = (self._decode(tokens) if output.prompt is None else output.prompt) + text
+            scored[:0] = zip(tokens, output.prompt_logprobs or (), strict=False)
+        return {
+            "text": text,
+            "logprobs": None if completion.logprobs is None else self._logprobs(scored),
+            "finish_reason": "length" if self._only_prompt else completion.finish_reason,
+            "stop_reason": completion.stop_reason,
+        }
+
+    def _logprobs(self, scored: list[tuple[int, Step | None]]) -> dict[str, Any]:
+        tokens = [(step[token].decoded_token or "") if step else self._decode([token]) for token, step in scored]
+        *offsets, self._offset = itertools.accumulate(map(len, tokens), initial=self._offset)
+        return {
+            "tokens": tokens,
+            "text_offset": offsets,
+            "token_logprobs": [step and max(step[token].logprob, _LOWEST_LOGPROB) for token, step in scored],
+            "top_logprobs": [
+                step and {e.decoded_token: max(e.logprob, _LOWEST_LOGPROB) for e in _likeliest(step, len(step))[::-1]}
+                for _, step in scored
+            ],
+        }

@@ -1,0 +1,44 @@
+"""What a request must pass before its body is read."""
+
+from __future__ import annotations
+
+import secrets
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..services import wire
+from .errors import error_body, respond
+
+_OPEN_PATHS = ("/health", "/metrics")
+
+
+class Guard:
+    """The API key, and the limit on a body's size."""
+
+    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+        self._app, self._api_key = app, api_key
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and not self._is_allowed(scope):
+            refusal = error_body(401, "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
+            await respond(refusal, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+            return
+        size = 0
+
+        async def receive_within_limit() -> Message:
+            nonlocal size
+            message = await receive()
+            size += len(message.get("body", b""))
+            if size > wire.MAX_BODY_BYTES:
+                raise HTTPException(413, str(wire.BodyTooLargeError()))
+            return message
+
+        await self._app(scope, receive_within_limit, send)
+
+    def _is_allowed(self, scope: Scope) -> bool:
+        if self._api_key is None or scope["path"].removeprefix(scope.get("root_path", "")) in _OPEN_PATHS:
+            return True
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        return scheme.lower() == "bearer" and secrets.compare_digest(key.encode("latin-1"), self._api_key.encode())

@@ -1,0 +1,93 @@
+"""What `LLM` and both engines share: a handle, and the way from vLLM's arguments to a request."""
+
+from __future__ import annotations
+
+import random
+from types import SimpleNamespace
+from typing import Any
+
+from sideloop_engine import params as own
+from sideloop_engine.adapters import LoRARequest
+from sideloop_engine.checks import brief, check
+from sideloop_engine.errors import InvalidRequestError
+
+from .._loading import load
+from .._stream import Stream
+from ._arguments import EngineArgs
+from ._outputs import Outputs
+from ._params import RequestOutputKind, SamplingParams, banning
+from ._prompts import read_prompt
+
+_FROM_THE_MODEL = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class Client:
+    def __init__(self, args: EngineArgs) -> None:
+        if not isinstance(args, EngineArgs):
+            raise TypeError(f"engine_args must be a sideloop.compat.EngineArgs, not {brief(args)}.")
+        self.handle = load(args.model, **args.load_options())
+        self.model_config = SimpleNamespace(model=self.handle.model_name, max_model_len=self.handle.max_model_len)
+        self._max_logprobs, self._seeds = args.max_logprobs, random.Random(args.seed)
+        self._inherits = args.generation_config == "auto"
+        self._loras: dict[int, LoRARequest] = {}
+
+    def default_params(self) -> SamplingParams:
+        defaults = self.handle._host.model().rules.defaults.given() if self._inherits else {}
+        return SamplingParams(**{name: defaults[name] for name in _FROM_THE_MODEL if name in defaults})
+
+    def start(
+        self, request_id: Any, prompt: Any, params: Any, lora: Any, priority: int, *, final: bool = False, **chat: Any
+    ) -> Outputs:
+        """With `chat` keywords, the prompt is a list of messages."""
+        params = self.default_params() if params is None else params
+        if not isinstance(params, SamplingParams):
+            hint = " Use `from sideloop.compat import SamplingParams`." * isinstance(params, own.SamplingParams)
+            raise InvalidRequestError(
+                f"sampling_params must be a sideloop.compat.SamplingParams, not {brief(params)}.{hint}"
+            )
+        if not isinstance(lora, LoRARequest | None):
+            check.refuse("lora_request", lora, "a LoRARequest")
+        settings = self._settings(params) | chat | {"request_id": request_id, "priority": priority, "lora": lora}
+        if not chat:
+            prompt = read_prompt(prompt)
+            settings["raw"] = isinstance(prompt, str)
+        if params.truncate_prompt_tokens is not None:
+            prompt = self._truncated(prompt, params.truncate_prompt_tokens, bool(chat))
+        kind = RequestOutputKind.FINAL_ONLY if final else params.output_kind
+        stream = self.handle._generate(prompt, None, settings, Stream, kind is not RequestOutputKind.FINAL_ONLY)
+        return Outputs(stream, request_id, kind, params.detokenize, lora)
+
+    def _settings(self, params: SamplingParams) -> dict[str, Any]:
+        settings = params.settings()
+        for name in ("logprobs", "prompt_logprobs"):
+            if settings.get(name, 0) > self._max_logprobs >= 0:
+                check.refuse(name, settings[name], f"at most max_logprobs ({self._max_logprobs})")
+        if settings.get("seed", -1) == -1:  # as in vLLM, the engine's seed makes a whole script repeatable
+            settings["seed"] = self._seeds.getrandbits(62)
+        if params.bad_words:
+            ban = banning(params.bad_words, self.handle.tokenizer)
+            settings["logits_processors"] = [*settings.get("logits_processors", ()), ban]
+        return settings
+
+    def _truncated(self, prompt: Any, count: int, is_chat: bool) -> Any:
+        if is_chat:
+            check.refuse("truncate_prompt_tokens", count, "None in a chat")
+        count = self.handle.max_model_len - 1 if count == -1 else check.integer("truncate_prompt_tokens", count, 1)
+        return (self.handle.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)[-count:]
+
+    def add_lora(self, request: LoRARequest) -> bool:
+        self.handle.load_lora(request.lora_name, request.lora_path)
+        self._loras[request.lora_int_id] = request
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        if (request := self._loras.pop(lora_id, None)) and request.lora_name in self.handle.loras:
+            self.handle.unload_lora(request.lora_name)
+        return request is not None
+
+    def list_loras(self) -> set[int]:
+        return set(self._loras)
+
+    def reset_prefix_cache(self) -> bool:
+        self.handle._host.model().weights.revision += 1
+        return True

@@ -1,0 +1,230 @@
+"""`LLMEngine` and `AsyncLLMEngine`. Neither steps anything: both read what the engine's own thread produces."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, MutableMapping
+from functools import partial
+from typing import Any
+
+from sideloop_engine.adapters import LoRARequest
+from sideloop_engine.errors import InvalidRequestError
+from sideloop_engine.latch import Listeners
+
+from .._errand import Errand
+from .._waiting import wait, wait_async
+from ._arguments import EngineArgs
+from ._client import Client
+from ._outputs import Outputs, RequestOutput
+from ._params import RequestOutputKind
+from ._prompts import other_spellings
+
+
+class _Engine:
+    _requests: MutableMapping[str, Outputs]
+
+    def __init__(self, client: Client) -> None:
+        self._client, self.handle, self.model_config = client, client.handle, client.model_config
+
+    def _add(
+        self, request_id: Any, prompt: Any, params: Any, lora: LoRARequest | None, priority: int, others: dict[str, Any]
+    ) -> Outputs:
+        prompt, params = other_spellings(prompt, params, others, "prompt", "inputs")
+        if request_id is None:
+            raise TypeError("request_id is missing.")
+        earlier = self._requests.get(str(request_id))
+        if earlier is not None and self._is_taken(earlier):
+            raise InvalidRequestError(f"request_id {str(request_id)!r} belongs to a request that is unfinished.")
+        outputs = self._requests[str(request_id)] = self._client.start(request_id, prompt, params, lora, priority)
+        return outputs
+
+    def _is_taken(self, outputs: Outputs) -> bool:
+        return not outputs.stream._mailbox.ending.is_set()
+
+    def _abort(self, request_ids: Any) -> None:
+        several = isinstance(request_ids, Iterable) and not isinstance(request_ids, str)
+        for request_id in request_ids if several else [request_ids]:
+            if outputs := self._requests.get(str(request_id)):
+                outputs.stream.cancel()
+
+    def get_num_unfinished_requests(self) -> int:
+        return sum(map(self._is_taken, list(self._requests.values())))
+
+    def has_unfinished_requests(self) -> bool:
+        return any(map(self._is_taken, list(self._requests.values())))
+
+    def shutdown(self) -> None:
+        self.handle.close()
+
+
+def _note(changed: dict[str, None], name: str, listeners: Listeners) -> None:
+    changed[name] = None
+    listeners.notify()
+
+
+class LLMEngine(_Engine):
+    """One thread at a time may call `step`. Any thread may add or abort requests."""
+
+    def __init__(self, client: Client) -> None:
+        super().__init__(client)
+        self._requests = {}  # until their last output has been delivered
+        self._changed: dict[str, None] = {}
+        self._listeners = Listeners()
+        self.add_lora, self.remove_lora, self.list_loras = client.add_lora, client.remove_lora, client.list_loras
+        self.reset_prefix_cache = client.reset_prefix_cache
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs, usage_context: object = None) -> LLMEngine:
+        return cls(Client(engine_args))
+
+    def add_request(
+        self,
+        request_id: Any = None,
+        prompt: Any = None,
+        params: Any = None,
+        arrival_time: float | None = None,
+        lora_request: LoRARequest | None = None,
+        *,
+        priority: int = 0,
+        **others: Any,
+    ) -> None:
+        outputs = self._add(request_id, prompt, params, lora_request, priority, others)
+        note, mailbox = partial(_note, self._changed, str(request_id), self._listeners), outputs.stream._mailbox
+        mailbox.ending.listeners.add(note)
+        if outputs.kind is not RequestOutputKind.FINAL_ONLY:
+            mailbox.progress_listeners.add(note)
+        note()  # it may have moved on already
+
+    def _is_taken(self, outputs: Outputs) -> bool:
+        return True
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._requests)
+
+    def abort_request(self, request_id: Any) -> None:
+        """Its last output, with finish_reason "abort", comes from the next `step`."""
+        self._abort(request_id)
+
+    def step(self) -> list[RequestOutput]:
+        """Wait for new outputs. With no unfinished request, return none at once."""
+        while not (outputs := self._take()) and self._requests:
+            wait(lambda: bool(self._changed), [self._listeners])
+        return outputs
+
+    async def step_async(self) -> list[RequestOutput]:
+        while not (outputs := self._take()) and self._requests:
+            await wait_async(lambda: bool(self._changed), [self._listeners])
+        return outputs
+
+    def _take(self) -> list[RequestOutput]:
+        taken = []
+        for name in list(self._changed):
+            del self._changed[name]
+            if (outputs := self._requests.get(name)) is None:
+                continue
+            if taken and outputs.stream._mailbox.error():  # it raises at the next step, so that these are not lost
+                self._changed[name] = None
+                continue
+            try:
+                taken += filter(None, [outputs.get_nowait()])
+            finally:
+                if outputs.delivered:
+                    del self._requests[name]
+        return taken
+
+    def get_tokenizer(self) -> Any:
+        return self.handle.tokenizer
+
+    def sleep(self, level: int = 1) -> None:
+        self.handle.sleep()
+
+    def wake_up(self, tags: object = None) -> None:
+        """The next request does."""
+
+
+class AsyncLLMEngine(_Engine):
+    """It belongs to no event loop, so any number may use it, one after another or at once."""
+
+    def __init__(self, client: Client) -> None:
+        super().__init__(client)
+        self._requests = weakref.WeakValueDictionary()  # so that dropping a request's outputs cancels it
+
+    @classmethod
+    def from_engine_args(
+        cls, engine_args: EngineArgs, start_engine_loop: bool = True, usage_context: object = None
+    ) -> AsyncLLMEngine:
+        return cls(Client(engine_args))
+
+    def generate(
+        self,
+        prompt: Any = None,
+        sampling_params: Any = None,
+        request_id: Any = None,
+        lora_request: LoRARequest | None = None,
+        *,
+        priority: int = 0,
+        **others: Any,
+    ) -> Outputs:
+        """For `async for`. Not a generator, so that a mistake raises here and not within a web framework's task."""
+        return self._add(request_id, prompt, sampling_params, lora_request, priority, others)
+
+    async def add_request(
+        self,
+        request_id: Any = None,
+        prompt: Any = None,
+        params: Any = None,
+        arrival_time: float | None = None,
+        lora_request: LoRARequest | None = None,
+        *,
+        priority: int = 0,
+        **others: Any,
+    ) -> Outputs:
+        return self._add(request_id, prompt, params, lora_request, priority, others)
+
+    async def abort(self, request_id: Any) -> None:
+        self._abort(request_id)
+
+    async def get_tokenizer(self) -> Any:
+        return self.handle.tokenizer
+
+    async def get_model_config(self) -> Any:
+        return self.model_config
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        return await Errand(lambda _: self._client.add_lora(lora_request), "The adapter could not be loaded.").aresult()
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        return self._client.remove_lora(lora_id)
+
+    async def list_loras(self) -> set[int]:
+        return self._client.list_loras()
+
+    async def pin_lora(self, lora_id: int) -> bool:
+        """An adapter that was added stays until it is removed."""
+        return lora_id in self._client.list_loras()
+
+    async def reset_prefix_cache(self) -> bool:
+        return self._client.reset_prefix_cache()
+
+    async def sleep(self, level: int = 1) -> None:
+        await Errand(lambda _: self.handle.sleep(), "The engine could not sleep.").aresult()
+
+    async def wake_up(self, tags: object = None) -> None:
+        """The next request does."""
+
+    async def check_health(self) -> None:
+        self.handle._host.loop_thread().engine.check_open()
+
+    @property
+    def is_running(self) -> bool:
+        return not self.handle.closed
+
+    @property
+    def errored(self) -> bool:
+        return self.handle.closed
+
+    def shutdown_background_loop(self) -> None:
+        self.shutdown()
+
+
+AsyncLLM = AsyncLLMEngine
