@@ -60,6 +60,7 @@ def test_chat_whole_and_streamed(tiny, client):
         assert (usage.prompt_tokens, usage.completion_tokens) == (len(expected.prompt_token_ids), 18)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of this route
 def test_completions_with_echo_and_token_prompts(tiny, client):
     prompts = [tiny.tokenizer.encode(text) for text in ("The quick", "Why")]
     expected = [tiny.generate(prompt, max_tokens=9, logprobs=1, prompt_logprobs=1) for prompt in prompts]

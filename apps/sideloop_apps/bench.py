@@ -73,7 +73,8 @@ class Server:
 
         def send(prompt: str) -> Iterator[tuple[int, int] | None]:
             body = common | ({"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt})
-            usage, pieces, ended = {}, 0, False
+            usage: dict[str, int] = {}
+            pieces, ended = 0, False
             with self._ask("chat/completions" if chat else "completions", body) as response:
                 for line in response:
                     if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":

@@ -35,7 +35,7 @@ class ResponseFormat(_Body):
 
 
 class StructuredOutputs(_Body):
-    json_: dict[str, Any] | str | None = Field(None, alias="json")
+    json_: dict[str, Any] | str | None = Field(default=None, alias="json")
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None

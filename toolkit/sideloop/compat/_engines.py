@@ -117,7 +117,7 @@ class LLMEngine(_Engine):
         return outputs
 
     def _take(self) -> list[RequestOutput]:
-        taken = []
+        taken: list[RequestOutput] = []
         for name in list(self._changed):
             del self._changed[name]
             if (outputs := self._requests.get(name)) is None:

@@ -55,22 +55,23 @@ class Outputs:
             self.delivered = True
             raise_if_failed(self._mailbox)
         completions = [new for completion in output.outputs if (new := self._news_of(completion))]
-        fields = vars(output) | {"request_id": self.request_id, "outputs": completions, "lora_request": self._lora}
+        result = RequestOutput(**vars(output), lora_request=self._lora)
+        result.request_id, result.outputs = self.request_id, list(completions)
         if self.kind is RequestOutputKind.DELTA and not is_first:
-            fields["prompt_logprobs"] = None
-        return RequestOutput(**fields)
+            result.prompt_logprobs = None
+        return result
 
     def _news_of(self, whole: own.CompletionOutput) -> CompletionOutput | None:
         text = whole.raw_text if self._detokenize else ""  # vLLM leaves thinking and tool calls in the text
         seen, self._seen[whole.index] = self._seen[whole.index], (len(whole.token_ids), len(text), whole.finished())
-        if self.kind is not RequestOutputKind.DELTA:
-            return CompletionOutput(**vars(whole) | {"text": text}, lora_request=self._lora)
-        if seen == self._seen[whole.index] and len(self._seen) > 1:
-            return None
-        new = {"text": text[seen[1] :], "token_ids": whole.token_ids[seen[0] :]}
-        return CompletionOutput(
-            **vars(whole) | new | {"logprobs": whole.logprobs and whole.logprobs[seen[0] :]}, lora_request=self._lora
-        )
+        news = CompletionOutput(**vars(whole), lora_request=self._lora)
+        news.text = text
+        if self.kind is RequestOutputKind.DELTA:
+            if seen == self._seen[whole.index] and len(self._seen) > 1:
+                return None
+            news.text, news.token_ids = text[seen[1] :], whole.token_ids[seen[0] :]
+            news.logprobs = whole.logprobs and whole.logprobs[seen[0] :]
+        return news
 
     async def get(self) -> RequestOutput:
         while not self.delivered:
