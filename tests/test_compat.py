@@ -34,7 +34,7 @@ from sideloop.compat import (
     TextPrompt,
     TokensPrompt,
 )
-from support import DEADLINE, ENDLESS, Gate, eventually, force, is_idle, random_tokens, running_app
+from support import DEADLINE, ENDLESS, Gate, eventually, force, is_idle, random_tokens, runner_of, running_app
 from test_lora import adapt
 from tiny import TEMPLATE, edit_json, make_tokenizer, save_model
 
@@ -68,6 +68,8 @@ def test_the_sync_engine_with_a_pipeline(tiny, tiny_folder):
         while engine.has_unfinished_requests():
             outputs = engine.step()
         assert engine.handle.device == "cpu, cpu"
+        runner_of(engine.handle)._links.links[1].local.process.kill()
+        eventually(lambda: engine.handle.closed, "an idle pipeline noticing")
     (output,) = outputs
     assert (output.request_id, output.finished, output.outputs[0].text) == ("1", True, expected_text(tiny, "Hello"))
 
@@ -255,6 +257,16 @@ def test_deltas_join_up_and_cumulative_outputs_grow(make):
         assert "".join(piece.text for piece in pieces) == whole.text
         assert [step for piece in pieces for step in piece.logprobs] == whole.logprobs
         assert sum(piece.finished() for piece in pieces) == 1
+
+
+def test_an_aborted_requests_id_is_free_at_once(make):
+    engine, reasons = make(LLMEngine), []
+    engine.add_request("1", "Hi", SamplingParams(**ENDLESS))
+    engine.abort_request("1")
+    engine.add_request("1", "Hi", SamplingParams(**GREEDY))
+    while engine.has_unfinished_requests():
+        reasons += [output.outputs[0].finish_reason for output in engine.step() if output.finished]
+    assert reasons == ["abort", "length"]
 
 
 def test_a_failed_request_raises_once_and_loses_no_other_output(make):

@@ -82,6 +82,7 @@ def test_completions_with_echo_and_token_prompts(tiny, client):
         assert choice.logprobs.token_logprobs == [step and step[token].logprob for token, step in steps]
         assert choice.logprobs.text_offset == [offset for piece in own for offset in piece.logprobs.text_offset]
     scored = client.completions.create(model="tiny", prompt="The quick", echo=True, logprobs=0, max_tokens=0)
+    assert scored.choices[0].logprobs.text_offset[:2] == [0, 0]  # BOS is not in the text
     assert (scored.choices[0].text, scored.usage.completion_tokens) == ("The quick", 0)
     assert scored.choices[0].logprobs.token_logprobs == whole.choices[0].logprobs.token_logprobs[: len(prompts[0])]
 
@@ -95,7 +96,7 @@ def test_embeddings_response_format_health_and_metrics(tiny, client):
     assert isinstance(
         client.chat.completions.parse(model="tiny", messages=HI, response_format=Pet).choices[0].message.parsed, Pet
     )
-    reply = client.chat.completions.create(messages=HI, extra_body={"guided_choice": ["x"]}, **SHORT)
+    reply = client.chat.completions.create(messages=HI, extra_body={"guided_choice": ["x"], "functions": None}, **SHORT)
     assert reply.choices[0].message.content == "x"
     assert httpx.get(str(client.base_url.join("/health"))).status_code == 200
     families = text_string_to_metric_families(httpx.get(str(client.base_url.join("/metrics"))).text)
@@ -170,6 +171,9 @@ def test_errors_have_openais_shape_and_come_before_any_event(tiny_folder, load, 
     refused(openai.BadRequestError, "ignores 'tools'", tools=[{"type": "function", "function": LAMP}])
     refused(openai.AuthenticationError, "API key", extra_headers={"Authorization": "Bearer other"})
     refused(openai.APIStatusError, "413", messages=[{"role": "user", "content": "x" * 2**23}])
+    with pytest.raises(openai.APIError if stream else openai.BadRequestError, match="rule out every token"):
+        clash = {"guided_regex": "a", "allowed_token_ids": [9]}
+        list(client.chat.completions.create(messages=HI, stream=stream, extra_body=clash, **SHORT))
     with Gate(handle), handle.stream("Hi"):
         refused(openai.RateLimitError, "unfinished")
     for content in (

@@ -219,6 +219,8 @@ LOOP["items"] = LOOP
         ({"json_schema": chain(3000)}, "definitions"),
         ({"json_schema": {"enum": list(range(10**6))}}, "too large"),
         ({"regex": "(a"}, "regex"),
+        ({"regex": "\ud800"}, "surrogate"),
+        ({"json_schema": {"const": "\ud800"}}, "surrogate"),
         ({"regex": "a?" * 60_000}, "limit"),
         ({"json_schema": {"pattern": "a?" * 60_000}}, "pattern"),
         ({"grammar": "".join(f"r{i}: r{i + 1}\n" for i in range(2400))}, "too many rules"),

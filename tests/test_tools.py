@@ -180,4 +180,10 @@ def test_what_cannot_work_is_an_error(serve, tiny, smol):
     refused("two that are named 'ping'", handle, tools=[ping, ping])
     refused("no name", handle, tools=[lambda: 1])
     refused(r"tools\[0\]", handle, tools=[{"parameters": {}}])
+    refused(
+        "cannot be enforced",
+        handle,
+        tools=[LAMP | {"parameters": {"properties": {}, "required": 5}}],
+        tool_choice="lamp",
+    )
     refused("a list", handle, tools=ping)

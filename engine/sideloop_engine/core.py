@@ -39,6 +39,7 @@ class EngineCore:
         self._weights_revision, self._known_revision = weights_revision, weights_revision()
         self.requests: dict[Mailbox, list[Job]] = {}
         self._runner, self._vocabulary = runner, vocabulary
+        self.alarms = runner.alarms
         self._pacer = Pacer(runner.attention_parity)
         self._arrivals = itertools.count()
         self._flights: deque[_Flight] = deque()

@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import socket
 import weakref
 from _queue import SimpleQueue  # the C queue: re-entrant, and left alone by gevent
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from .core import EngineCore
@@ -106,7 +107,7 @@ class Engine:
                 elif self._draining and not self._unfinished:
                     return
                 else:
-                    await self._idle()
+                    await self._idle(core.alarms())
         finally:
             self._inbox = SimpleQueue()
 
@@ -153,11 +154,15 @@ class Engine:
                 done.set(Ending(False, EngineError, f"The memory could not be given back: {error}", error))
             done.set(Ending())
 
-    async def _idle(self) -> None:
-        woken = asyncio.Event()
-        self._wake_loop = partial(asyncio.get_running_loop().call_soon_threadsafe, woken.set)
+    async def _idle(self, alarms: Sequence[socket.socket]) -> None:
+        woken, loop = asyncio.Event(), asyncio.get_running_loop()
+        self._wake_loop = partial(loop.call_soon_threadsafe, woken.set)
         # Checked after the line above, so that whoever comes later sees a way to wake the loop.
         drained = self._draining and not self._unfinished
         if self._inbox.empty() and not (self.ending.is_set() or drained or self._due_sleep_orders()):
+            for alarm in alarms:
+                loop.add_reader(alarm, woken.set)
             await woken.wait()
+            for alarm in alarms:
+                loop.remove_reader(alarm)
         self._wake_loop = None

@@ -156,6 +156,8 @@ def _processors(name: str, value: object) -> tuple[Callable[..., Any], ...]:
 def _pattern(name: str, value: object) -> str:
     if not isinstance(value, str) or not 0 < len(value) <= limits.MAX_GRAMMAR_CHARACTERS:
         check.refuse(name, value, f"a string of 1 to {limits.MAX_GRAMMAR_CHARACTERS:,} characters")
+    if re.search("[\ud800-\udfff]", value):
+        check.refuse(name, value, "text without a lone surrogate")
     return value
 
 

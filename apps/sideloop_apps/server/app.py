@@ -41,6 +41,9 @@ class _Routes:
     async def _start(self, prompts: list[Any], settings: dict[str, Any]) -> list[sideloop.Stream]:
         """Off the loop, since a long prompt or a schema takes a while. One refusal stops them all."""
 
+        if self._handle.closed:
+            raise sideloop.ClosedError("The engine has stopped.")
+
         def start() -> list[sideloop.Stream]:
             with contextlib.ExitStack() as undo:
                 streams = [undo.enter_context(self._handle.stream(prompt, **settings)) for prompt in prompts]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
 import sideloop
 
@@ -14,6 +14,14 @@ Prompts = str | list[StrictInt] | Annotated[list[str] | list[list[StrictInt]], F
 
 class _Body(BaseModel):
     model_config = ConfigDict(extra="forbid")  # a field that would be ignored is an error
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unknown_nulls(cls, given: Any) -> Any:
+        """Many clients send null for every field that they know of."""
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None or name in cls.model_fields}
 
 
 class StreamOptions(_Body):
@@ -39,6 +47,7 @@ class StructuredOutputs(_Body):
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
+    json_object: bool | None = None
 
 
 class _Sampling(_Body):
@@ -82,6 +91,7 @@ class Generation(_Sampling):
         nested = self.structured_outputs or StructuredOutputs()
         constraints: list[tuple[str, Any]] = [
             *(("json_schema", schema) for schema in (self.guided_json, nested.json_, self._format_schema())),
+            ("json_schema", {"type": "object"} if nested.json_object else None),
             *(("regex", regex) for regex in (self.guided_regex, nested.regex)),
             *(("choices", choices) for choices in (self.guided_choice, nested.choice)),
             *(("grammar", grammar) for grammar in (self.guided_grammar, nested.grammar)),
@@ -121,6 +131,7 @@ class Chat(Generation):
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     # These have no bearing on a reply.
+    modalities: list[Literal["text"]] | None = None
     metadata: dict[str, Any] | None = None
     store: bool | None = None
     service_tier: str | None = None

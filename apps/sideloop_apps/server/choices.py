@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -10,6 +9,7 @@ from typing import Any, Protocol
 import sideloop
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
+_MOST_SPLIT_CHARACTERS = 64  # in a row, each of several tokens
 
 Step = dict[int, sideloop.Logprob]
 
@@ -76,7 +76,7 @@ class TextChoice:
     def __init__(self, echo: bool, only_prompt: bool, decode: Callable[[list[int]], str]) -> None:
         self._echo, self._only_prompt, self._decode = echo, only_prompt, decode
         self._sent: tuple[int, ...] = (0, 0, False)
-        self._offset = 0
+        self._offset, self._whole = 0, ""
 
     def news(self, output: sideloop.RequestOutput, completion: sideloop.CompletionOutput) -> dict[str, Any] | None:
         text, steps = ("", []) if self._only_prompt else (completion.text, completion.logprobs or [])
@@ -91,6 +91,7 @@ class TextChoice:
             self._echo, tokens = False, output.prompt_token_ids
             text = (self._decode(tokens) if output.prompt is None else output.prompt) + text
             scored[:0] = zip(tokens, output.prompt_logprobs or (), strict=False)
+        self._whole += text
         return {
             "text": text,
             "logprobs": None if completion.logprobs is None else self._logprobs(scored),
@@ -100,7 +101,7 @@ class TextChoice:
 
     def _logprobs(self, scored: list[tuple[int, Step | None]]) -> dict[str, Any]:
         tokens = [(step[token].decoded_token or "") if step else self._decode([token]) for token, step in scored]
-        *offsets, self._offset = itertools.accumulate(map(len, tokens), initial=self._offset)
+        offsets = list(map(self._locate, tokens))
         return {
             "tokens": tokens,
             "text_offset": offsets,
@@ -110,3 +111,19 @@ class TextChoice:
                 for _, step in scored
             ],
         }
+
+    def _locate(self, token: str) -> int:
+        """Where a token starts in the text. A skipped special token, or part of a character, takes up no room."""
+        start = self._whole.find(token, self._offset, self._offset + len(token) + _MOST_SPLIT_CHARACTERS)
+        if (
+            start < 0
+            and token
+            and token.startswith(self._whole[self._offset :])
+            and token.isascii()
+            and not token.startswith("<")
+        ):
+            start = self._offset  # its text is still held back
+        if start < 0:
+            return self._offset
+        self._offset = start + len(token)
+        return start

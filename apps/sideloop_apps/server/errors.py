@@ -39,7 +39,8 @@ def error_body(status: int, message: str, param: str | None = None, code: str | 
 def describe(error: sideloop.SideloopError) -> tuple[dict[str, Any], int]:
     if isinstance(error, ModelNotFoundError):
         return error_body(404, str(error), "model", "model_not_found"), 404
-    status = wire.failure(error)[1]
+    # Settings that rule out every token show only in mid-reply, and are the client's to mend.
+    status = 400 if type(error.__cause__) is ValueError else wire.failure(error)[1]
     return error_body(status, str(error)), status
 
 

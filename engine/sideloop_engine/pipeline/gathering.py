@@ -22,6 +22,8 @@ from .links import TICK_SECONDS, Link, Links, LocalWorker
 
 LOCAL_JOIN_SECONDS, REMOTE_JOIN_SECONDS = 60, 600
 _HELLO_BYTES = 4096
+# Unlike -m, this keeps the current folder off the path, where a stray queue.py would be imported.
+_START = f"import sys; sys.path[:] = filter(None, sys.path); from {__package__}.worker import run_local; run_local()"
 
 
 def gather(options: LoadOptions, devices: list[str], check_cancelled: Callable[[], None]) -> Links:
@@ -58,7 +60,7 @@ def gather(options: LoadOptions, devices: list[str], check_cancelled: Callable[[
 
 def _start(address: str, number: int, device: str, token: str) -> LocalWorker:
     # Not multiprocessing, which would import the user's script again or fork their threads.
-    command = [sys.executable, "-m", f"{__package__}.worker", address, str(number), device]
+    command = [sys.executable, "-c", _START, address, str(number), device]
     paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
     environment = os.environ | {wire.TOKEN_VARIABLE: token, "PYTHONPATH": paths}
     log = tempfile.TemporaryFile()  # noqa: SIM115

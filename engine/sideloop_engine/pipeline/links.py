@@ -101,6 +101,10 @@ class Links:
             self._exchange(patience)
         return [link.replies.popleft() for link in self.links]
 
+    def check(self) -> None:
+        if complaint := self._poll(0):
+            raise RunnerDiedError(complaint)
+
     def _exchange(self, patience: float) -> None:
         started, complaint = time.monotonic(), self._poll()
         # A stretch in which this process itself stood still is not the stages' fault.
@@ -115,7 +119,7 @@ class Links:
                 fault = "is cut off from the stage before it" if link.waits_for_input else "is frozen or cut off"
                 raise RunnerDiedError(f"{link.name} {fault}: nothing came for {patience:g} seconds")
 
-    def _poll(self) -> str | None:
+    def _poll(self, seconds: float = TICK_SECONDS) -> str | None:
         """Move what bytes can be moved. Returns any stage's report that it cannot go on."""
         complaint = None
         with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
@@ -123,7 +127,7 @@ class Links:
                 selector.register(
                     link.connection, selectors.EVENT_READ | selectors.EVENT_WRITE * bool(link.unsent), number
                 )
-            ready = selector.select(TICK_SECONDS)
+            ready = selector.select(seconds)
         if self._interrupted:
             raise RunnerDiedError("the pipeline was stopped")
         for key, _ in ready:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 import weakref
 from collections.abc import Awaitable, Callable, Generator, Sequence
 
@@ -75,6 +76,10 @@ class PipelineRunner:
 
     def rest(self) -> None:
         pass
+
+    def alarms(self) -> list[socket.socket]:
+        self._links.check()
+        return [link.connection for link in self._links.links]
 
     def sleep(self) -> None:
         for link in self._links.links:

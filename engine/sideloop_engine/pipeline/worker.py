@@ -106,7 +106,7 @@ def run(
     _leave(1)
 
 
-if __name__ == "__main__":
+def run_local() -> NoReturn:
     # Ctrl-C, and Jupyter's interrupt, go to the driver's whole process group.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(os, "setpgid"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
@@ -73,6 +74,9 @@ class Runner(Protocol):
 
     def rest(self) -> None:
         """No request is left."""
+
+    def alarms(self) -> Sequence[socket.socket]:
+        """While there is no request: raise if the runner has died, and return what becomes readable if it does."""
 
     def sleep(self) -> None:
         """Give back the cache and the device's memory, until the next `execute`. No sequence is running."""

@@ -42,7 +42,9 @@ def read_schema(name: str, given: Any, *, closed: bool = False) -> dict[str, Any
         check.refuse(name, given, "a JSON schema as a dict, or a Pydantic class")
     _check_size(name, given)
     try:
-        schema: dict[str, Any] = json.loads(json.dumps(given, allow_nan=False, default=_as_dict))
+        schema: dict[str, Any] = json.loads(
+            json.dumps(given, allow_nan=False, ensure_ascii=False, default=_as_dict).encode()
+        )
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(f"{name} is not JSON: {error}") from None
     parts = list(_subschemas(schema))
@@ -64,6 +66,7 @@ def read_schema(name: str, given: Any, *, closed: bool = False) -> dict[str, Any
             if (
                 isinstance(listed, dict)
                 and not part.keys() & _OPENERS
+                and isinstance(required, list)
                 and all(key in listed for key in map(str, required))
             ):
                 part["additionalProperties"] = False

@@ -88,6 +88,9 @@ class EngineArgs(Strict):
     max_seq_len_to_capture: int = 8192
     num_scheduler_steps: int = 1
     guided_decoding_backend: str = "auto"
+    use_v2_block_manager: bool = True
+    max_log_len: int | None = None
+    limit_mm_per_prompt: Any = None
     use_tqdm_on_load: bool = True
     disable_log_stats: bool = False
     disable_log_requests: bool = False

@@ -27,7 +27,10 @@ class Client:
             raise TypeError(f"engine_args must be a sideloop.compat.EngineArgs, not {brief(args)}.")
         self.handle = load(args.model, **args.load_options())
         self.model_config = SimpleNamespace(model=self.handle.model_name, max_model_len=self.handle.max_model_len)
-        self._max_logprobs, self._seeds = args.max_logprobs, random.Random(args.seed)
+        self._max_logprobs, self._seeds = (
+            args.max_logprobs,
+            random.Random(None if args.seed is None else int(args.seed)),
+        )
         self._inherits = args.generation_config == "auto"
         self._loras: dict[int, LoRARequest] = {}
 

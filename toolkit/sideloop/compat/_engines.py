@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -21,10 +21,10 @@ from ._prompts import other_spellings
 
 
 class _Engine:
-    _requests: MutableMapping[str, Outputs]
-
     def __init__(self, client: Client) -> None:
         self._client, self.handle, self.model_config = client, client.handle, client.model_config
+        # Weakly, so that dropping a request's outputs cancels it.
+        self._requests: weakref.WeakValueDictionary[str, Outputs] = weakref.WeakValueDictionary()
 
     def _add(
         self, request_id: Any, prompt: Any, params: Any, lora: LoRARequest | None, priority: int, others: dict[str, Any]
@@ -33,12 +33,12 @@ class _Engine:
         if request_id is None:
             raise TypeError("request_id is missing.")
         earlier = self._requests.get(str(request_id))
-        if earlier is not None and self._is_taken(earlier):
+        if earlier is not None and self._is_running(earlier):
             raise InvalidRequestError(f"request_id {str(request_id)!r} belongs to a request that is unfinished.")
         outputs = self._requests[str(request_id)] = self._client.start(request_id, prompt, params, lora, priority)
         return outputs
 
-    def _is_taken(self, outputs: Outputs) -> bool:
+    def _is_running(self, outputs: Outputs) -> bool:
         return not outputs.stream._mailbox.ending.is_set()
 
     def _abort(self, request_ids: Any) -> None:
@@ -48,18 +48,19 @@ class _Engine:
                 outputs.stream.cancel()
 
     def get_num_unfinished_requests(self) -> int:
-        return sum(map(self._is_taken, list(self._requests.values())))
+        return sum(map(self._is_running, list(self._requests.values())))
 
     def has_unfinished_requests(self) -> bool:
-        return any(map(self._is_taken, list(self._requests.values())))
+        return any(map(self._is_running, list(self._requests.values())))
 
     def shutdown(self) -> None:
         self.handle.close()
 
 
-def _note(changed: dict[str, None], name: str, listeners: Listeners) -> None:
-    changed[name] = None
-    listeners.notify()
+def _note(changed: dict[Outputs, None], reference: Callable[[], Outputs | None], listeners: Listeners) -> None:
+    if (outputs := reference()) is not None:
+        changed[outputs] = None
+        listeners.notify()
 
 
 class LLMEngine(_Engine):
@@ -67,8 +68,8 @@ class LLMEngine(_Engine):
 
     def __init__(self, client: Client) -> None:
         super().__init__(client)
-        self._requests = {}  # until their last output has been delivered
-        self._changed: dict[str, None] = {}
+        self._undelivered: set[Outputs] = set()
+        self._changed: dict[Outputs, None] = {}
         self._listeners = Listeners()
         self.add_lora, self.remove_lora, self.list_loras = client.add_lora, client.remove_lora, client.list_loras
         self.reset_prefix_cache = client.reset_prefix_cache
@@ -89,17 +90,18 @@ class LLMEngine(_Engine):
         **others: Any,
     ) -> None:
         outputs = self._add(request_id, prompt, params, lora_request, priority, others)
-        note, mailbox = partial(_note, self._changed, str(request_id), self._listeners), outputs.stream._mailbox
+        note, mailbox = partial(_note, self._changed, weakref.ref(outputs), self._listeners), outputs.stream._mailbox
+        self._undelivered.add(outputs)
         mailbox.ending.listeners.add(note)
         if outputs.kind is not RequestOutputKind.FINAL_ONLY:
             mailbox.progress_listeners.add(note)
         note()  # it may have moved on already
 
-    def _is_taken(self, outputs: Outputs) -> bool:
-        return True
+    def get_num_unfinished_requests(self) -> int:
+        return len(self._undelivered)
 
     def has_unfinished_requests(self) -> bool:
-        return bool(self._requests)
+        return bool(self._undelivered)
 
     def abort_request(self, request_id: Any) -> None:
         """Its last output, with finish_reason "abort", comes from the next `step`."""
@@ -107,29 +109,27 @@ class LLMEngine(_Engine):
 
     def step(self) -> list[RequestOutput]:
         """Wait for new outputs. With no unfinished request, return none at once."""
-        while not (outputs := self._take()) and self._requests:
+        while not (outputs := self._take()) and self._undelivered:
             wait(lambda: bool(self._changed), [self._listeners])
         return outputs
 
     async def step_async(self) -> list[RequestOutput]:
-        while not (outputs := self._take()) and self._requests:
+        while not (outputs := self._take()) and self._undelivered:
             await wait_async(lambda: bool(self._changed), [self._listeners])
         return outputs
 
     def _take(self) -> list[RequestOutput]:
         taken: list[RequestOutput] = []
-        for name in list(self._changed):
-            del self._changed[name]
-            if (outputs := self._requests.get(name)) is None:
-                continue
+        for outputs in list(self._changed):
+            del self._changed[outputs]
             if taken and outputs.stream._mailbox.error():  # it raises at the next step, so that these are not lost
-                self._changed[name] = None
+                self._changed[outputs] = None
                 continue
             try:
                 taken += filter(None, [outputs.get_nowait()])
             finally:
                 if outputs.delivered:
-                    del self._requests[name]
+                    self._undelivered.discard(outputs)
         return taken
 
     def get_tokenizer(self) -> Any:
@@ -144,10 +144,6 @@ class LLMEngine(_Engine):
 
 class AsyncLLMEngine(_Engine):
     """It belongs to no event loop, so any number may use it, one after another or at once."""
-
-    def __init__(self, client: Client) -> None:
-        super().__init__(client)
-        self._requests = weakref.WeakValueDictionary()  # so that dropping a request's outputs cancels it
 
     @classmethod
     def from_engine_args(

@@ -57,6 +57,14 @@ class StructuredOutputsParams(Strict):
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
 
+    @classmethod
+    def from_optional(cls, **fields: Any) -> StructuredOutputsParams | None:
+        return (
+            cls(**fields)
+            if any(fields.get(name) for name in ("json", "regex", "choice", "grammar", "json_object"))
+            else None
+        )
+
     def settings(self) -> dict[str, Any]:
         for name in ("structural_tag", "whitespace_pattern"):
             if getattr(self, name) is not None:

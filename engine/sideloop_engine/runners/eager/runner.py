@@ -155,6 +155,9 @@ class EagerRunner:
             self._yielded_core = False
             set_own_thread_count(self._num_threads, self._spawn)
 
+    def alarms(self) -> tuple[()]:
+        return ()
+
     def sleep(self) -> None:
         backend = self._open_backend()
         with self._place.running():

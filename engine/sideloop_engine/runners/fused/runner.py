@@ -101,6 +101,9 @@ class FusedRunner:
     def rest(self) -> None:
         pass
 
+    def alarms(self) -> tuple[()]:
+        return ()
+
     def sleep(self) -> None:
         if built := self._built:
             built[1].program.release()
