@@ -123,7 +123,7 @@ def test_smollm_with_plans_in_flight_and_then_a_killed_worker(smol, load, name, 
     prompts = [f"Tell me about the number {count}." for count in range(6)]
     for future, prompt in [(staged.submit(prompt, **SCORED), prompt) for prompt in prompts]:
         assert_same(future.result(), smol.generate(prompt, **SCORED), name == "fused")
-    assert max(in_flight) == stages
+    assert stages <= max(in_flight) <= stages + 1
 
     workers, waiters = workers_of(staged), [staged.submit(prompt, **ENDLESS) for prompt in prompts]
     eventually(lambda: staged.stats().running)

@@ -90,7 +90,9 @@ class EngineCore:
         if (revision := self._weights_revision()) != self._known_revision:
             self._known_revision = revision
             self.scheduler.forget_prefixes()
-        while len(self._flights) < self._runner.depth and (grants := self._next_retry() or self._schedule()):
+        # Prefills differ in length, so a pipeline queues one plan more than it has stages, to leave none of them idle.
+        room = self._runner.depth + (self._runner.depth > 1)
+        while len(self._flights) < room and (grants := self._next_retry() or self._schedule()):
             self._flights.append(self._launch(grants))
         flight = self._flights.popleft()
         try:
@@ -108,7 +110,9 @@ class EngineCore:
         ]
 
     def _schedule(self) -> _Grants:
-        return cast(_Grants, self.scheduler.schedule(self._pacer.prefill_budget, self._runner.depth))
+        # More groups of decodes than stages would only make each smaller, and a row dearer.
+        depth, groups = self._runner.depth, sum(any(len(c.token_ids) == 1 for c in f.plan) for f in self._flights)
+        return cast(_Grants, self.scheduler.schedule(self._pacer.prefill_budget, depth, may_decode=groups < depth))
 
     def _launch(self, grants: _Grants) -> _Flight:
         plan = [job.chunk(num_tokens) for job, num_tokens in grants.items()]

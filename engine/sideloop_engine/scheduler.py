@@ -63,7 +63,13 @@ class Scheduler:
         elif self._waiting.pop(sequence.rank, None) and len(self._queue) > 2 * len(self._waiting):
             self._queue = sorted(self._waiting)
 
-    def schedule(self, prefill_budget: Callable[[list[Sequence], list[Sequence]], int], depth: int = 1) -> Grants:
+    def schedule(
+        self,
+        prefill_budget: Callable[[list[Sequence], list[Sequence]], int],
+        depth: int = 1,
+        *,
+        may_decode: bool = True,
+    ) -> Grants:
         """Plan a step. `prefill_budget(decoding, prefilling)` gives the tokens, at least 1, for the latter.
 
         A sequence is in one plan at a time, so with `depth` plans in flight, each takes an equal share of the decodes.
@@ -71,7 +77,7 @@ class Scheduler:
         self._grow_running()
         self._admit_waiting()
         prefilling = self._ready_to_prefill()
-        decoding = [sequence for sequence in self.running if sequence.gap == 1]
+        decoding = [sequence for sequence in self.running if sequence.gap == 1 and may_decode]
         decoding = [sequence for sequence in decoding if sequence.flight is None][: -(-len(decoding) // depth)]
         grants = dict.fromkeys(decoding, 1)
         if prefilling:

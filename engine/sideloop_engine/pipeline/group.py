@@ -54,7 +54,7 @@ class Group:
 
     def send(self, tensor: Tensor) -> None:
         """Returns at once, so that this stage can go on to its next plan."""
-        while len(self._sends) >= self._stage.of:  # the driver has had those plans' results
+        while len(self._sends) > self._stage.of:  # the driver has had those plans' results
             self._wait(self._sends.popleft()[0])
         tensor = tensor.to(self._device).contiguous()
         self._sends.append((self._group.send([tensor], self._stage.number + 1, 0), tensor))

@@ -1,4 +1,4 @@
-"""The runner that the engine sees: it hands each plan to the stages, and has as many in flight as there are stages."""
+"""The runner that the engine sees: it hands each plan to the stages, and returns at once."""
 
 from __future__ import annotations
 

@@ -38,7 +38,7 @@ class Runner(Protocol):
     name: str
     device: str
     depth: int
-    """How many plans it can have in flight."""
+    """How many plans it can work on at once."""
     attention_parity: float
     """The context length at which a token's attention takes as long as the rest of its work."""
 
