@@ -103,7 +103,8 @@ def test_a_reply_with_thinking_and_calls_through_a_conversation(serve, style, ma
     second = chat.generate([{"role": "tool", "content": "rain<|turn|>", "tool_call_id": output.tool_calls[0].id}])
     assert '{"city": "Oslo </tool_call>"}' in second.prompt
     assert second.prompt.endswith("tool\nrain<|turn|></s><|turn|>assistant\n")
-    assert second.prompt_token_ids.count(3) == 1 + len(chat.messages)  # the turns, and none from the text
+    # No turn comes from the text. In the Llama format, each of the two calls has a turn of its own.
+    assert second.prompt_token_ids.count(3) == {"hermes": 5, "llama": 6}[style]
     table = handle.batch(["Hi"], tools=TOOLS, progress=False).to_pandas()
     assert table.tool_calls[0][1].name == "ping"
 
