@@ -135,12 +135,25 @@ def test_smollm_with_plans_in_flight_and_then_a_killed_worker(smol, load, name, 
     eventually(lambda: all(map(is_gone, workers)))
 
 
-@posix
-def test_an_idle_pipeline_does_not_time_out_and_a_frozen_worker_does(tiny, tiny_folder, load):
+def lie_still(workers):
+    """Whether no thread of theirs wakes for two seconds."""
+
+    def wakes():
+        return sum(sum(psutil.Process(t.id).num_ctx_switches()) for w in workers for t in w.threads())
+
+    with contextlib.suppress(psutil.NoSuchProcess):  # a thread has just ended
+        before = wakes()
+        time.sleep(2)
+        return wakes() == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts each thread's context switches")
+def test_an_idle_pipeline_lies_still_and_does_not_time_out_and_a_frozen_worker_does(tiny, tiny_folder, load):
     staged = load(tiny_folder, pipeline_parallel_size=2, stage_timeout=2)
     workers = workers_of(staged)
-    time.sleep(3)
-    assert staged.generate("Hi", max_tokens=9).text == tiny.generate("Hi", max_tokens=9).text
+    for _ in range(2):  # before any request, and after one
+        eventually(lambda: lie_still(workers))
+        assert staged.generate("Hi", max_tokens=9).text == tiny.generate("Hi", max_tokens=9).text
     with staged.stream("Hi", **ENDLESS) as stream:
         next(stream)
         workers[1].suspend()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import itertools
 from collections import deque
 from typing import Any
 
@@ -32,18 +33,35 @@ def join_store(host: str, port: int) -> Any:
 
 
 class Group:
+    """gloo's thread polls for as long as its group lives, so an idle pipeline leaves the group and later joins anew."""
+
     def __init__(self, store: Any, stage: Stage, backend: str, host: str, device: torch.device) -> None:
-        self._stage, self._device = stage, device if backend == "nccl" else torch.device("cpu")
+        self._store, self._stage, self._backend, self._host = store, stage, backend, host
+        self._device = device if backend == "nccl" else torch.device("cpu")
         self._sends: deque[tuple[Any, Tensor]] = deque()
-        if backend == "nccl":
+        self._group: Any = None
+        self._generations = itertools.count()
+
+    def join(self, seconds: float = _CONNECT_TIMEOUT.seconds) -> None:
+        """Every stage must call this and `leave` at the same point among the plans."""
+        if self._group is not None:
+            return
+        store = distributed.PrefixStore(str(next(self._generations)), self._store)
+        if self._backend == "nccl":
             options = distributed.ProcessGroupNCCL.Options()
             options._timeout = _NO_TIMEOUT
-            self._group = distributed.ProcessGroupNCCL(store, stage.number, stage.of, options)
+            self._group = distributed.ProcessGroupNCCL(store, self._stage.number, self._stage.of, options)
         else:
             options = distributed.ProcessGroupGloo._Options()
-            options._devices = [distributed.ProcessGroupGloo.create_device(hostname=host)]
-            options._timeout, options._threads = _CONNECT_TIMEOUT, 1
-            self._group = distributed.ProcessGroupGloo(store, stage.number, stage.of, options)
+            options._devices = [distributed.ProcessGroupGloo.create_device(hostname=self._host)]
+            options._timeout, options._threads = datetime.timedelta(seconds=seconds), 1
+            self._group = distributed.ProcessGroupGloo(store, self._stage.number, self._stage.of, options)
+
+    def leave(self) -> None:
+        if self._backend == "gloo":  # an NCCL group takes seconds to make
+            while self._sends:
+                self._wait(self._sends.popleft()[0])
+            self._group = None
 
     def receive(self, shape: list[int], dtype: torch.dtype) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=self._device)

@@ -56,6 +56,7 @@ def serve(tie: Tie, order: Message, device: str, num_threads: int | None, trust_
         os.environ.setdefault("NCCL_SOCKET_IFNAME", _interface_of(tie.host))
     store = store or group.join_store(*order["store"])
     peers = group.Group(store, stage, order["backend"], tie.host, torch.device(runner.device))
+    peers.join()
     tie.send({"kind": "connected"})
     _obey(tie, runner, peers)
 
@@ -120,6 +121,10 @@ def _obey(tie: Tie, runner: StageRunner, peers: group.Group) -> None:
                 adapters[order["name"]] = Adapter(bytes.fromhex(order["name"]), packed)
             case "forget_adapter":
                 del adapters[order["name"]]
+            case "leave_group":
+                peers.leave()
+            case "join_group":
+                peers.join(order["seconds"])
             case "sleep":
                 runner.sleep()
                 tie.send({"kind": "done"})

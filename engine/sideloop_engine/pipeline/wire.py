@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import LoadError
 
-PROTOCOL = 1
+PROTOCOL = 2
 TOKEN_VARIABLE = "SIDELOOP_WORKER_TOKEN"
 _SIZES = struct.Struct("<QQ")  # of the JSON, and of the bytes after it
 _SILENCE_SECONDS = 20
