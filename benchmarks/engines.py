@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-import transformers
 
 import sideloop
 
@@ -25,11 +22,6 @@ def sideloop_engine(handle: sideloop.Handle, **sampling: Any) -> Generate:
     return generate
 
 
-def transformers_engine(folder: Path, threads: int) -> Generate:
-    torch.set_num_threads(threads)
-    return generate_engine(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
-
-
 def generate_engine(model: Any) -> Generate:
     return lambda prompt, count: padded_generate(model, [prompt], count)[0]
 
@@ -41,28 +33,3 @@ def padded_generate(model: Any, prompts: list[list[int]], count: int) -> list[li
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
     output = model.generate(inputs, attention_mask=mask, max_new_tokens=count, do_sample=False, pad_token_id=0)
     return list(output[:, width:].tolist())
-
-
-def llama_cpp_engine(folder: Path, threads: int, scratch: Path, *, flash_attention: bool) -> Generate:
-    import llama_cpp
-
-    from gguf_export import export
-
-    path = scratch / "model.gguf"
-    if not path.exists():
-        export(folder, path)
-    model = llama_cpp.Llama(
-        str(path), n_ctx=1024, n_threads=threads, n_threads_batch=threads, flash_attn=flash_attention, verbose=False
-    )
-
-    def generate(prompt: list[int], count: int) -> list[int]:
-        # Its leanest path: evaluate, then take the largest logit, with no sampler chain and no text.
-        model.reset()
-        tokens: list[int] = []
-        while len(tokens) < count:
-            model.eval(tokens[-1:] or prompt)
-            logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(model.ctx, -1), (model.n_vocab(),))
-            tokens.append(int(logits.argmax()))
-        return tokens
-
-    return generate

@@ -29,7 +29,8 @@ STARTERS = tuple(_FIRST_TOKEN)
 # VmHWM, because the peak that getrusage reports starts from the parent's.
 _PEAK_MEMORY = """
 import re, sys, sideloop
-sideloop.load(sys.argv[1]).generate(list(range(1000, 1016)), max_tokens=64, ignore_eos=True)
+handle = sideloop.load(sys.argv[1], quantization=sys.argv[2] or None)
+handle.generate(list(range(1000, 1016)), max_tokens=64, ignore_eos=True)
 print(1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
 """
 
@@ -55,8 +56,9 @@ def save_tiny_model(target: Path, tokenizer_source: Path | str, vocab_size: int 
     return target
 
 
-def extra_peak_bytes(folder: Path, scratch: Path) -> int:
+def extra_peak_bytes(folder: Path, scratch: Path, quantization: str | None) -> int:
     """The chat job's peak resident memory, above that of a tiny model with the same tokenizer. Linux only."""
     models = (folder, save_tiny_model(scratch / "tiny", folder))
-    real, tiny = (int(subprocess.check_output([sys.executable, "-c", _PEAK_MEMORY, model])) for model in models)
+    command = [sys.executable, "-c", _PEAK_MEMORY]
+    real, tiny = (int(subprocess.check_output([*command, model, quantization or ""])) for model in models)
     return real - tiny

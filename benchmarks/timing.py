@@ -14,9 +14,13 @@ _SETTLE_SECONDS = 0.3  # lets the previous engine's threads stop spinning
 _prompts = random.Random(0)
 
 
+def random_prompt(length: int) -> list[int]:
+    return _prompts.choices(range(1000, 30_000), k=length)  # never the same twice, so no cache helps
+
+
 def tokens_per_second(generate: Generate, prompt_length: int, count: int) -> float:
     """New tokens a second, the prompt's time included. With one new token, prompt tokens a second."""
-    prompt = _prompts.choices(range(1000, 30_000), k=prompt_length)  # never the same twice, so no cache helps
+    prompt = random_prompt(prompt_length)
     started = time.perf_counter()
     if len(generate(prompt, count)) != count:
         raise RuntimeError("An engine stopped early.")
@@ -32,15 +36,15 @@ def beside_busy_thread(measure: Callable[[], float]) -> float:
     return result.result()
 
 
-def interleave(measures: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    """Take turns, in a rotating order, after one round of warm-up."""
+def interleave(measures: Mapping[str, Callable[[], float]], rounds: int, *, warm_up: bool = True) -> dict[str, list[float]]:
+    """Take turns, in a rotating order. `warm_up` adds a first round that does not count."""
     names = list(measures)
     results: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds + 1):
+    for turn in range(rounds + warm_up):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             time.sleep(_SETTLE_SECONDS)
             results[name].append(measures[name]())
-    return {name: values[1:] for name, values in results.items()}
+    return {name: values[warm_up:] for name, values in results.items()}
 
 
 def report(title: str, results: Mapping[str, list[float]]) -> None:

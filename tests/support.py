@@ -96,7 +96,7 @@ def force(handle, token_ids):
         results = list(await execute(plan))
         for i, chunk in enumerate(plan):
             if chunk.draw:
-                written = chunk.first_position + len(chunk.token_ids) - chunk.draw.prompt_length
+                written = chunk.end_position - len(chunk.checks) - chunk.draw.prompt_length
                 results[i] = results[i]._replace(tokens=[results[i].tokens[0]._replace(token_id=script[written])])
         return results
 

@@ -11,9 +11,9 @@ import torch
 import sideloop_kernels
 from sideloop_engine.model.tensors import DTYPES, convert
 from sideloop_engine.plan import Chunk
-from sideloop_engine.runners.fused.batch import PackedPlan
+from sideloop_engine.runners.fused.batch import MAX_PARTIALS, PackedPlan
 from sideloop_kernels import reference
-from sideloop_kernels.cpu import attention, linear, rotary, rowwise
+from sideloop_kernels.cpu import attention, linear, quantize, rotary, rowwise
 from sideloop_kernels.cpu.matrix import Matrix, whole_pairs
 from sideloop_kernels.cpu.memory import Arena, lazy_floats
 from sideloop_kernels.cpu.program import Program
@@ -26,11 +26,11 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def run(phases, tokens, first_position=0, table=None, block_size=16, rows_per_span=1):
+def run(phases, tokens, first_position=0, table=None, block_size=16, rows_per_span=1, split=False):
     program = Program(phases)
     chunk = Chunk(array("q", tokens), first_position, table or range(10_000), None)
-    packed = PackedPlan([chunk], block_size, rows_per_span)
-    Team(1, program.scratch_floats).run(program, packed.batch)
+    packed = PackedPlan([chunk], block_size, rows_per_span, enough_spans=1000 * split)
+    Team(1, program.scratch_floats).run(program, *packed.batches)
 
 
 def padded(tensor):
@@ -55,13 +55,36 @@ def test_linear_is_right_and_ignores_the_number_of_rows(dtype, outputs, inputs):
     matrix, weight = packed_matrix(torch.randn(outputs, inputs), dtype)
     x, bias, out = torch.randn(61, inputs), torch.randn(outputs), lazy_floats(61, matrix.width)
     matrix.bias[:outputs] = bias.numpy()
-    run([linear.linear(padded(x), matrix, out, threads=3)], [0] * 61)
+    run(linear.linear(padded(x), matrix, out, 3, lazy_floats(1, 1)), [0] * 61)
     assert_close(out, reference.linear(x, weight, bias))
-    for rows in range(1, 15):
+    for rows in range(1, 27):
         fewer = lazy_floats(*out.shape)
-        run([linear.linear(padded(x), matrix, fewer, threads=1)], [0] * rows)
+        run(linear.linear(padded(x), matrix, fewer, 1, lazy_floats(1, 1)), [0] * rows)
         assert np.array_equal(fewer[:rows], out[:rows])
         assert not fewer[rows:].any()
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 17), (70, 96), (700, 201)])
+def test_int8_is_right_and_ignores_the_number_of_rows(outputs, inputs):
+    weight, x = torch.randn(outputs, inputs) * torch.logspace(-6, 0, outputs)[:, None], torch.randn(61, inputs)
+    weight[-1], x[1], x[2], x[3] = -1, 1, -1, 0  # the largest sums that bytes can have, and a row of none
+    matrix, bias = Matrix(Arena(), outputs, inputs, np.dtype(np.int8)), torch.randn(outputs)
+    matrix.fill(0, weight.numpy())
+    matrix.bias[:outputs] = bias.numpy()
+    out, rounded = lazy_floats(61, matrix.width), lazy_floats(61, quantize.record_words(inputs))
+    run(linear.linear(padded(x), matrix, out, 3, rounded), [0] * 61)
+    assert_close(out, reference.linear(reference.round_to_int8(x), reference.round_to_int8(weight), bias))
+    for rows in range(1, 15):
+        fewer = lazy_floats(*out.shape)
+        run(linear.linear(padded(x), matrix, fewer, 1, rounded), [0] * rows)
+        assert np.array_equal(fewer[:rows], out[:rows])
+        assert not fewer[rows:].any()
+    table = lazy_floats(outputs, matrix.depth)
+    run([linear.embed(matrix, table)], range(outputs))
+    assert torch.equal(torch.tensor(table[:, :inputs]), reference.round_to_int8(weight))
+    x[0, 0], x[1, -1] = float("nan"), float("inf")
+    run(linear.linear(padded(x), matrix, out, 1, rounded), [0] * 3)
+    assert np.isnan(out[:3, :outputs]).all(1).tolist() == [True, True, False]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -82,19 +105,19 @@ def test_add_and_norm():
 
 def test_swiglu_holds_at_extreme_values():
     gate, up, out = torch.randn(5, 32) * torch.logspace(-3, 3, 32), torch.randn(5, 32), lazy_floats(5, 32)
-    run([rowwise.swiglu(padded(torch.cat([gate, up], 1)), out)], [0] * 5)
+    run([rowwise.swiglu(padded(torch.cat([gate, up], 1)), 32, out)], [0] * 5)
     assert_close(out, reference.swiglu(gate, up))
 
 
-@pytest.mark.parametrize("window", [None, 1, 21])
+@pytest.mark.parametrize("window", [None, 1, 21, 300])
 @pytest.mark.parametrize("block_size", [1, 5, 16, 40])
 @pytest.mark.parametrize("heads", [attention.Heads(2, 2, 6), attention.Heads(6, 2, 64), attention.Heads(26, 1, 20)])
 def test_rotary_and_attention_over_scattered_blocks(heads, block_size, window):
-    length, frequencies, gains = 75, torch.rand(heads.size // 2), torch.rand(2, heads.size) + 0.5
+    length, frequencies, gains = 530, torch.rand(heads.size // 2), torch.rand(2, heads.size) + 0.5
     q, k, v = (torch.randn(length, count, heads.size) for count in (heads.count, heads.kv_count, heads.kv_count))
     table = torch.randperm(length).tolist()
 
-    def attend(splits):
+    def attend(splits, by_segment=False):
         cache = lazy_floats(length, heads.kv_count, 2, heads.size * block_size)
         cache[...] = np.nan  # whatever an earlier sequence left must not matter
         results = []
@@ -104,9 +127,9 @@ def test_rotary_and_attention_over_scattered_blocks(heads, block_size, window):
             phases = [
                 rotary.angles(frequencies.numpy(), 1.1, angles),
                 rotary.rotate_and_store(qkv, heads, angles, gains.numpy(), 1e-6, cache),
-                attention.attend(qkv, heads, cache, window, length, out),
+                *attention.attend(qkv, heads, cache, window, lazy_floats(MAX_PARTIALS, *heads.partial_shape), out),
             ]
-            run(phases, [0] * (end - start), start, table, block_size, heads.rows_per_span)
+            run(phases, [0] * (end - start), start, table, block_size, heads.rows_per_span, by_segment)
             results.append(out)
         return np.concatenate(results)
 
@@ -115,7 +138,8 @@ def test_rotary_and_attention_over_scattered_blocks(heads, block_size, window):
 
     whole = attend([])
     assert_close(whole, reference.attend(rotated(q, gains[0]), rotated(k, gains[1]), v, window).flatten(1))
-    assert np.array_equal(attend([1, 2, 19, 50, 51, 74]), whole)
+    for by_segment in (False, True):
+        assert np.array_equal(attend([1, 2, 19, 50, 51, 255, 256, 257, 509, 514, 529], by_segment), whole)
 
 
 def test_conversion_rounds_as_torch_does():

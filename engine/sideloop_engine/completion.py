@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import time
+from array import array
+from collections.abc import Sequence
 
+from .guessing import Guesser
 from .job import Job
 from .mailbox import Mailbox, Progress
 from .outputs import Logprob
@@ -35,14 +39,32 @@ class Completion(Job):
         )
         return self._chunk(num_tokens, self._draw() if num_tokens == self.gap else None, scoring)
 
-    def _draw(self) -> Draw:
+    @property
+    def room_ahead(self) -> int:
+        if self._guide or self._request.logits_processors or self.gap != 1:
+            return 0
+        return self._stopping.max_tokens - len(self._output_ids) - 1
+
+    @functools.cached_property
+    def guesser(self) -> Guesser:
+        return Guesser(self.token_ids)
+
+    def chunk_with_guesses(self, guesses: Sequence[int]) -> Chunk:
+        chunk, checks = self.chunk(1), [self._draw(guesses[: i + 1]) for i in range(len(guesses))]
+        return chunk._replace(token_ids=[*chunk.token_ids, *guesses], checks=checks)
+
+    def chunk_with_sequels(self, count: int) -> Chunk:
+        """The runner fills in the blanks at the end of their histories."""
+        return self.chunk(1)._replace(sequels=[self._draw([0] * (i + 1)) for i in range(count)])
+
+    def _draw(self, after: Sequence[int] = ()) -> Draw:
         stopping = self._stopping
-        too_soon = len(self._output_ids) < stopping.min_tokens
+        too_soon = len(self._output_ids) + len(after) < stopping.min_tokens
         return Draw(
             sampling=self._sampling,
             sample_index=self.index,
             banned_token_ids=stopping.eos_token_ids | stopping.stop_token_ids if too_soon else frozenset(),
-            history=self.token_ids[:] if self._sampling.has_penalties else (),
+            history=self.token_ids + array("q", after) if self._sampling.has_penalties else (),
             prompt_length=self.prompt_length,
             mask=self._guide.mask if self._guide else None,
             wants_logits=bool(self._request.logits_processors),

@@ -12,6 +12,7 @@ from typing import NamedTuple, cast
 from .completion import Completion
 from .errors import EngineError
 from .job import Job
+from .lookahead import look_ahead
 from .mailbox import FINISHED, Ending, Mailbox
 from .outputs import Stats
 from .pacer import Pacer
@@ -28,6 +29,7 @@ class _Flight(NamedTuple):
     grants: _Grants
     plan: Plan
     started: float
+    cpu_before: float  # this thread's
     results: Awaitable[Sequence[ChunkResult]]
 
 
@@ -92,8 +94,8 @@ class EngineCore:
             self.scheduler.forget_prefixes()
         # Prefills differ in length, so a pipeline queues one plan more than it has stages, to leave none of them idle.
         room = self._runner.depth + (self._runner.depth > 1)
-        while len(self._flights) < room and (grants := self._next_retry() or self._schedule()):
-            self._flights.append(self._launch(grants))
+        while len(self._flights) < room and (grants := (retry := self._next_retry()) or self._schedule()):
+            self._flights.append(self._launch(grants, may_look_ahead=not retry))
         flight = self._flights.popleft()
         try:
             results = await flight.results
@@ -101,7 +103,7 @@ class EngineCore:
             raise
         except Exception as error:
             return self._recover({job: count for job, count in flight.grants.items() if self._land(job, flight)}, error)
-        self._pacer.observe(flight.plan, time.perf_counter() - flight.started)
+        self._pacer.observe(flight.plan, time.perf_counter() - flight.started, time.thread_time() - flight.cpu_before)
         self._steps += 1
         return [
             (job.mailbox, ending)
@@ -114,13 +116,15 @@ class EngineCore:
         depth, groups = self._runner.depth, sum(any(len(c.token_ids) == 1 for c in f.plan) for f in self._flights)
         return cast(_Grants, self.scheduler.schedule(self._pacer.prefill_budget, depth, may_decode=groups < depth))
 
-    def _launch(self, grants: _Grants) -> _Flight:
-        plan = [job.chunk(num_tokens) for job, num_tokens in grants.items()]
+    def _launch(self, grants: _Grants, *, may_look_ahead: bool) -> _Flight:
+        decodes_only = may_look_ahead and all(job.gap == 1 for job in grants)
+        further = look_ahead(grants, self.scheduler, self._pacer) if decodes_only else None
+        plan = further or [job.chunk(num_tokens) for job, num_tokens in grants.items()]
         for job in grants:
             job.flight = plan
             if not job.mailbox.started.is_set():
                 job.mailbox.started.set(True)
-        return _Flight(grants, plan, time.perf_counter(), self._runner.execute(plan))
+        return _Flight(grants, plan, time.perf_counter(), time.thread_time(), self._runner.execute(plan))
 
     def _land(self, job: Job, flight: _Flight) -> bool:
         """False if the job was preempted or removed meanwhile, which makes its result worthless."""
@@ -141,6 +145,9 @@ class EngineCore:
             job.record(result)
         except Exception as error:
             return self._fail(mailbox, error)
+        if len(result.tokens) > 1:  # all but the last token have been computed too
+            self.scheduler.advance(job, job.gap - 1)
+        self.scheduler.roll_back(job)
         if job.progress is not before:
             if result.tokens:
                 self._generated_tokens += job.progress.num_tokens - before.num_tokens

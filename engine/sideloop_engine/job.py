@@ -27,6 +27,11 @@ class Job(Sequence):
     def finished(self) -> bool:
         return self.progress.finish_reason is not None
 
+    @property
+    def room_ahead(self) -> int:
+        """How many tokens after the next one may be drawn before the engine has seen that one."""
+        return 0
+
     def chunk(self, num_tokens: int) -> Chunk:
         raise NotImplementedError
 

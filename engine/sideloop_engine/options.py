@@ -47,6 +47,8 @@ class LoadOptions:
     """By default on, if the runner has it."""
     adapt_switch_interval: bool = True
     quantization: str | None = None
+    speculative: bool | None = None
+    """By default on, if the runner has it."""
     pipeline_parallel_size: int = 1
     tensor_parallel_size: int = 1
     pipeline_address: str | None = None
@@ -85,7 +87,7 @@ def parse_options(keywords: dict[str, Any]) -> LoadOptions:
 
 def _parse(name: str, value: Any) -> Any:
     match name:
-        case "trust_remote_code" | "enable_prefix_caching" | "adapt_switch_interval":
+        case "trust_remote_code" | "enable_prefix_caching" | "adapt_switch_interval" | "speculative":
             return _check.flag(name, value)
         case "dtype":
             dtype = str(value).removeprefix("torch.")
@@ -97,7 +99,7 @@ def _parse(name: str, value: Any) -> Any:
         case "runner":
             return _choice(name, value, "auto", "fused", "paged", "native")
         case "quantization":
-            _check.refuse(name, value, "None, since weights run at the checkpoint's precision")
+            return value if value == "int8" else _check.refuse(name, value, "'int8' or None")
         case "tensor_parallel_size":
             if value != 1:
                 raise LoadError(f"tensor_parallel_size is {brief(value)}, and must be 1. Use pipeline_parallel_size.")

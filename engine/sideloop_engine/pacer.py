@@ -1,4 +1,4 @@
-"""Keeping steps short, so that a cancel is prompt and a long prompt does not freeze its neighbours."""
+"""Learning what steps cost, to keep them short: a cancel is then prompt, and a long prompt freezes no neighbour."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ _TARGET_SECONDS = 0.2
 # While nobody streams, a step may last this many of the quickest, so that its fixed cost counts for little.
 _UNWATCHED_STEPS, _LONGEST_UNWATCHED_SECONDS = 12, 0.8
 _MIN_PREFILL_TOKENS = 16  # fewer would take about as long, since the weights must be read either way
+_SHORTEST_WAIT = 1e-3  # below this, the engine's thread is not being kept from the GIL
+_WAITS_PER_CALL, _LONGEST_CALL_SECONDS = 12, 0.1
 
 
 class Pacer:
@@ -20,6 +22,8 @@ class Pacer:
         self._attention_parity = attention_parity
         self._work_per_second = 2 * _MIN_PREFILL_TOKENS / _TARGET_SECONDS
         self._quickest_step = math.inf
+        self._last_pass = math.inf  # seconds
+        self._wait = 0.0  # the seconds that a step has lately spent off the CPU
 
     def _work(self, position: float) -> float:
         return 1 + position / self._attention_parity
@@ -32,9 +36,27 @@ class Pacer:
         dearest = self._work(max(sequence.num_computed for sequence in prefilling))
         return max(_MIN_PREFILL_TOKENS, int(left / dearest))
 
-    def observe(self, plan: Plan, seconds: float) -> None:
-        self._quickest_step = min(self._quickest_step, seconds)
-        if sum(len(chunk.token_ids) for chunk in plan) >= _MIN_PREFILL_TOKENS:
+    def seconds(self, rows: int, passes: int) -> float:
+        """Roughly, for a decoding step."""
+        fixed = max(1e-6, min(self._quickest_step, _TARGET_SECONDS))
+        return passes * (fixed + (rows - 1) * min(1 / self._work_per_second, fixed / 3)) + self._wait
+
+    def break_even(self, num_decoding: int) -> float:
+        """How likely a further row must be to give a token, for the step to give more of them a second."""
+        return num_decoding * (self.seconds(num_decoding + 1, 1) / self.seconds(num_decoding, 1) - 1)
+
+    def passes_worth_joining(self) -> int:
+        """How many to make in one call, so that the wait to get the GIL back counts for little."""
+        if self._wait < _SHORTEST_WAIT:
+            return 1
+        return max(1, round(min(_WAITS_PER_CALL * self._wait, _LONGEST_CALL_SECONDS) / self._last_pass))
+
+    def observe(self, plan: Plan, seconds: float, cpu_seconds: float) -> None:
+        passes = 1 + max(len(chunk.sequels) for chunk in plan)
+        self._last_pass = max(seconds / passes, 1e-6)
+        self._quickest_step = min(self._quickest_step, self._last_pass)
+        self._wait += (min(max(seconds - cpu_seconds, 0), _LONGEST_CALL_SECONDS) - self._wait) / 4
+        if passes == 1 and sum(len(chunk.token_ids) for chunk in plan) >= _MIN_PREFILL_TOKENS:
             work = sum(len(c.token_ids) * self._work(c.first_position + len(c.token_ids) / 2) for c in plan)
             measured = work / max(seconds, 1e-6)
             # Slow down at once and speed up by halves, because one long step is what a user notices.

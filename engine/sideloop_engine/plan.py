@@ -44,11 +44,13 @@ class Chunk(NamedTuple):
     token_ids: Sequence[int]
     first_position: int
     block_table: Sequence[int]
-    draw: Draw | None  # from the last row
+    draw: Draw | None  # from the last known token's row
     sequence_id: int = 0
     adapter: Adapter | None = None
     scoring: Scoring | None = None
     pooled_rows: int = 0  # asks for the sum of the final hidden states of this many last rows
+    checks: Sequence[Draw] = ()  # one for each of the last tokens that is a guess. `draw` is for the row before them
+    sequels: Sequence[Draw] = ()  # asks to go on from each token drawn, in further passes. The table covers those too
 
     @property
     def end_position(self) -> int:
@@ -61,7 +63,11 @@ class Chunk(NamedTuple):
             for row, target in enumerate(self.scoring.targets, self.scoring.first_row):
                 yield row, Draw(sampling, forced=target)
         if self.draw is not None:
-            yield len(self.token_ids) - 1, self.draw
+            yield from enumerate((self.draw, *self.checks), len(self.token_ids) - 1 - len(self.checks))
+
+    def sequel(self, index: int) -> Chunk:
+        """The chunk of a further pass, with a blank for its token."""
+        return Chunk((0,), self.end_position + index, self.block_table, self.sequels[index], adapter=self.adapter)
 
 
 Plan = Sequence[Chunk]
@@ -102,7 +108,18 @@ def collect_results(plan: Plan, answers: Iterable[Answer], sums: Iterable[NDArra
         own = [next(answers) for _ in range(num_scores + (chunk.draw is not None))]
         drawn = [answer for answer in own if not isinstance(answer, Exception)]
         error = next((answer for answer in own if isinstance(answer, Exception)), None)
+        if chunk.checks:
+            checked = [next(answers) for _ in chunk.checks]
+            drawn += () if error else _confirmed(chunk.token_ids[-len(checked) :], drawn[-1], checked)
         results.append(
             ChunkResult(drawn[num_scores:], error, drawn[:num_scores], next(sums) if chunk.pooled_rows else None)
         )
     return results
+
+
+def _confirmed(guesses: Sequence[int], last: Drawn, answers: Sequence[Answer]) -> Iterator[Drawn]:
+    """The draws that follow right guesses. One that failed is left for the next step, since the reply may end first."""
+    for guess, answer in zip(guesses, answers, strict=True):
+        if guess != last.token_id or isinstance(answer, Exception):
+            return
+        yield (last := answer)

@@ -26,6 +26,8 @@ class SchedulerConfig:
     max_num_seqs: int
     max_num_batched_tokens: int
     enable_prefix_caching: bool
+    speculative: bool = False
+    max_passes: int = 1  # that the runner can make in one call
 
     @property
     def max_scored_rows(self) -> int:
@@ -95,6 +97,19 @@ class Scheduler:
         if self.config.enable_prefix_caching and not sequence.outdated:
             for index in range(start // size, sequence.num_computed // size):
                 self.pool.publish(sequence.block_table[index], sequence.block_hash(index, size))
+
+    def reserve(self, sequence: Sequence, num_tokens: int) -> int:
+        """Make room for up to this many tokens past the known ones, and say how many. It costs nobody a seat."""
+        size, known = self.config.block_size, len(sequence.token_ids)
+        while len(sequence.block_table) * size < known + num_tokens and self.pool.num_free > len(self.running):
+            sequence.block_table.append(self.pool.allocate())
+        return min(num_tokens, len(sequence.block_table) * size - known)
+
+    def roll_back(self, sequence: Sequence) -> None:
+        """Give back the reserved blocks that went unused."""
+        if (missing := self._blocks_missing(sequence)) < 0:
+            self.pool.release(sequence.block_table[missing:])
+            del sequence.block_table[missing:]
 
     def forget_prefixes(self) -> None:
         """The weights have changed. Running sequences keep their blocks, but nobody else will get them."""

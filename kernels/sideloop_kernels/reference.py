@@ -122,3 +122,11 @@ def sampling_distribution(
 def adapt(x: Tensor, down: Tensor, up: Tensor) -> Tensor:
     """What a LoRA adapter adds to a linear layer's output. `down` is [rank, inputs], and `up` [outputs, rank]."""
     return x.float() @ down.T @ up.T
+
+
+def round_to_int8(x: Tensor, group: int = 32) -> Tensor:
+    """Each group of a row as 8-bit multiples of a scale, which is rounded up to a bfloat16."""
+    groups = torch.nn.functional.pad(x.float(), (0, -x.shape[-1] % group)).unflatten(-1, (-1, group))
+    exact = (groups.abs().amax(-1, keepdim=True) * (1 / 127)).clamp(min=2.0**-60)
+    scale = ((exact.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)
+    return ((groups * (1 / scale)).round() * scale).flatten(-2)[..., : x.shape[-1]]

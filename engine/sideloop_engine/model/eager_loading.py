@@ -41,7 +41,7 @@ def load_eager(
     if device.type == "cpu":
         from ..runners.compiling import compile_kernels
 
-        compile_kernels(check_cancelled, sampling_only=True)
+        compile_kernels(check_cancelled)
     trial = Trial(Place(device), probe_tokens, check_cancelled)
     dtypes = choose_dtypes(source, device, options)
     if source.stage.of > 1:

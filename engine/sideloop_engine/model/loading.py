@@ -82,13 +82,18 @@ def load_model(model: object, options: LoadOptions, check_cancelled: Callable[[]
         default_adapter=adapters.read(adapter_files) if adapter_files else None,
         options=options,
         runner=runner,
-        weights=Weights(snapshot, runner, [*describe_behaviour(source, tokenizer, rules), options.dtype]),
+        weights=Weights(snapshot, runner, [*describe_behaviour(source, tokenizer, rules), *_precision(options)]),
         scheduling=scheduling,
         rules=rules,
         tokenizer=tokenizer,
         prompts=PromptEncoder(tokenizer, sizes.context_length, sizes.how_to_lengthen),
         vocabulary=Vocabulary(tokenizer.backend_tokenizer, rules.eos_token_ids),
     )
+
+
+def _precision(options: LoadOptions) -> list[str]:
+    """Part of a stored batch's fingerprint, which must stay as it is for a model that is not quantized."""
+    return [options.dtype, options.quantization] if options.quantization else [options.dtype]
 
 
 def _open(model: object, options: LoadOptions, check_cancelled: Callable[[], None]) -> tuple[Source, ModelFiles | None]:

@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 
+from ..errors import LoadError
 from ..options import LoadOptions
 from ..runners.base import UnsupportedError
 from .devices import choose_device
 from .sizing import Memory, Placement, choose_sizes, schedule_for
 from .source import Source
 
+_MAX_PASSES = 8
+
 
 def place(
     source: Source, options: LoadOptions, probe_tokens: list[int], check_cancelled: Callable[[], None]
 ) -> Placement:
+    # An option that only fused has picks it, even where there is a GPU.
+    asked = f"quantization={options.quantization!r}" if options.quantization else "speculative=True" * bool(options.speculative)
+    if asked and (options.runner not in ("auto", "fused") or options.device not in ("auto", "cpu")):
+        other = f"device={options.device!r}" if options.runner in ("auto", "fused") else f"runner={options.runner!r}"
+        raise LoadError(f"{asked} needs the fused runner, on the CPU. Drop it, or {other}.")
     device = choose_device(source, options)
     beats_mps = device.type == "mps" and options.device == "auto" and source.model is None
     if options.runner == "fused" and options.device not in ("auto", "cpu"):
         raise UnsupportedError("fused", f"it runs on the CPU, and device is {options.device!r}")
-    if options.runner == "fused" or (options.runner == "auto" and (device.type == "cpu" or beats_mps)):
+    if asked or options.runner == "fused" or (options.runner == "auto" and (device.type == "cpu" or beats_mps)):
         try:
             return _place_fused(source, options.with_defaults(), check_cancelled)
-        except UnsupportedError:
+        except UnsupportedError as error:
+            if asked:
+                raise LoadError(f"{asked} needs the fused runner, and {error}. Drop the option.") from None
             if options.runner == "fused":
                 raise
     from .eager_loading import load_eager  # transformers' model code takes seconds to import
@@ -36,10 +47,12 @@ def _place_fused(source: Source, options: LoadOptions, check_cancelled: Callable
     model = describe_architecture(source)
     # Sized once without the weights, so that a bad option is refused before a long download.
     choose_sizes(options, model.lengths, model.bytes_per_token, 0, Memory.of_host())
-    weights = read_weights(source, model, options.dtype, check_cancelled)
+    weights = read_weights(source, model, options, check_cancelled)
     sizes = choose_sizes(options, model.lengths, model.bytes_per_token, weights.num_bytes, Memory.of_host())
-    limits = schedule_for(options, sizes)
-    compile_kernels(check_cancelled)
-    return Placement(
-        FusedRunner(model, weights, limits, sizes.context_length, options), limits, sizes, model.vocab_size
+    limits = dataclasses.replace(
+        schedule_for(options, sizes),
+        speculative=options.speculative is not False,
+        max_passes=_MAX_PASSES if source.stage.of == 1 else 1,
     )
+    compile_kernels(check_cancelled, weights.storages)
+    return Placement(FusedRunner(model, weights, limits, options), limits, sizes, model.vocab_size)

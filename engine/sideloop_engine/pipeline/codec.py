@@ -39,6 +39,7 @@ def pack_questions(plan: Plan) -> list[Any]:
             c.draw and _pack_draw(c.draw),
             c.scoring and c.scoring._replace(targets=list(c.scoring.targets)),
             c.pooled_rows,
+            [_pack_draw(check) for check in c.checks],
         ]
         for c in plan
     ]
@@ -66,9 +67,10 @@ def unpack_plan(chunks: list[Any], questions: list[Any] | None, adapters: Mappin
             name and adapters[name],
             scoring and Scoring(*scoring),
             pooled,
+            [_unpack_draw(check) for check in checks],
         )
-        for (tokens, first, table, name), (draw, scoring, pooled) in zip(
-            chunks, questions or [(None, None, 0)] * len(chunks), strict=True
+        for (tokens, first, table, name), (draw, scoring, pooled, checks) in zip(
+            chunks, questions or [(None, None, 0, ())] * len(chunks), strict=True
         )
     ]
 

@@ -3,8 +3,10 @@
 One layer's cache is [blocks, kv_heads, 2, head_size * block_size]. A block's keys are stored as
 [head_size, block_size] and its values as [block_size, head_size], so both are panels for the tiles.
 
-A query's sums run in order of absolute position, and the positions that it may not see add exact zeros.
-Its result is therefore the same whichever queries share its span.
+Positions are cut into segments at fixed multiples. A query attends to each segment alone, which gives a partial
+result, and those are merged in order. Within a segment, sums run by position, and the positions that a query may not
+see add exact zeros. Its result is therefore the same whichever queries share its span, and whichever thread took
+each segment.
 """
 
 from __future__ import annotations
@@ -17,13 +19,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .jit import Native, helper
-from .matrix import whole_pairs
-from .pointers import Floats, Ints, as_floats, read
-from .program import SPANS, Batch, Phase, phase_arguments
-from .tiles import FLOAT32, MAX_ROWS, multiply_panel
-from .vectors import LANES, exponentiate, largest, padded, whole_vectors
+from .matrix import PAIR, whole_pairs
+from .panels import FLOAT32
+from .pointers import Floats, Ints, address_of, as_floats, as_ints, read
+from .program import SPANS, SPLIT_SPANS, Batch, Phase, phase_arguments
+from .tiles import MAX_ROWS, max_rows, multiply, multiply_pieces
+from .vectors import LANES, exp, exponentiate, largest, load, maximum, padded, splat, store, whole_vectors
 
-_QUERIES_PER_SPAN = 4 * MAX_ROWS  # each pass over the cache serves this many
+SEGMENT = 256  # its keys and values stay in the L2 cache while every tile of a span reads them
+WHOLE = -1
+_QUERIES_PER_SPAN = 96  # each pass over the cache serves this many
+_SCORES_STRIDE = SEGMENT + LANES  # a block's last panel may write past its end
+_SHORT = max_rows(FLOAT32, 4)
 
 
 @dataclass(frozen=True)
@@ -50,103 +57,199 @@ class Heads:
     def rows_per_span(self) -> int:
         return max(1, _QUERIES_PER_SPAN * self.kv_count // self.count)
 
+    @property
+    def partial_shape(self) -> tuple[int, int, int]:
+        """Of a span's results for one segment. A query has its sums, and then a vector each for total and peak."""
+        queries = self.rows_per_span * self.count // self.kv_count
+        return self.kv_count, queries, whole_vectors(self.size) + 2 * LANES
+
 
 class Span(NamedTuple):
-    """Consecutive rows of one sequence, at most `Heads.rows_per_span`."""
+    """Consecutive rows of one sequence, at most `Heads.rows_per_span`, to attend to all segments or to one."""
 
     first_row: int
     num_rows: int
     block_table: Ints
+    segment: int = WHOLE
+    partial: int = 0  # where one segment's results go
+
+
+class SplitSpan(NamedTuple):
+    """Rows that have a `Span` for each segment, so that a long context can be shared among threads."""
+
+    first_row: int
+    num_rows: int
+    first_partial: int
+    num_partials: int
 
 
 class _Attend(NamedTuple):
     qkv: Floats
     qkv_stride: int
+    kv_heads: int
     group: int  # query heads for each key-value head
     head_size: int
     window: int
     cache: Floats
     block_stride: int
     block_size: int
+    partials: Floats
+    partial_stride: int  # for one head
+    state_stride: int  # for one query
     out: Floats
     out_stride: int
 
 
 @helper
-def _multiply(queries: int, depth: int, x: Floats, x_stride: int, panel: Floats, panel_stride: int,
-              start: Floats, start_stride: int, out: Floats, out_stride: int) -> None:  # fmt: skip
-    for q in range(0, queries, MAX_ROWS):
-        multiply_panel(
-            FLOAT32,
-            min(MAX_ROWS, queries - q),
-            depth,
-            (x + q * x_stride, x_stride),
-            (panel, 4 * panel_stride, 0),
-            (start + q * start_stride, start_stride),
-            (out + q * out_stride, out_stride),
-        )
+def _in_block(a: _Attend, cache: Floats, table: Ints, position: int) -> tuple[Floats, int]:
+    return cache + table[position // a.block_size] * a.block_stride, position % a.block_size
 
 
 @helper
-def _softmax(scores: Floats, first: int, end: int, width: int) -> float:
-    """Turn scores[first:end] into unscaled weights, and the rest of the `width` into zeros. Returns their sum."""
-    for i in range(first):
+def _score(a: _Attend, cache: Floats, table: Ints, low: int, high: int, count: int, queries: Floats, zeros: Floats,
+           scores: Floats) -> None:  # fmt: skip
+    """scores[:count, low:high] = queries @ keys. Meanwhile the same blocks' values are fetched."""
+    x, line = (queries, padded(a.head_size)), 4 * a.block_size
+    ahead = (line * a.head_size, line)
+    while low < high:
+        block, slot = _in_block(a, cache, table, low)
+        keys, out = block + slot, (scores + low, _SCORES_STRIDE)
+        low += min(LANES, a.block_size - slot)
+        if slot + LANES <= a.block_size and low < high:
+            block, slot = _in_block(a, cache, table, low)
+            low += min(LANES, a.block_size - slot)
+            pair = (keys, line, address_of(block + slot) - address_of(keys))
+            multiply(FLOAT32, 2, count, a.head_size, x, pair, ahead, (zeros, 0), out)
+        else:
+            multiply(FLOAT32, 1, count, a.head_size, x, (keys, line, 0), ahead, (zeros, 0), out)
+
+
+@helper
+def _softmax(scores: Floats, first: int, end: int, width: int, state: Floats) -> None:
+    """Turn scores[first:end] into unscaled weights, and the rest of the `width` into zeros. Note total and peak."""
+    for i in range(min(first, width)):
         scores[i] = -math.inf
-    for i in range(end, width):
+    for i in range(max(end, 0), width):
         scores[i] = -math.inf
-    total: float = exponentiate(scores, width, largest(scores, width), 1.0, scores)
-    return total
+    peak = largest(scores, width) if max(first, 0) < min(end, width) else np.float32(0)
+    store(state, splat(exponentiate(scores, width, peak, 1.0, scores)))
+    store(state + LANES, splat(peak))
+
+
+@helper
+def _mix(a: _Attend, cache: Floats, table: Ints, low: int, high: int, count: int, weights: Floats, zeros: Floats,
+         pieces: Floats, partial: Floats) -> None:  # fmt: skip
+    """partial[:count] = weights[:, low:high] @ values"""
+    words, size, column = as_ints(address_of(pieces)), a.head_size, 0
+    x, layout, no_ahead = (weights, _SCORES_STRIDE), (pieces, 4 * size, 4 * LANES), (0, 0)
+    num_pieces = 0
+    while low < high:
+        block, slot = _in_block(a, cache, table, low)
+        piece, depth = words + 3 * num_pieces, min(a.block_size - slot, high - low)
+        piece[0], piece[1], piece[2] = address_of(block + (a.block_size + slot) * size), depth, low
+        low, num_pieces = low + depth, num_pieces + 1
+    while column < size:
+        out, left = (partial + column, a.state_stride), size - column
+        if count <= _SHORT and left >= 2 * PAIR:
+            multiply_pieces(FLOAT32, 4, count, num_pieces, x, layout, no_ahead, (zeros, 0), out)
+            done = 2 * PAIR
+        elif left > LANES:
+            multiply_pieces(FLOAT32, 2, count, num_pieces, x, layout, no_ahead, (zeros, 0), out)
+            done = PAIR
+        else:
+            multiply_pieces(FLOAT32, 1, count, num_pieces, x, layout, no_ahead, (zeros, 0), out)
+            done = LANES
+        column += done
+        for i in range(num_pieces):
+            words[3 * i] += 4 * done
+
+
+@helper
+def _merge(state: Floats, partial: Floats, size: int) -> None:
+    """A total of zero marks a result of no positions."""
+    if partial[size] == 0:
+        return
+    if state[size] == 0:
+        for i in range(0, size + 2 * LANES, LANES):
+            store(state + i, load(partial + i))
+        return
+    old, new = load(state + (size + LANES)), load(partial + (size + LANES))
+    peak = maximum(old, new)
+    old, new = exp(old - peak), exp(new - peak)
+    for i in range(0, size + LANES, LANES):
+        store(state + i, load(state + i) * old + load(partial + i) * new)
+    store(state + (size + LANES), peak)
+
+
+@helper
+def _write(a: _Attend, first_row: int, kv_head: int, query: int, state: Floats) -> None:
+    out = a.out + ((first_row + query // a.group) * a.out_stride + (kv_head * a.group + query % a.group) * a.head_size)
+    inverse = np.float32(1) / state[padded(a.head_size)]
+    for i in range(a.head_size):
+        out[i] = state[i] * inverse
 
 
 @Native
 def attend_kernel(arguments: int, batch: int, index: int, end_index: int, kv_head: int, scratch: int) -> None:
     a, rows = read(_Attend, arguments, 0), read(Batch, batch, 0)
     span = read(Span, rows.spans, index)
-    size, block_size, count = a.head_size, a.block_size, span.num_rows * a.group
-    position = rows.positions[span.first_row]
-    start, end = max(0, position + 1 - a.window), position + span.num_rows
-    first_block, end_block = start // block_size, (end + block_size - 1) // block_size
-    origin = first_block * block_size // LANES * LANES  # scores[0] is this position, so lanes follow positions
-    width, size_stride = padded(end - origin), padded(size)
-    stride = width + LANES  # a block's last panel may write past its end
+    size, count, position = padded(a.head_size), span.num_rows * a.group, rows.positions[span.first_row]
+    cache, table = a.cache + 2 * kv_head * a.head_size * a.block_size, span.block_table
 
-    queries = as_floats(scratch)  # [count, size_stride]
-    sums = queries + count * size_stride  # [count, size_stride]
-    totals = sums + count * size_stride  # [count]
-    scores = totals + padded(count)  # [count, stride]
-    scale = np.float32(1 / math.sqrt(size))
+    zeros = as_floats(scratch)  # [2 * PAIR]
+    pieces = zeros + 2 * PAIR  # [SEGMENT, 3] of int64
+    scores = pieces + 6 * SEGMENT  # [MAX_ROWS, _SCORES_STRIDE]
+    partial = scores + MAX_ROWS * _SCORES_STRIDE  # [MAX_ROWS, state_stride]
+    queries = partial + MAX_ROWS * a.state_stride  # [count, size]
+    states = queries + count * size  # [count, state_stride]
+    first_segment, end_segment = max(0, position + 1 - a.window) // SEGMENT, (position + span.num_rows - 1) // SEGMENT + 1
+    if span.segment != WHOLE:
+        first_segment, end_segment = span.segment, span.segment + 1
+        states = a.partials + (span.partial * a.kv_heads + kv_head) * a.partial_stride
+
+    for i in range(2 * PAIR):
+        zeros[i] = 0
+    scale = np.float32(1 / math.sqrt(a.head_size))
     for q in range(count):
-        query = a.qkv + ((span.first_row + q // a.group) * a.qkv_stride + (kv_head * a.group + q % a.group) * size)
-        for i in range(size):
-            queries[q * size_stride + i] = query[i] * scale
-    for i in range(count * size_stride):
-        sums[i] = 0
+        head = kv_head * a.group + q % a.group
+        query = a.qkv + ((span.first_row + q // a.group) * a.qkv_stride + head * a.head_size)
+        for i in range(a.head_size):
+            queries[q * size + i] = query[i] * scale
+        states[q * a.state_stride + size] = 0
 
-    head_cache = a.cache + 2 * kv_head * size * block_size
-    for block in range(first_block, end_block):
-        keys, base = head_cache + span.block_table[block] * a.block_stride, block * block_size
-        for slot in range(0, min(block_size, end - base), LANES):
-            out = scores + (base + slot - origin)
-            _multiply(count, size, queries, size_stride, keys + slot, block_size, sums, size_stride, out, stride)
+    tiles = (count + MAX_ROWS - 1) // MAX_ROWS
+    for segment in range(first_segment, end_segment):
+        for tile in range(tiles):
+            first, end = tile * count // tiles, (tile + 1) * count // tiles
+            low = max(segment * SEGMENT, position + first // a.group + 1 - a.window)
+            high = min((segment + 1) * SEGMENT, position + (end - 1) // a.group + 1)
+            if low >= high:
+                continue
+            origin = low // LANES * LANES  # scores[0] is this position, so lanes follow positions
+            _score(a, cache, table, low, high, end - first, queries + first * size, zeros, scores + -origin)
+            for q in range(end - first):
+                seen = position + (first + q) // a.group + 1
+                visible = max(low, seen - a.window) - origin, min(high, seen) - origin
+                state = partial + (q * a.state_stride + size)
+                _softmax(scores + q * _SCORES_STRIDE, visible[0], visible[1], padded(high - origin), state)
+            _mix(a, cache, table, low, high, end - first, scores + -origin, zeros, pieces, partial)
+            for q in range(end - first):
+                _merge(states + (first + q) * a.state_stride, partial + q * a.state_stride, size)
 
-    for q in range(count):
-        seen = position + q // a.group + 1
-        totals[q] = _softmax(scores + q * stride, max(0, seen - a.window) - origin, seen - origin, width)
+    if span.segment == WHOLE:
+        for q in range(count):
+            _write(a, span.first_row, kv_head, q, states + q * a.state_stride)
 
-    for block in range(first_block, end_block):
-        low, high = max(start, block * block_size), min(end, (block + 1) * block_size)
-        values = head_cache + (span.block_table[block] * a.block_stride + (block_size + low % block_size) * size)
-        weights = scores + (low - origin)
-        for i in range(0, size, LANES):
-            _multiply(
-                count, high - low, weights, stride, values + i, size, sums + i, size_stride, sums + i, size_stride
-            )
 
-    for q in range(count):
-        out = a.out + ((span.first_row + q // a.group) * a.out_stride + (kv_head * a.group + q % a.group) * size)
-        total = totals[q]
-        for i in range(size):
-            out[i] = sums[q * size_stride + i] / total
+@Native
+def gather_kernel(arguments: int, batch: int, index: int, end_index: int, part: int, scratch: int) -> None:
+    a, split = read(_Attend, arguments, 0), read(SplitSpan, read(Batch, batch, 0).split_spans, index)
+    for kv_head in range(a.kv_heads):
+        for q in range(split.num_rows * a.group):
+            state = a.partials + ((split.first_partial * a.kv_heads + kv_head) * a.partial_stride + q * a.state_stride)
+            for later in range(1, split.num_partials):
+                _merge(state, state + later * a.kv_heads * a.partial_stride, padded(a.head_size))
+            _write(a, split.first_row, kv_head, q, state)
 
 
 def attend(
@@ -154,23 +257,33 @@ def attend(
     heads: Heads,
     cache: NDArray[np.float32],
     window: int | None,
-    max_length: int,
+    partials: NDArray[np.float32],
     out: NDArray[np.float32],
-) -> Phase:
-    """Attend from each row's queries to the last `window` positions up to its own."""
-    group, block_size = heads.count // heads.kv_count, cache.shape[-1] // heads.size
+) -> list[Phase]:
+    """Attend from each row's queries to the last `window` positions up to its own.
+
+    `partials` is [the most that a batch's split spans have, *heads.partial_shape].
+    """
+    _, queries, state_stride = heads.partial_shape
     arguments = phase_arguments(
         _Attend,
         qkv=qkv,
         qkv_stride=qkv.shape[1],
-        group=group,
+        kv_heads=heads.kv_count,
+        group=heads.count // heads.kv_count,
         head_size=heads.size,
-        window=window or max_length,
+        window=window or 2**62,
         cache=cache,
         block_stride=cache.strides[0] // 4,
-        block_size=block_size,
+        block_size=cache.shape[-1] // heads.size,
+        partials=partials,
+        partial_stride=queries * state_stride,
+        state_stride=state_stride,
         out=out,
         out_stride=out.shape[1],
     )
-    per_query = 2 * whole_vectors(heads.size) + whole_vectors(max_length) + 2 * LANES
-    return Phase(attend_kernel, arguments, SPANS, 1, heads.kv_count, heads.rows_per_span * group * per_query)
+    scratch = 2 * PAIR + 6 * SEGMENT + MAX_ROWS * (_SCORES_STRIDE + state_stride) + 2 * queries * state_stride
+    return [
+        Phase(attend_kernel, arguments, SPANS, 1, heads.kv_count, scratch),
+        Phase(gather_kernel, arguments, SPLIT_SPANS, 1),
+    ]

@@ -26,9 +26,9 @@ def helper(function: Function) -> Function:
     return cast(Function, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function))
 
 
-def primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a function that emits LLVM IR callable from kernels."""
-    return cast(Callable[..., Any], intrinsic(definition))
+def primitive(definition: Callable[..., Any], *, constants: bool = False) -> Callable[..., Any]:
+    """Make a function that emits LLVM IR callable from kernels. With `constants`, it sees their values."""
+    return cast(Callable[..., Any], intrinsic(prefer_literal=constants)(definition))
 
 
 def overloads(symbol: Callable[..., Any]) -> Callable[[Function], Function]:

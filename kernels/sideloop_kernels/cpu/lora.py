@@ -9,13 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .jit import Native
+from .panels import FLOAT32, LINE_BYTES
 from .pointers import Floats, Ints, as_floats, pack_records, read
 from .program import ADAPTED_SPANS, Batch, Phase, phase_arguments
-from .tiles import FLOAT32, MAX_ROWS, multiply_panel
+from .tiles import MAX_ROWS, multiply
 from .vectors import LANES, splat, store, whole_vectors
 
 MAX_RANK = 256
-ROWS_PER_SPAN = 4 * MAX_ROWS
+ROWS_PER_SPAN = 24
+_AHEAD = (1536, LINE_BYTES)
 
 
 class AdaptedSpan(NamedTuple):
@@ -81,11 +83,12 @@ def adapt_kernel(arguments: int, batch: int, index: int, end_index: int, part: i
     for row in range(span.first_row, span.first_row + span.num_rows, MAX_ROWS):
         rows, x = min(MAX_ROWS, span.first_row + span.num_rows - row), (a.x + row * a.x_stride, a.x_stride)
         for i in range(0, f.rank, LANES):
-            down = (f.down + i * f.inputs, 4 * LANES, 0)
-            multiply_panel(FLOAT32, rows, f.inputs, x, down, (zeros, 0), (middle + i, f.rank))
+            down = (f.down + i * f.inputs, LINE_BYTES, 0)
+            multiply(FLOAT32, 1, rows, f.inputs, x, down, _AHEAD, (zeros, 0), (middle + i, f.rank))
         for i in range(0, f.outputs, LANES):
             out = (a.out + (row * a.out_stride + a.offsets[part] + i), a.out_stride)
-            multiply_panel(FLOAT32, rows, f.rank, (middle, f.rank), (f.up + i * f.rank, 4 * LANES, 0), out, out)
+            up = (f.up + i * f.rank, LINE_BYTES, 0)
+            multiply(FLOAT32, 1, rows, f.rank, (middle, f.rank), up, _AHEAD, out, out)
 
 
 def adapt(x: NDArray[np.float32], first_module: int, offsets: Sequence[int], out: NDArray[np.float32]) -> Phase:

@@ -114,6 +114,11 @@ def _caster(kind: type[P]) -> Callable[[int], P]:
     return cast
 
 
+@primitive
+def address_of(_: Any, pointer: Any) -> Any:
+    return types.int64(pointer), lambda context, b, signature, args: b.ptrtoint(args[0], I64)
+
+
 as_floats, as_ints = _caster(Floats), _caster(Ints)
 
 

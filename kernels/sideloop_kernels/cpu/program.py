@@ -20,17 +20,20 @@ import numpy as np
 from .jit import Native
 from .pointers import Ints, pack_records
 
-ROWS, SPANS, SAMPLES, KEPT_ROWS, ADAPTED_SPANS = range(5)  # the kinds of item, and their counts' places in a Batch
+# The kinds of item, and their counts' places in a Batch.
+ROWS, SPANS, SAMPLES, KEPT_ROWS, ADAPTED_SPANS, SPLIT_SPANS, CARRIES = range(7)
 
 
 class Batch(NamedTuple):
-    """The work of one step. A row is one token."""
+    """The work of one pass through the model. A row is one token."""
 
     num_rows: int = 0
     num_spans: int = 0
     num_samples: int = 0
     num_kept_rows: int = 0
     num_adapted_spans: int = 0
+    num_split_spans: int = 0
+    num_carries: int = 0
     tokens: Ints = Ints(0)  # [rows]
     positions: Ints = Ints(0)  # [rows]
     blocks: Ints = Ints(0)  # [rows], the cache block that takes each row's key and value
@@ -38,6 +41,8 @@ class Batch(NamedTuple):
     samples: int = 0  # the address of sampling.Sample records
     kept_rows: Ints = Ints(0)  # whose final hidden states are needed: the sampled ones first, and all different
     adapted_spans: int = 0  # the address of lora.AdaptedSpan records
+    split_spans: int = 0  # the address of attention.SplitSpan records
+    carries: int = 0  # the address of sampling.Carry records
 
 
 @dataclass(frozen=True)

@@ -70,21 +70,23 @@ def add_and_norm(
 
 class _SwiGLU(NamedTuple):
     gate_up: Floats
+    gate_up_stride: int
     size: int
     out: Floats
+    out_stride: int
 
 
 @Native
 def swiglu_kernel(arguments: int, batch: int, first: int, end: int, part: int, scratch: int) -> None:
     a = read(_SwiGLU, arguments, 0)
     for row in range(first, end):
-        gates, out = a.gate_up + 2 * row * a.size, a.out + row * a.size
+        gates, out = a.gate_up + row * a.gate_up_stride, a.out + row * a.out_stride
         for i in range(0, a.size, LANES):
             gate, up = load(gates + i), load(gates + (a.size + i))
             store(out + i, gate / (splat(1.0) + exp(splat(0.0) - gate)) * up)
 
 
-def swiglu(gate_up: NDArray[np.float32], out: NDArray[np.float32]) -> Phase:
-    """out = silu(gate) * up, where each row of `gate_up` is the gates and then the ups."""
-    arguments = phase_arguments(_SwiGLU, gate_up=gate_up, size=out.shape[1], out=out)
+def swiglu(gate_up: NDArray[np.float32], size: int, out: NDArray[np.float32]) -> Phase:
+    """out = silu(gate) * up, where each row of `gate_up` has `size` gates and then as many ups."""
+    arguments = phase_arguments(_SwiGLU, gate_up=gate_up, gate_up_stride=gate_up.shape[1], size=size, out=out, out_stride=out.shape[1])
     return Phase(swiglu_kernel, arguments, ROWS, _ROWS_PER_TASK)

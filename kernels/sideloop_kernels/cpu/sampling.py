@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from .jit import Native, helper
 from .pointers import Doubles, Floats, Ints, as_floats, read
-from .program import SAMPLES, Batch, Phase, phase_arguments
+from .program import CARRIES, SAMPLES, Batch, Phase, phase_arguments
 from .vectors import LANES, exponentiate, lane_max, lane_sum, largest, load, padded, splat, where_at_least
 
 NOT_FINITE, NONE_ALLOWED = -1, -2  # reported in place of a token
@@ -206,3 +206,21 @@ def sample(logits: NDArray[np.float32], vocab_size: int) -> Phase:
     """Carry out each of the batch's `Sample` records on its row of `logits`."""
     arguments = phase_arguments(_Sampler, logits=logits, stride=logits.shape[1], vocab_size=vocab_size)
     return Phase(sample_kernel, arguments, SAMPLES, 1, scratch_floats=2 * logits.shape[1])
+
+
+class Carry(NamedTuple):
+    """A token that an earlier batch of the same run has drawn, and a place where this batch needs it."""
+
+    source: Ints
+    target: Ints
+
+
+@Native
+def carry_kernel(arguments: int, batch: int, first: int, end: int, part: int, scratch: int) -> None:
+    for index in range(first, end):
+        c = read(Carry, read(Batch, batch, 0).carries, index)
+        c.target[0] = max(c.source[0], 0)  # after a failed draw, the results will be thrown away
+
+
+def carry() -> Phase:
+    return Phase(carry_kernel, Carry(Ints(0), Ints(0)), CARRIES, items_per_task=4096)

@@ -14,7 +14,7 @@ from array import array
 
 from .jit import Native, helper
 from .memory import lazy_floats
-from .pointers import Ints, as_ints, pack_records, read
+from .pointers import WORD_BYTES, Ints, as_ints, pack_records, read
 from .program import Batch, PhaseRecord, Program
 from .sync import atomic_add, atomic_load, call, compare_and_swap, spin_hint
 
@@ -23,6 +23,7 @@ _CLAIMED, _LIMIT, _FIRST_TICKET, _PHASES, _PHASE_INDEX, _BATCH = range(6)
 _DONE = 16
 _STOPPED, _YIELD, _SLEEP, _NAP_LENGTH, _NAPS = range(32, 37)
 _BOARD_WORDS = 48
+_BATCH_BYTES = WORD_BYTES * len(Batch._fields)
 
 # A waiting thread spins, then offers its core to others, then naps.
 _SPINS, _YIELDS = 400, 400
@@ -59,9 +60,8 @@ def _take_task(board: Ints, scratch: int) -> bool:
     return True
 
 
-@Native
-def lead_kernel(board_address: int, phases: int, num_phases: int, batch: int, scratch: int) -> None:
-    board = as_ints(board_address)
+@helper
+def _lead(board: Ints, phases: int, num_phases: int, batch: int, scratch: int) -> None:
     board[_PHASES], board[_BATCH] = phases, batch
     for index in range(num_phases):
         if atomic_load(board + _STOPPED):
@@ -80,6 +80,12 @@ def lead_kernel(board_address: int, phases: int, num_phases: int, batch: int, sc
         while atomic_load(board + _DONE) < limit:
             _pause(board, rounds)
             rounds += 1
+
+
+@Native
+def lead_kernel(board: int, phases: int, num_phases: int, batches: int, num_batches: int, scratch: int) -> None:
+    for index in range(num_batches):
+        _lead(as_ints(board), phases, num_phases, batches + index * _BATCH_BYTES, scratch)
 
 
 @Native
@@ -129,13 +135,12 @@ class Team:
             self._assist(Ints.to(self._board), Ints.to(self._scratch[member]))
             self._resting.add(member)
 
-    def run(self, program: Program, batch: Batch) -> None:
-        """Run every phase over `batch`, giving up the GIL exactly once."""
+    def run(self, program: Program, *batches: Batch) -> None:
+        """Run every phase over each batch in turn, giving up the GIL exactly once."""
         while self._resting:
             self._alarms[self._resting.pop()].put(None)
-        record = pack_records(batch)
-        phases = Ints.to(program.records)
-        self._lead(Ints.to(self._board), phases, len(program.phases), Ints.to(record), self._leader_scratch)
+        records, phases = pack_records(*batches), (Ints.to(program.records), len(program.phases))
+        self._lead(Ints.to(self._board), *phases, Ints.to(records), len(batches), self._leader_scratch)
         if self._board[_STOPPED]:
             raise TeamStoppedError
 

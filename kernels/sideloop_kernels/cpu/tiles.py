@@ -1,164 +1,183 @@
 """Register tiles: the one matrix product behind linear layers, attention scores and attention outputs.
 
-A panel is 16 output columns, stored as [depth, 16]. Each output adds its terms in order of depth, in a lane
-of its own, so every tile shape gives the same bits.
+Each output adds its terms in order of depth, in a lane of its own, so every tile shape gives the same bits.
 """
 
 from __future__ import annotations
 
-import platform
+import contextlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from .jit import host_features, primitive
+from .dots import emit_dot
+from .jit import primitive
+from .panels import BYTES, FLOAT32, GROUP, INT8, LINE_BYTES, cases, emit_floats, emit_group, emit_scales
 from .pointers import I32, I64, PointerType
-from .vectors import FLOATS, LANES, WORDS, constant, emit_load, emit_multiply_add, emit_splat, emit_store
-
-# How a panel's numbers are stored. A bfloat16 panel is [depth / 2, 16] words, each with two consecutive depths.
-FLOAT32, BFLOAT16, FLOAT16 = range(3)
-MAX_ROWS = 6  # twelve AVX2 accumulators, which leaves four registers for operands
-_PREFETCH_BYTES = 1536  # ahead, over all of a tile's panels
-_BYTES = ir.IntType(8).as_pointer()
-_HALVES = ir.VectorType(ir.IntType(16), LANES)
+from .quantize import BYTE_WORDS, GROUP_WORDS, RECORD_WORDS
+from .target import HOST, Shape, Target
+from .vectors import FLOATS, LANES, WORDS, emit_load, emit_multiply_add, emit_splat, emit_store
 
 
-class _HalfType(ir.Type):  # type: ignore[misc]
-    """LLVM's `half`, only ever the target of a bit cast."""
-
-    def _to_string(self) -> str:
-        return "half"
-
-
-class _Operands(NamedTuple):
+class Operands(NamedTuple):
     """out[r, :] = start[r, :] + x[r, :depth] @ panels. Strides count floats, except the panels', in bytes."""
 
-    rows: Any
     depth: Any
-    x: Any
+    x: Any  # for int8 panels, the records of `quantize`
     x_stride: Any
     panels: Any
-    depth_stride: Any
+    line_stride: Any
     panel_stride: Any
+    ahead: Any  # while at a panel's line i, fetch the bytes this far from its start, plus i times the next
+    ahead_stride: Any
     start: Any
     start_stride: Any
     out: Any
     out_stride: Any
 
 
-def _widen_float16(b: Any, halves: Any) -> Any:
-    if platform.machine().lower() in ("arm64", "aarch64") or "+f16c" in host_features():
-        return b.fpext(b.bitcast(halves, ir.VectorType(_HalfType(), LANES)), FLOATS)
-    # Without the instruction LLVM calls a routine that the JIT lacks, so move the fields and rebias by hand.
-    bits = b.and_(b.shl(b.sext(halves, WORDS), constant(13, WORDS)), constant(~0x70000000, WORDS))
-    return b.fmul(b.bitcast(bits, FLOATS), constant(2.0**112))
+def shape_for(target: Target, storage: int) -> Shape:
+    return target.byte_tile if storage == INT8 else target.float_tile
 
 
-def _emit_weights(b: Any, storage: int, pointer: Any, odd: int) -> Any:
-    if storage == FLOAT32:
-        return emit_load(b, pointer)
-    if storage == FLOAT16:
-        return _widen_float16(b, emit_load(b, pointer, _HALVES))
-    words = emit_load(b, pointer, WORDS)
-    return b.bitcast(b.and_(words, constant(-65536, WORDS)) if odd else b.shl(words, constant(16, WORDS)), FLOATS)
+class _Tile:
+    def __init__(self, b: Any, target: Target, op: Operands, rows: int, panels: Sequence[int]) -> None:
+        self.b, self.target, self.op, self.rows, self.panels = b, target, op, range(rows), panels
+        self.sums = {
+            (row, panel): cgutils.alloca_once_value(b, emit_load(b, self._cell(op.start, op.start_stride, row, panel)))
+            for row in self.rows
+            for panel in panels
+        }
+
+    def _cell(self, base: Any, stride: Any, row: int, panel: int = 0) -> Any:
+        return self.b.gep(base, [self.b.add(self.b.mul(I64(row), stride), I64(panel * LANES))])
+
+    def _x(self, row: int, index: Any) -> Any:
+        return emit_splat(self.b, self.b.load(self.b.gep(self._cell(self.op.x, self.op.x_stride, row), [index])))
+
+    def _panel(self, panel: int) -> Any:
+        return self.b.gep(self.op.panels, [self.b.mul(I64(panel), self.op.panel_stride)])
+
+    def _add(self, row: int, panel: int, x: Any, weights: Any) -> None:
+        total = self.sums[row, panel]
+        self.b.store(emit_multiply_add(self.b, x, weights, self.b.load(total)), total)
+
+    def _prefetch(self, panel: int, line: Any) -> None:
+        b, signature = self.b, ir.FunctionType(ir.VoidType(), [BYTES, I32, I32, I32])
+        address = b.gep(self._panel(panel), [b.add(self.op.ahead, b.mul(line, self.op.ahead_stride))])
+        prefetch = cgutils.get_or_insert_function(b.module, signature, "llvm.prefetch.p0")
+        b.call(prefetch, [address, I32(0), I32(int(os.environ.get("LOC", 2))), I32(1)])
+
+    @contextlib.contextmanager
+    def _in_order(self, condition: Any) -> Iterator[None]:
+        """A basic block that reuses no earlier load. Left alone, LLVM interleaves steps until the sums spill."""
+        with self.b.if_then(condition, likely=True):
+            self.b.fence("acquire", "singlethread")
+            yield
+
+    def add_floats(self, storage: int) -> None:
+        b, per_line = self.b, 1 if storage == FLOAT32 else 2
+        with cgutils.for_range(b, b.udiv(b.add(self.op.depth, I64(per_line - 1)), I64(per_line))) as loop:
+            lines = [b.gep(self._panel(panel), [b.mul(loop.index, self.op.line_stride)]) for panel in self.panels]
+            for panel in self.panels:
+                self._prefetch(panel, loop.index)
+            for odd in range(per_line):
+                depth = b.add(b.mul(loop.index, I64(per_line)), I64(odd))
+                with self._in_order(b.icmp_signed("<", depth, self.op.depth)) if odd else contextlib.nullcontext():
+                    weights = [emit_floats(b, self.target, storage, line, odd) for line in lines]
+                    for row in self.rows:
+                        x = self._x(row, depth)
+                        for panel, own in zip(self.panels, weights, strict=True):
+                            self._add(row, panel, x, own)
+
+    def add_bytes(self) -> None:
+        b, lines_per_group = self.b, GROUP // 4
+        dots = {key: cgutils.alloca_once(b, WORDS) for key in self.sums}
+        with cgutils.for_range(b, b.udiv(self.op.depth, I64(GROUP))) as loop:
+            group = loop.index
+            record, odd = b.mul(b.lshr(group, I64(1)), I64(RECORD_WORDS)), b.and_(group, I64(1))
+            first_word = b.add(record, b.mul(odd, I64(lines_per_group)))
+            extras = b.add(record, b.add(b.mul(odd, I64(GROUP_WORDS)), I64(BYTE_WORDS)))
+            places = {panel: emit_group(b, self._panel(panel), group) for panel in self.panels}
+            for (row, _), dot in dots.items():
+                b.store(b.bitcast(self._x(row, extras), WORDS), dot)
+            # Half a line of scales for each group, so one more than its own lines keeps up.
+            first_line = b.lshr(b.mul(group, I64(2 * lines_per_group + 1)), I64(1))
+            # The bound is `lines_per_group`, in a form that keeps LLVM from unrolling.
+            with cgutils.for_range(b, b.lshr(self.op.line_stride, I64(3))) as lines:
+                for panel in self.panels:
+                    self._prefetch(panel, b.add(first_line, lines.index))
+                offset = b.mul(lines.index, I64(LINE_BYTES))
+                weights = {panel: emit_load(b, b.gep(places[panel][1], [offset]), WORDS) for panel in self.panels}
+                for row in self.rows:
+                    x = b.bitcast(self._x(row, b.add(first_word, lines.index)), WORDS)
+                    for panel in self.panels:
+                        dot = dots[row, panel]
+                        b.store(emit_dot(b, self.target, b.load(dot), weights[panel], x), dot)
+            for panel in self.panels:
+                self._prefetch(panel, b.add(first_line, I64(lines_per_group)))
+            scales = {panel: emit_scales(b, places[panel][0], group) for panel in self.panels}
+            for (row, panel), dot in dots.items():
+                scale, shift = (self._x(row, b.add(extras, I64(word))) for word in (1, 2))
+                product = emit_multiply_add(b, b.bitcast(b.load(dot), FLOATS), scale, shift)
+                self._add(row, panel, product, scales[panel])
+
+    def finish(self) -> None:
+        for (row, panel), total in self.sums.items():
+            emit_store(self.b, self._cell(self.op.out, self.op.out_stride, row, panel), self.b.load(total))
+
+    @contextlib.contextmanager
+    def over_pieces(self) -> Iterator[None]:
+        """Read `panels` as a table of `depth` pieces, each an address, a depth and a place in x."""
+        b, whole = self.b, self.op
+        with cgutils.for_range(b, whole.depth) as loop:
+            piece = b.gep(b.bitcast(whole.panels, I64.as_pointer()), [b.mul(loop.index, I64(3))])
+            address, depth, place = (b.load(b.gep(piece, [I64(word)])) for word in range(3))
+            self.op = whole._replace(panels=b.inttoptr(address, BYTES), depth=depth, x=b.gep(whole.x, [place]))
+            yield
+        self.op = whole
 
 
-def _emit_prefetch(b: Any, pointer: Any, streams: int) -> None:
-    signature = ir.FunctionType(ir.VoidType(), [_BYTES, I32, I32, I32])
-    prefetch = cgutils.get_or_insert_function(b.module, signature, "llvm.prefetch.p0")
-    b.call(prefetch, [b.gep(pointer, [I64(_PREFETCH_BYTES // streams)]), I32(0), I32(3), I32(1)])
+def emit_tiles(b: Any, target: Target, op: Operands, storage: int, rows: int, panels: int, pieced: bool = False) -> None:
+    width = shape_for(target, storage).width(rows, panels)
+    for first in range(0, panels, width):
+        tile = _Tile(b, target, op, rows, range(first, first + width))
+        with tile.over_pieces() if pieced else contextlib.nullcontext():
+            tile.add_bytes() if storage == INT8 else tile.add_floats(storage)
+        tile.finish()
 
 
-def _emit_tile(b: Any, op: _Operands, storage: int, rows: int, panels: Sequence[int]) -> None:
-    def cell(base: Any, stride: Any, row: int, panel: int) -> Any:
-        return b.gep(base, [b.add(b.mul(I64(row), stride), I64(panel * LANES))])
-
-    sums = {
-        (row, panel): cgutils.alloca_once_value(b, emit_load(b, cell(op.start, op.start_stride, row, panel)))
-        for row in range(rows)
-        for panel in panels
-    }
-    per_line = 1 if storage == FLOAT32 else 2  # depths in a cache line
-    with cgutils.for_range(b, b.udiv(op.depth, I64(per_line))) as loop:
-        first = b.mul(loop.index, I64(per_line))
-        for odd in range(per_line):
-            k = b.add(first, I64(odd))
-            offset = b.mul(first if storage == BFLOAT16 else k, op.depth_stride)
-            for panel in panels:
-                pointer = b.gep(op.panels, [b.add(offset, b.mul(I64(panel), op.panel_stride))])
-                if not odd:
-                    _emit_prefetch(b, pointer, len(panels))
-                weights = _emit_weights(b, storage, pointer, odd)
-                for row in range(rows):
-                    x = emit_splat(b, b.load(b.gep(cell(op.x, op.x_stride, row, 0), [k])))
-                    b.store(emit_multiply_add(b, x, weights, b.load(sums[row, panel])), sums[row, panel])
-    for (row, panel), total in sums.items():
-        emit_store(b, cell(op.out, op.out_stride, row, panel), b.load(total))
+def max_rows(storage: int, panels: int = 1) -> int:
+    """Four panels are only for tiles that take them all at once."""
+    shape = shape_for(HOST, storage)
+    return shape.rows if panels < 4 else max(1, shape.quad_rows)
 
 
-def _cases(b: Any, value: Any, options: Sequence[int]) -> Iterator[int]:
-    """Emit a switch. The body of the caller's loop emits each case."""
-    after = b.append_basic_block()
-    switch = b.switch(value, after)
-    for option in options:
-        block = b.append_basic_block()
-        switch.add_case(I64(option), block)
-        b.position_at_end(block)
-        yield option
-        b.branch(after)
-    b.position_at_end(after)
+MAX_ROWS = max_rows(FLOAT32)
 
 
-_FLOAT_POINTER = PointerType(types.float32)
-_STRIDED = (_FLOAT_POINTER, types.int64)
-
-
-def _panel_multiplier(storages: Sequence[int], panels: int, max_rows: int = MAX_ROWS) -> Callable[..., Any]:
-    @primitive
-    def multiply(_: Any, storage: Any, rows: Any, depth: Any, x: Any, weights: Any, start: Any, out: Any) -> Any:
-        """`x`, `start` and `out` are (pointer, row stride), and `weights` is (panels, depth stride, panel stride)."""
+def _multiplier(pieced: bool) -> Callable[..., Any]:
+    def multiply(
+        _: Any, storage: Any, panels: Any, rows: Any, depth: Any, x: Any, weights: Any, ahead: Any, start: Any, out: Any
+    ) -> Any:
+        """`storage` and `panels` are constants. The tuples hold the `Operands` in order, each with its strides."""
+        stored, width = storage.literal_value, panels.literal_value
 
         def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
-            op = _Operands(*args[1:3], *(field for group in args[3:] for field in cgutils.unpack_tuple(b, group)))
-            op = op._replace(panels=b.bitcast(op.panels, _BYTES))
-            for stored in _cases(b, args[0], storages):
-                for count in _cases(b, op.rows, range(1, max_rows + 1)):
-                    # With few rows, only several panels at once give enough independent sums to hide latency.
-                    width = panels if count <= 2 else 1
-                    for first in range(0, panels, width):
-                        _emit_tile(b, op, stored, count, range(first, first + width))
+            op = Operands(args[3], *(field for group in args[4:] for field in cgutils.unpack_tuple(b, group)))
+            op = op._replace(panels=b.bitcast(op.panels, BYTES))
+            for count in cases(b, args[2], range(1, max_rows(stored, width) + 1)):
+                emit_tiles(b, HOST, op, stored, count, width, pieced)
 
-        strided, panel_layout = types.Tuple(_STRIDED), types.Tuple((*_STRIDED, types.int64))
-        return types.void(types.int64, types.int64, types.int64, strided, panel_layout, strided, strided), emit
+        floats, integer = PointerType(types.float32), types.int64
+        strided, layout = types.Tuple((floats, integer)), types.Tuple((floats, integer, integer))
+        operands = (integer, integer, strided, layout, types.UniTuple(integer, 2), strided, strided)
+        return types.void(storage, panels, *operands), emit
 
-    return multiply
+    return primitive(multiply, constants=True)
 
 
-multiply_pair = _panel_multiplier((FLOAT32, BFLOAT16, FLOAT16), panels=2)
-multiply_row_by_two_pairs = _panel_multiplier((FLOAT32, BFLOAT16, FLOAT16), panels=4, max_rows=1)
-multiply_panel = _panel_multiplier((FLOAT32,), panels=1)
-
-
-@primitive
-def panel_element(_: Any, storage: Any, panel: Any, depth: Any, lane: Any) -> Any:
-    """One number of a contiguous panel, as a float32."""
-
-    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
-        storage, panel, depth, lane = args
-        result = cgutils.alloca_once_value(b, FLOATS(None))
-
-        def fetch(stored: int, row: Any, odd: int) -> None:
-            offset = b.mul(row, I64(LANES * (4 if stored == FLOAT32 else 2)))
-            b.store(_emit_weights(b, stored, b.gep(b.bitcast(panel, _BYTES), [offset]), odd), result)
-
-        for stored in _cases(b, storage, (FLOAT32, BFLOAT16, FLOAT16)):
-            if stored == BFLOAT16:
-                for odd in _cases(b, b.and_(depth, I64(1)), (0, 1)):
-                    fetch(stored, b.sub(depth, I64(odd)), odd)
-            else:
-                fetch(stored, depth, 0)
-        return b.extract_element(b.load(result), lane)
-
-    return types.float32(types.int64, _FLOAT_POINTER, types.int64, types.int64), emit
+multiply, multiply_pieces = _multiplier(pieced=False), _multiplier(pieced=True)

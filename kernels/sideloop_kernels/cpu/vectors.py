@@ -16,6 +16,7 @@ from .pointers import I32
 
 LANES = 16
 FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
+ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low mantissa bits
 
 
 def whole_vectors(count: int) -> int:
@@ -53,7 +54,8 @@ def emit_store(b: Any, pointer: Any, value: Any) -> None:
 
 
 def emit_splat(b: Any, scalar: Any) -> Any:
-    return b.shuffle_vector(b.insert_element(FLOATS(None), scalar, I32(0)), FLOATS(None), WORDS(None))
+    empty = ir.VectorType(scalar.type, LANES)(None)
+    return b.shuffle_vector(b.insert_element(empty, scalar, I32(0)), empty, WORDS(None))
 
 
 def emit_multiply_add(b: Any, x: Any, y: Any, addend: Any) -> Any:
@@ -69,7 +71,7 @@ def _emit_maximum(b: Any, x: Any, y: Any) -> Any:
 def _emit_exp(b: Any, x: Any) -> Any:
     """exp(x) = 2**n * exp(r). Below -70 it is exactly 0, which keeps slow denormals out of later products."""
     clamped = b.select(b.fcmp_ordered(">", x, constant(88.0)), constant(88.0), x)
-    rounder = constant(1.5 * 2**23)  # adding this leaves the nearest integer in the low mantissa bits
+    rounder = constant(ROUNDER)
     shifted = emit_multiply_add(b, clamped, constant(1 / math.log(2)), rounder)
     n = b.fsub(shifted, rounder)
     log2_high = 355 / 512  # few bits, so that n * log2_high is exact
@@ -101,6 +103,17 @@ def load(_: Any, pointer: Any) -> Any:
 @primitive
 def store(_: Any, pointer: Any, vector: Any) -> Any:
     return types.void(pointer, VECTOR), _call(emit_store)
+
+
+@primitive
+def store_low_bytes(_: Any, pointer: Any, vector: Any) -> Any:
+    """Write the lowest byte of each lane's bits, 16 bytes in all."""
+
+    def emit(b: Any, pointer: Any, vector: Any) -> None:
+        narrow = b.trunc(b.bitcast(vector, WORDS), ir.VectorType(ir.IntType(8), LANES))
+        b.store(narrow, b.bitcast(pointer, narrow.type.as_pointer()), align=4)
+
+    return types.void(pointer, VECTOR), _call(emit)
 
 
 @primitive

@@ -13,12 +13,15 @@ from sideloop_kernels.cpu.lora import adapt
 from sideloop_kernels.cpu.matrix import whole_pairs
 from sideloop_kernels.cpu.memory import lazy_floats
 from sideloop_kernels.cpu.program import KEPT_ROWS, SAMPLES, Program
+from sideloop_kernels.cpu.quantize import record_words
 from sideloop_kernels.cpu.rotary import angles, rotate_and_store
 from sideloop_kernels.cpu.rowwise import add_and_norm, swiglu
-from sideloop_kernels.cpu.sampling import sample
+from sideloop_kernels.cpu.sampling import carry, sample
+from sideloop_kernels.cpu.vectors import LANES
 
 from ...scheduler import SchedulerConfig
 from .architecture import Architecture
+from .batch import MAX_PARTIALS
 from .weights import Weights
 
 
@@ -59,28 +62,29 @@ def linear_modules(model: Architecture) -> dict[str, tuple[int, int]]:
 def allocate_cache(model: Architecture, limits: SchedulerConfig) -> NDArray[np.float32]:
     # Blocks come first, so that a short conversation touches one compact stretch of memory.
     heads = model.heads
-    return lazy_floats(limits.num_blocks, len(model.layers), heads.kv_count, 2, heads.size * limits.block_size)
+    shape = limits.num_blocks, len(model.layers), heads.kv_count, 2, heads.size * limits.block_size
+    return lazy_floats(*shape, huge_pages=True)
 
 
 def build_step(
-    model: Architecture,
-    weights: Weights,
-    cache: NDArray[np.float32],
-    limits: SchedulerConfig,
-    context_length: int,
-    threads: int,
+    model: Architecture, weights: Weights, cache: NDArray[np.float32], limits: SchedulerConfig, threads: int
 ) -> Step:
     """Allocate the activations, and lay out a step over them."""
     heads, epsilon, rows = model.heads, model.epsilon, limits.max_num_batched_tokens
-    residual, delta, normed = (lazy_floats(rows, whole_pairs(model.hidden_size)) for _ in range(3))
-    row_angles = lazy_floats(rows, heads.size)
-    qkv = lazy_floats(rows, heads.row_width)
-    attended = lazy_floats(rows, whole_pairs(heads.count * heads.size))
-    gate_up = lazy_floats(rows, 2 * whole_pairs(model.mlp_size))
-    gated = lazy_floats(rows, whole_pairs(model.mlp_size))
-    logits = lazy_floats(limits.max_logit_rows, whole_pairs(model.vocab_size))
+    query_size, mlp_size = heads.count * heads.size, whole_pairs(model.mlp_size)
 
-    phases = [angles(model.rope_frequencies, model.rope_scale, row_angles)]
+    def activations(width: int) -> NDArray[np.float32]:
+        # An odd number of cache lines, or a tile's rows would crowd into a few of the cache's sets.
+        return lazy_floats(rows, whole_pairs(width) + LANES)
+
+    residual, delta, normed = (activations(model.hidden_size) for _ in range(3))
+    qkv, attended, gate_up, gated = map(activations, (heads.row_width, query_size, 2 * mlp_size, mlp_size))
+    rounded = activations(record_words(max(model.hidden_size, query_size, mlp_size)))
+    row_angles = lazy_floats(rows, heads.size)
+    partials = lazy_floats(MAX_PARTIALS, *heads.partial_shape)
+    logits = lazy_floats(limits.max_logit_rows, whole_pairs(model.vocab_size) + LANES)
+
+    phases = [carry(), angles(model.rope_frequencies, model.rope_scale, row_angles)]
     if weights.embeddings is not None:
         phases.append(embed(weights.embeddings, residual))
     for index, layer in enumerate(weights.layers):
@@ -88,23 +92,23 @@ def build_step(
         module = 7 * index
         phases += [
             add_and_norm(residual, delta if index else None, layer.attention_gain, epsilon, normed),
-            linear(normed, layer.qkv, qkv, threads),
+            *linear(normed, layer.qkv, qkv, threads, rounded),
             adapt(normed, module, [0, heads.key_offset, heads.value_offset], qkv),
             rotate_and_store(qkv, heads, row_angles, layer.qk_gains, epsilon, cache[:, index]),
-            attend(qkv, heads, cache[:, index], window, context_length, attended),
-            linear(attended, layer.attention_out, delta, threads),
+            *attend(qkv, heads, cache[:, index], window, partials, attended),
+            *linear(attended, layer.attention_out, delta, threads, rounded),
             adapt(attended, module + 3, [0], delta),
             add_and_norm(residual, delta, layer.mlp_gain, epsilon, normed),
-            linear(normed, layer.gate_up, gate_up, threads),
-            adapt(normed, module + 4, [0, gated.shape[1]], gate_up),
-            swiglu(gate_up, gated),
-            linear(gated, layer.down, delta, threads),
+            *linear(normed, layer.gate_up, gate_up, threads, rounded),
+            adapt(normed, module + 4, [0, mlp_size], gate_up),
+            swiglu(gate_up, mlp_size, gated),
+            *linear(gated, layer.down, delta, threads, rounded),
             adapt(gated, module + 6, [0], delta),
         ]
     if weights.head is not None:
         phases += [
             add_and_norm(residual, delta, weights.final_gain, epsilon, normed, over=KEPT_ROWS),
-            linear(normed, weights.head, logits, threads, over=SAMPLES),
+            *linear(normed, weights.head, logits, threads, rounded, over=SAMPLES),
             sample(logits, model.vocab_size),
         ]
     width = model.hidden_size

@@ -18,7 +18,7 @@ from ...adapters import Factors
 from ...errors import LoadError
 from ...model.source import Source
 from ...options import LoadOptions
-from ...plan import ChunkResult, Plan, collect_results
+from ...plan import ChunkResult, Plan
 from ...scheduler import SchedulerConfig
 from ..base import Spawn
 from .architecture import Architecture, describe_architecture
@@ -26,15 +26,15 @@ from .batch import PackedPlan
 from .forward import Step, allocate_cache, build_step, linear_modules
 from .weights import Weights, read_weights
 
+_TASKS_PER_THREAD = 12  # of attention, for them to end together
+
 
 class FusedRunner:
     name, device, depth = "fused", "cpu", 1
     shares_weights, embeds = False, True
 
-    def __init__(
-        self, model: Architecture, weights: Weights, limits: SchedulerConfig, context_length: int, options: LoadOptions
-    ) -> None:
-        self._model, self._limits, self._context_length, self._dtype = model, limits, context_length, options.dtype
+    def __init__(self, model: Architecture, weights: Weights, limits: SchedulerConfig, options: LoadOptions) -> None:
+        self._model, self._limits, self._options = model, limits, options
         self._num_threads = options.num_threads or hardware.default_threads()
         self.adaptable, self.weight_bytes = linear_modules(model), weights.num_bytes
         row = torch.empty(model.hidden_size, dtype=torch.float32, device="cpu")
@@ -54,7 +54,7 @@ class FusedRunner:
         if built is None or built[0] is not weights:
             if self._cache is None:
                 self._cache = allocate_cache(self._model, self._limits)
-            step = build_step(self._model, weights, self._cache, self._limits, self._context_length, self._num_threads)
+            step = build_step(self._model, weights, self._cache, self._limits, self._num_threads)
             self._built = built = weights, step
         return built[1]
 
@@ -79,14 +79,16 @@ class FusedRunner:
     def _execute(self, plan: Plan) -> Sequence[ChunkResult]:
         if self._team is None:
             raise TeamStoppedError
-        packed = PackedPlan(plan, self._limits.block_size, self._model.heads.rows_per_span)
+        heads = self._model.heads
+        enough_spans = -(-_TASKS_PER_THREAD * (self._num_threads - 1) // heads.kv_count)
+        packed = PackedPlan(plan, self._limits.block_size, heads.rows_per_span, enough_spans)
         step = self._step()
-        self._team.run(step.program, packed.batch)
-        sums, start = [], packed.draws.count
+        self._team.run(step.program, *packed.batches)
+        sums, start = [], packed.first_pooled_row
         for chunk in plan:
             if chunk.pooled_rows:
                 sums.append(step.hidden[start : (start := start + chunk.pooled_rows)].sum(0, np.float64))
-        return collect_results(plan, packed.draws.answers(step.logits), sums)
+        return packed.results(step.logits, sums)
 
     def pack_adapter(self, factors: Factors) -> PackedAdapter:
         pairs = map(factors.get, self.adaptable)
@@ -113,7 +115,7 @@ class FusedRunner:
         model = describe_architecture(source)
         if difference := self._model.difference(model):
             raise LoadError(f"The new weights are of another model: {difference}. Call sideloop.load for a new handle.")
-        weights = read_weights(source, model, self._dtype, check_cancelled)
+        weights = read_weights(source, model, self._options, check_cancelled)
         if self._weights is not None:
             self._weights, self._built = weights, None
 

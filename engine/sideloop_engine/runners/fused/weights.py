@@ -15,6 +15,7 @@ from ...errors import LoadError
 from ...model.checkpoint import Checkpoint
 from ...model.source import Source
 from ...model.tensors import DTYPES, Readable, convert
+from ...options import LoadOptions
 from ..base import UnsupportedError
 from .architecture import Architecture
 
@@ -37,11 +38,14 @@ class Weights:
     final_gain: NDArray[np.float32]
     head: Matrix | None  # for the last; the same object as `embeddings` when they are tied
     num_bytes: int
+    storages: frozenset[int]
 
 
 class _Packer:
-    def __init__(self, checkpoint: Checkpoint, model: Architecture, dtype: str, check_cancelled: Callable[[], None]):
-        self._checkpoint, self._model, self._dtype, self._check_cancelled = checkpoint, model, dtype, check_cancelled
+    def __init__(self, checkpoint: Checkpoint, model: Architecture, options: LoadOptions, check_cancelled: Callable[[], None]):
+        self._checkpoint, self._model, self._check_cancelled = checkpoint, model, check_cancelled
+        self._dtype, self._quantized = options.dtype, options.quantization == "int8"
+        self.storages: set[int] = set()
         self._arena = Arena()
         self.unread = set(checkpoint.tensors)
         self.num_bytes = 0
@@ -62,15 +66,18 @@ class _Packer:
         dtype = self._dtype
         if dtype in ("auto", "float32"):  # the kernels widen to float32 as they read, exactly
             dtype = stored.pop() if len(stored) == 1 else "float32"
-        matrix = Matrix(self._arena, sum(map(whole_pairs, outputs.values())), inputs, DTYPES[dtype])
+        packed = np.dtype(np.int8) if self._quantized else DTYPES[dtype]
+        matrix = Matrix(self._arena, sum(map(whole_pairs, outputs.values())), inputs, packed)
         offset = 0
         for module, size in outputs.items():
             for first, slab in tensors[module].slabs(PAIR):
-                matrix.fill(offset + first, convert(slab, dtype))
+                rows = convert(slab, dtype)
+                matrix.fill(offset + first, convert(rows, "float32") if self._quantized else rows)
             if module.rpartition(".")[2] in self._model.biased:
                 matrix.bias[offset : offset + size] = self.vector(f"{module}.bias", size)
             offset += whole_pairs(size)
         self.num_bytes += matrix.panels.nbytes
+        self.storages.add(matrix.storage)
         return matrix
 
     def layer(self, prefix: str) -> Layer:
@@ -108,17 +115,17 @@ def _equal(first: Readable, second: Readable) -> bool:
     return first.dtype == second.dtype and all(np.array_equal(a, b) for (_, a), (_, b) in pairs)
 
 
-def read_weights(source: Source, model: Architecture, dtype: str, check_cancelled: Callable[[], None]) -> Weights:
+def read_weights(source: Source, model: Architecture, options: LoadOptions, check_cancelled: Callable[[], None]) -> Weights:
     try:
-        return _pack(source.checkpoint(), model, dtype, check_cancelled)
+        return _pack(source.checkpoint(), model, options, check_cancelled)
     except LoadError as error:
         if source.model is None:
             raise
         raise UnsupportedError("fused", f"its modules are not those that its config describes ({error})") from error
 
 
-def _pack(checkpoint: Checkpoint, model: Architecture, dtype: str, check_cancelled: Callable[[], None]) -> Weights:
-    packer = _Packer(checkpoint, model, dtype, check_cancelled)
+def _pack(checkpoint: Checkpoint, model: Architecture, options: LoadOptions, check_cancelled: Callable[[], None]) -> Weights:
+    packer = _Packer(checkpoint, model, options, check_cancelled)
     layers = [packer.layer(f"model.layers.{index}") for index in model.layers]
     embeddings, head = packer.vocabulary_matrices()
     final_gain = packer.vector("model.norm.weight", model.hidden_size)
@@ -126,4 +133,4 @@ def _pack(checkpoint: Checkpoint, model: Architecture, dtype: str, check_cancell
     prefixes = ("lm_head.", *(f"model.layers.{index}." for index in model.layers))
     if strays := [name for name in packer.unread if name.startswith(prefixes) and "rotary_emb" not in name]:
         raise LoadError(f"The checkpoint has {min(strays)}, which its config.json does not account for.")
-    return Weights(embeddings, layers, final_gain, head, packer.num_bytes)
+    return Weights(embeddings, layers, final_gain, head, packer.num_bytes, frozenset(packer.storages))

@@ -1,0 +1,52 @@
+"""How far 8-bit weights move the model's predictions, on real text."""
+
+from __future__ import annotations
+
+import pydoc_data.topics
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import sideloop
+from contenders import OURS_INT8, Contenders
+
+_PASSAGES, _LENGTH = 8, 256
+
+
+def passages(tokenizer: Any) -> list[list[int]]:
+    """The starts of the longest chapters of Python's language reference, which comes with Python."""
+    chapters = sorted(set(pydoc_data.topics.topics.values()), key=len)[-_PASSAGES:]
+    return [tokenizer.encode(" ".join(chapter.split()[:_LENGTH]))[:_LENGTH] for chapter in chapters]
+
+
+def _our_logits(handle: sideloop.Handle, texts: list[list[int]]) -> list[Tensor]:
+    """A logits processor notes each row, and makes the model follow the text."""
+
+    def follow(text: list[int], rows: list[Tensor]) -> Any:
+        def processor(_: Sequence[int], logits: Tensor) -> Tensor:
+            rows.append(logits.clone())
+            return torch.full_like(logits, -torch.inf).index_fill(0, torch.tensor(text[len(rows) % len(text)]), 0)
+
+        return handle.submit(text[:1], max_tokens=len(text), ignore_eos=True, logits_processors=[processor])
+
+    noted: list[list[Tensor]] = [[] for _ in texts]
+    for future in list(map(follow, texts, noted)):
+        future.result()
+    return [torch.stack(rows) for rows in noted]
+
+
+def mean_divergences(all_: Contenders) -> dict[str, float]:
+    """KL(float32 || 8-bit) for each token, in nats."""
+    texts = passages(all_.handles[OURS_INT8].tokenizer)
+    with torch.no_grad():
+        exact = torch.cat([all_.reference(torch.tensor([text])).logits[0] for text in texts]).log_softmax(-1)
+    logits = {OURS_INT8: _our_logits(all_.handles[OURS_INT8], texts)}
+    for name, llama in all_.llamas.items():
+        if "Q8_0" in name:
+            logits[name] = [torch.from_numpy(llama.logits(text)) for text in texts]
+    return {
+        name: float((exact.exp() * (exact - torch.cat(rows).log_softmax(-1))).sum(-1).mean())
+        for name, rows in logits.items()
+    }

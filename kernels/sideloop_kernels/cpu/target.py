@@ -1,0 +1,73 @@
+"""What a processor offers the tiles: how many sums fit its registers, and how it multiplies bytes."""
+
+from __future__ import annotations
+
+import platform
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from .jit import host_features
+
+
+class Shape(NamedTuple):
+    """The most rows that a tile can have with one, two and four panels at once."""
+
+    rows: int
+    pair_rows: int
+    quad_rows: int
+
+    def width(self, rows: int, panels: int) -> int:
+        return min(panels, 4 if rows <= self.quad_rows else 2 if rows <= self.pair_rows else 1)
+
+
+@dataclass(frozen=True)
+class Target:
+    machine: str
+    features: frozenset[str]
+
+    @classmethod
+    def of(cls, machine: str, flags: str) -> Target:
+        """`flags` are LLVM's, such as "+avx2,-avx512f"."""
+        family = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine.lower(), machine.lower())
+        return cls(family, frozenset(flag[1:] for flag in flags.split(",") if flag.startswith("+")))
+
+    @property
+    def float_tile(self) -> Shape:
+        """The sums take three quarters of the registers, which leaves the rest for operands."""
+        if "avx512f" in self.features:
+            return Shape(12, 12, 4)
+        if "avx" in self.features or self.machine == "aarch64":
+            return Shape(6, 2, 1)
+        return Shape(2, 1, 0)
+
+    @property
+    def byte_tile(self) -> Shape:
+        """Smaller, since each output has an integer sum for its group and a float sum over the groups."""
+        if self.byte_product == "avx512vnni":
+            return Shape(6, 6, 3)
+        return {"plain": Shape(2, 1, 0), "avx2": Shape(4, 1, 0)}.get(self.byte_product, Shape(4, 2, 1))
+
+    @property
+    def byte_product(self) -> Literal["avx512vnni", "avxvnni", "avx2", "dotprod", "plain"]:
+        for feature in ("avx512vnni", "avxvnni", "avx2", "dotprod"):
+            if feature in self.features:
+                return feature
+        return "plain"
+
+    @property
+    def weight_offset(self) -> int:
+        """Added to each 8-bit weight, since VNNI wants one side unsigned."""
+        return 128 if self.byte_product.endswith("vnni") else 0
+
+    @property
+    def widens_float16(self) -> bool:
+        return self.machine == "aarch64" or "f16c" in self.features
+
+
+def _host() -> Target:
+    # LLVM lists no features on Apple silicon, all of which has the dot product.
+    apple = ",+dotprod" if (platform.system(), platform.machine()) == ("Darwin", "arm64") else ""
+    return Target.of(platform.machine(), host_features() + apple)
+
+
+HOST = _host()
