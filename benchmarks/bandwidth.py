@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ class Bandwidth:
 
     def bytes_per_second(self) -> float:
         vector, rates = self._matrix[0].clone(), []
-        for read in (self._matrix.sum, lambda: self._matrix @ vector):
+        for read in (partial(torch.sum, self._matrix), partial(torch.mv, self._matrix, vector)):
             started = time.perf_counter()
             for _ in range(4):
                 read()

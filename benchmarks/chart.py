@@ -33,6 +33,9 @@ def draw(models: Mapping[str, Speeds], path: Path) -> None:
             panel.set(yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.4, -0.6), xlabel="tokens/s")
             panel.margins(x=0.18)
             panel.spines[["top", "right"]].set_visible(False)
-    keys = [Patch(color=_COLOURS[True, False], label="16 or 32 bits"), Patch(color=_COLOURS[True, True], label="8 bits")]
+    keys = [
+        Patch(color=_COLOURS[True, False], label="16 or 32 bits"),
+        Patch(color=_COLOURS[True, True], label="8 bits"),
+    ]
     figure.legend(handles=keys, loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path, dpi=100)

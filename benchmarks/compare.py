@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+import torch
 import transformers
 from huggingface_hub import snapshot_download
 
@@ -107,9 +108,9 @@ class Comparison:
         speed: dict[str, Callable[[], float]] = {
             OURS: lambda: handle.generate(prompt, max_tokens=32, ignore_eos=True).metrics.tokens_per_second or 0
         }
-        for name, llama in self._all.llamas.items():
-            if not is_8_bit(name):
-                speed[name] = partial(llama.decoding_speed, prompt, 32)
+        for name, peer in self._all.peers.items():
+            if name.startswith("llama.cpp F16"):
+                speed[name] = partial(peer.decoding_speed, prompt, 32)
         speeds = self._run("Decode at 4,000 tokens", speed, warm_up=True)
         yield Figure("Decode at 4,000 tokens, against llama.cpp F16", 1.1, _against_best_peer(speeds, OURS))
         gap = scenes.p99_gap_beside_long_prompt(handle, _LONG)
@@ -120,7 +121,7 @@ class Comparison:
         with load() as on, load(speculative=False) as off:
             for job, prompts, target in (("Rewriting", scenes.REWRITES, 1.8), ("Free prose", scenes.FREE_PROSE, 0.97)):
                 speed = {name: partial(scenes.reply_speed, h, prompts) for name, h in ((OURS, on), ("without", off))}
-                speeds = self._run(f"{job}, with speculation", speed)
+                report(f"{job}, with speculation", speeds := interleave(speed, 2 * self._rounds, warm_up=False))
                 yield Figure(f"{job} with speculation, against without", target, _ratio(*speeds.values()))
 
     def accuracy(self) -> Iterator[Figure]:
@@ -136,7 +137,9 @@ class Comparison:
                 yield Figure(f"Peak memory{label}, against the checkpoint", target, share, at_most=True)
 
     def start(self) -> Iterator[Figure]:
-        times = {name: partial(footprint.seconds_to_first_token, name, str(self._folder)) for name in footprint.STARTERS}
+        times = {
+            name: partial(footprint.seconds_to_first_token, name, str(self._folder)) for name in footprint.STARTERS
+        }
         self._run("Process start to first token (s)", times)
         yield from ()
 
@@ -160,6 +163,7 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, default=Path("speed.png"))
     arguments = parser.parse_args()
     transformers.utils.logging.disable_progress_bar()
+    torch.set_num_threads(arguments.threads)
     packages = ("torch", "transformers", "llama-cpp-python", "ctranslate2", "numba")
     print(f"{arguments.threads} threads, {arguments.rounds} rounds;", ", ".join(f"{p} {version(p)}" for p in packages))
     figures, speeds = {}, {}

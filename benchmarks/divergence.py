@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import sideloop
-from contenders import OURS_INT8, Contenders
+from contenders import OURS_INT8, REFERENCE, Contenders
 
 _PASSAGES, _LENGTH = 8, 256
 
@@ -40,12 +40,13 @@ def _our_logits(handle: sideloop.Handle, texts: list[list[int]]) -> list[Tensor]
 def mean_divergences(all_: Contenders) -> dict[str, float]:
     """KL(float32 || 8-bit) for each token, in nats."""
     texts = passages(all_.handles[OURS_INT8].tokenizer)
-    with torch.no_grad():
-        exact = torch.cat([all_.reference(torch.tensor([text])).logits[0] for text in texts]).log_softmax(-1)
-    logits = {OURS_INT8: _our_logits(all_.handles[OURS_INT8], texts)}
-    for name, llama in all_.llamas.items():
-        if "Q8_0" in name:
-            logits[name] = [torch.from_numpy(llama.logits(text)) for text in texts]
+    logits = {
+        name: [torch.from_numpy(peer.logits(text)) for text in texts]
+        for name, peer in all_.peers.items()
+        if "Q8_0" in name or name == REFERENCE
+    }
+    exact = torch.cat(logits.pop(REFERENCE)).log_softmax(-1)
+    logits[OURS_INT8] = _our_logits(all_.handles[OURS_INT8], texts)
     return {
         name: float((exact.exp() * (exact - torch.cat(rows).log_softmax(-1))).sum(-1).mean())
         for name, rows in logits.items()

@@ -1,15 +1,35 @@
-"""Writes a Llama checkpoint as an F16 GGUF file, so that llama.cpp runs the same weights."""
+"""Writes a Llama checkpoint as GGUF files, so that llama.cpp runs the same weights."""
 
 from __future__ import annotations
 
+import ctypes
 import json
 from pathlib import Path
 
 import gguf
+import llama_cpp
 from safetensors.torch import load_file
 
+_SILENCE = llama_cpp.llama_log_callback(lambda *_: None)
 
-def export(folder: Path, target: Path) -> None:
+
+def start_llama_cpp() -> None:
+    llama_cpp.llama_log_set(_SILENCE, None)
+    llama_cpp.llama_backend_init()
+
+
+def write_models(folder: Path, scratch: Path) -> dict[str, Path]:
+    start_llama_cpp()
+    paths = {name: scratch / f"{name}.gguf" for name in ("F16", "Q8_0")}
+    _export(folder, paths["F16"])
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0
+    if llama_cpp.llama_model_quantize(bytes(paths["F16"]), bytes(paths["Q8_0"]), ctypes.byref(settings)):
+        raise RuntimeError("llama.cpp could not quantize the model.")
+    return paths
+
+
+def _export(folder: Path, target: Path) -> None:
     config = json.loads((folder / "config.json").read_text())
     layers, heads, kv_heads = (config[f"num_{key}"] for key in ("hidden_layers", "attention_heads", "key_value_heads"))
     writer = gguf.GGUFWriter(target, "llama")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,44 +11,45 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from gguf_export import export
+from gguf_export import start_llama_cpp
 from workloads import Requests
 
 _BATCH_TOKENS = 512
-_SILENCE = llama_cpp.llama_log_callback(lambda *_: None)
+_LONGEST_CONTEXT = 4352
 
 Row = tuple[int, int, int, bool]  # a sequence, a position, its token, and whether its logits are wanted
 
 
-def write_models(folder: Path, scratch: Path) -> dict[str, Path]:
-    llama_cpp.llama_log_set(_SILENCE, None)
-    llama_cpp.llama_backend_init()
-    paths = {name: scratch / f"{name}.gguf" for name in ("F16", "Q8_0")}
-    export(folder, paths["F16"])
-    settings = llama_cpp.llama_model_quantize_default_params()
-    settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0
-    if llama_cpp.llama_model_quantize(bytes(paths["F16"]), bytes(paths["Q8_0"]), ctypes.byref(settings)):
-        raise RuntimeError("llama.cpp could not quantize the model.")
-    return paths
-
-
 class LlamaCpp:
-    def __init__(self, path: Path, threads: int, flash_attention: bool, sequences: int, length: int) -> None:
+    def __init__(self, path: Path, threads: int, flash_attention: bool, batch_size: int) -> None:
+        start_llama_cpp()
         self._model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        alone = _Context(self._model, threads, flash_attention, 1, _LONGEST_CONTEXT)
+        together = _Context(self._model, threads, flash_attention, batch_size, 256)
+        self._contexts, self.serve = (alone, together), together.serve
+        self.generate, self.decoding_speed, self.logits = alone.generate, alone.decoding_speed, alone.logits
+
+    def close(self) -> None:
+        for context in self._contexts:
+            context.close()
+        llama_cpp.llama_model_free(self._model)
+
+
+class _Context:
+    def __init__(self, model: Any, threads: int, flash_attention: bool, sequences: int, length: int) -> None:
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx, settings.n_seq_max, settings.n_batch = sequences * length, sequences, _BATCH_TOKENS
         settings.n_threads = settings.n_threads_batch = threads
         settings.flash_attn_type = int(flash_attention)
-        self._context = llama_cpp.llama_init_from_model(self._model, settings)
+        self._context = llama_cpp.llama_init_from_model(model, settings)
         self._memory = llama_cpp.llama_get_memory(self._context)
         self._batch = llama_cpp.llama_batch_init(_BATCH_TOKENS, 0, 1)
-        self._vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
+        self._vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         self._held: list[int] = []
 
     def close(self) -> None:
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self._context)
-        llama_cpp.llama_model_free(self._model)
 
     def _decode(self, rows: Sequence[Row]) -> list[NDArray[Any]]:
         """The wanted logits, which hold until the next call."""

@@ -36,7 +36,9 @@ def beside_busy_thread(measure: Callable[[], float]) -> float:
     return result.result()
 
 
-def interleave(measures: Mapping[str, Callable[[], float]], rounds: int, *, warm_up: bool = True) -> dict[str, list[float]]:
+def interleave(
+    measures: Mapping[str, Callable[[], float]], rounds: int, *, warm_up: bool = True
+) -> dict[str, list[float]]:
     """Take turns, in a rotating order. `warm_up` adds a first round that does not count."""
     names = list(measures)
     results: dict[str, list[float]] = {name: [] for name in names}

@@ -5,7 +5,6 @@ import re
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from sideloop_kernels.cpu.panels import INT8
 from sideloop_kernels.cpu.target import Target
 from sideloop_kernels.cpu.tiles import Operands, emit_tiles
 
@@ -47,17 +46,13 @@ def compile_tile(processor, storage, rows, panels):
     return backend, parsed
 
 
-def inner_loop(processor, storage, rows, panels):
-    """The instructions of the loops that hold no other, less any that only finish off an unrolled one."""
+def main_loop(processor, storage, rows, panels):
+    """The instructions of the tile's longest loop."""
     backend, module = compile_tile(processor, storage, rows, panels)
     text = backend.emit_assembly(module)
-    spans = [
-        (label.end(), jump.start())
+    loops = [
+        text[label.end() : jump.start()]
         for label in re.finditer(r"^(\.LBB\w+):", text, re.MULTILINE)
         for jump in re.finditer(rf"{re.escape(label[1])}$", text, re.MULTILINE)
-        if jump.start() > label.end() and not re.search(r"\tret", text[label.end() : jump.start()])
     ]
-    if storage == INT8:
-        spans = [(a, b) for a, b in spans if not any(a < c and d < b for c, d in spans)]
-    start, end = max(spans, key=lambda span: span[1] - span[0])
-    return re.findall(r"^\t(\w.*|\{.*)", text[start:end], re.MULTILINE)
+    return re.findall(r"^\t([\w{].*)", max((loop for loop in loops if "\tret" not in loop), key=len), re.MULTILINE)

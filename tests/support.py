@@ -108,7 +108,10 @@ def runner_of(handle):
 
 
 class Gate:
-    """Holds the engine inside each step until the test lets it go, and records the plans."""
+    """Holds the engine inside each step until the test lets it go, and records the plans.
+
+    A held step gives each sequence one token at most, so that a test can count on where a reply stands.
+    """
 
     def __init__(self, handle):
         self.plans = []
@@ -119,6 +122,10 @@ class Gate:
         async def held(plan):
             self.plans.append(plan)
             if not self._open:
+                plan = [
+                    c._replace(token_ids=c.token_ids[: len(c.token_ids) - len(c.checks)], checks=(), sequels=())
+                    for c in plan
+                ]
                 self._arrivals.release()
                 self._permits.acquire(timeout=2 * DEADLINE)
             return await execute(plan)

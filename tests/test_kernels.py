@@ -71,7 +71,7 @@ def test_int8_is_right_and_ignores_the_number_of_rows(outputs, inputs):
     matrix, bias = Matrix(Arena(), outputs, inputs, np.dtype(np.int8)), torch.randn(outputs)
     matrix.fill(0, weight.numpy())
     matrix.bias[:outputs] = bias.numpy()
-    out, rounded = lazy_floats(61, matrix.width), lazy_floats(61, quantize.record_words(inputs))
+    out, rounded = lazy_floats(61, matrix.width), quantize.records_for(61, inputs)
     run(linear.linear(padded(x), matrix, out, 3, rounded), [0] * 61)
     assert_close(out, reference.linear(reference.round_to_int8(x), reference.round_to_int8(weight), bias))
     for rows in range(1, 15):

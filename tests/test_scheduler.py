@@ -141,10 +141,10 @@ def test_the_pacer_fits_a_step_to_the_measured_speed():
     pacer, short, long = Pacer(attention_parity=1000), Sequence([0] * 9000, 0, 0), Sequence([0] * 9000, 0, 1)
     long.num_computed = 3000
     for _ in range(20):
-        pacer.observe([Chunk([0] * 100, 0, [], None)], seconds=0.105)
+        pacer.observe([Chunk([0] * 100, 0, [], None)], seconds=0.105, cpu_seconds=0.105)
     assert pacer.prefill_budget([], [short]) in (199, 200)
     assert pacer.prefill_budget([], [long]) in (49, 50)
-    pacer.observe([Chunk([0] * 100, 0, [], None)], seconds=60)
+    pacer.observe([Chunk([0] * 100, 0, [], None)], seconds=60, cpu_seconds=60)
     assert pacer.prefill_budget([], [short]) == 16
 
 

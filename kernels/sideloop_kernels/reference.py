@@ -129,4 +129,4 @@ def round_to_int8(x: Tensor, group: int = 32) -> Tensor:
     groups = torch.nn.functional.pad(x.float(), (0, -x.shape[-1] % group)).unflatten(-1, (-1, group))
     exact = (groups.abs().amax(-1, keepdim=True) * (1 / 127)).clamp(min=2.0**-60)
     scale = ((exact.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)
-    return ((groups * (1 / scale)).round() * scale).flatten(-2)[..., : x.shape[-1]]
+    return torch.flatten((groups * (1 / scale)).round() * scale, -2)[..., : x.shape[-1]]

@@ -19,7 +19,11 @@ def place(
     source: Source, options: LoadOptions, probe_tokens: list[int], check_cancelled: Callable[[], None]
 ) -> Placement:
     # An option that only fused has picks it, even where there is a GPU.
-    asked = f"quantization={options.quantization!r}" if options.quantization else "speculative=True" * bool(options.speculative)
+    asked = (
+        f"quantization={options.quantization!r}"
+        if options.quantization
+        else "speculative=True" * bool(options.speculative)
+    )
     if asked and (options.runner not in ("auto", "fused") or options.device not in ("auto", "cpu")):
         other = f"device={options.device!r}" if options.runner in ("auto", "fused") else f"runner={options.runner!r}"
         raise LoadError(f"{asked} needs the fused runner, on the CPU. Drop it, or {other}.")

@@ -61,7 +61,9 @@ class PackedDraws:
     def __init__(self, questions: Sequence[tuple[Draw, int]]) -> None:
         self._buffers, self._questions = Buffers(), questions
         self._answers = [_Answer(draw.sampling.logprobs) for draw, _ in questions]
-        self.samples = [self._sample(*question, answer) for question, answer in zip(questions, self._answers, strict=True)]
+        self.samples = [
+            self._sample(*question, answer) for question, answer in zip(questions, self._answers, strict=True)
+        ]
         self.count, self.address = len(self.samples), self._buffers.records(self.samples)
 
     def answers(self, logits: NDArray[Any]) -> list[Answer]:

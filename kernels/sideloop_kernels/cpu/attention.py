@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -113,7 +113,7 @@ def _score(a: _Attend, cache: Floats, table: Ints, low: int, high: int, count: i
     ahead = (line * a.head_size, line)
     while low < high:
         block, slot = _in_block(a, cache, table, low)
-        keys, out = block + slot, (scores + low, _SCORES_STRIDE)
+        keys, out = block + slot, (scores + low, _SCORES_STRIDE, LANES)
         low += min(LANES, a.block_size - slot)
         if slot + LANES <= a.block_size and low < high:
             block, slot = _in_block(a, cache, table, low)
@@ -131,7 +131,7 @@ def _softmax(scores: Floats, first: int, end: int, width: int, state: Floats) ->
         scores[i] = -math.inf
     for i in range(max(end, 0), width):
         scores[i] = -math.inf
-    peak = largest(scores, width) if max(first, 0) < min(end, width) else np.float32(0)
+    peak: Any = largest(scores, width) if max(first, 0) < min(end, width) else np.float32(0)
     store(state, splat(exponentiate(scores, width, peak, 1.0, scores)))
     store(state + LANES, splat(peak))
 
@@ -149,7 +149,7 @@ def _mix(a: _Attend, cache: Floats, table: Ints, low: int, high: int, count: int
         piece[0], piece[1], piece[2] = address_of(block + (a.block_size + slot) * size), depth, low
         low, num_pieces = low + depth, num_pieces + 1
     while column < size:
-        out, left = (partial + column, a.state_stride), size - column
+        out, left = (partial + column, a.state_stride, LANES), size - column
         if count <= _SHORT and left >= 2 * PAIR:
             multiply_pieces(FLOAT32, 4, count, num_pieces, x, layout, no_ahead, (zeros, 0), out)
             done = 2 * PAIR
@@ -202,7 +202,10 @@ def attend_kernel(arguments: int, batch: int, index: int, end_index: int, kv_hea
     partial = scores + MAX_ROWS * _SCORES_STRIDE  # [MAX_ROWS, state_stride]
     queries = partial + MAX_ROWS * a.state_stride  # [count, size]
     states = queries + count * size  # [count, state_stride]
-    first_segment, end_segment = max(0, position + 1 - a.window) // SEGMENT, (position + span.num_rows - 1) // SEGMENT + 1
+    first_segment, end_segment = (
+        max(0, position + 1 - a.window) // SEGMENT,
+        (position + span.num_rows - 1) // SEGMENT + 1,
+    )
     if span.segment != WHOLE:
         first_segment, end_segment = span.segment, span.segment + 1
         states = a.partials + (span.partial * a.kv_heads + kv_head) * a.partial_stride

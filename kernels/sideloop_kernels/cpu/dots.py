@@ -32,7 +32,7 @@ def _by_register(b: Any, lanes: int, emit: Callable[..., Any], *vectors: Any) ->
     """Apply an instruction that takes `lanes` words to whole vectors."""
     parts = [emit(b, *(_shuffle(b, v, v, range(i, i + lanes)) for v in vectors)) for i in range(0, LANES, lanes)]
     while len(parts) > 1:
-        parts = [_shuffle(b, *parts[i : i + 2], range(2 * parts[i].type.count)) for i in range(0, len(parts), 2)]
+        parts = [_shuffle(b, x, y, range(2 * x.type.count)) for x, y in zip(parts[::2], parts[1::2], strict=True)]
     return parts[0]
 
 

@@ -15,14 +15,16 @@ from .program import ROWS, Batch, Phase, phase_arguments
 from .quantize import quantize
 from .tiles import max_rows, multiply
 from .vectors import LANES
-import os
-_ROWS_PER_TASK = int(os.environ.get("RPT", 96))  # their inputs stay in the L2 cache while panels stream past
-_BYTES_PER_TASK = int(os.environ.get("BPT", 512)) * 1024  # long enough to stream well, short enough to share evenly
+
+_ROWS_PER_TASK = 96  # their inputs stay in the L2 cache while panels stream past
+_BYTES_PER_TASK = 512 * 1024  # long enough to stream well, short enough to share evenly
+_AHEAD_BYTES = 3072  # to prefetch, over all of a tile's panels
 
 
 class _Linear(NamedTuple):
     x: Floats
     x_stride: int
+    x_step: int  # the stride that a tile takes
     panels: Floats
     panel_bytes: int
     depth: int
@@ -31,8 +33,6 @@ class _Linear(NamedTuple):
     bias: Floats
     out: Floats
     out_stride: int
-    near: int
-    quads: int
 
 
 def _linear_kernel(storage: int) -> Native:
@@ -41,28 +41,32 @@ def _linear_kernel(storage: int) -> Native:
 
     def linear_kernel(arguments: int, batch: int, first: int, end: int, part: int, scratch: int) -> None:
         a = read(_Linear, arguments, 0)
-        column, end_column = part * a.pairs // a.parts * PAIR, (part + 1) * a.pairs // a.parts * PAIR
-        count = end - first
-        tiles = (count + tall - 1) // tall
-        while column < end_column:
-            panels = (a.panels + column // LANES * (a.panel_bytes // 4), LINE_BYTES, a.panel_bytes)
-            bias = (a.bias + column, 0)
-            if a.quads and count <= short and end_column - column >= 2 * PAIR:  # bound by memory, which likes more streams
-                x, out = (a.x + first * a.x_stride, a.x_stride), (a.out + (first * a.out_stride + column), a.out_stride)
-                multiply(storage, 4, count, a.depth, x, panels, (a.near if a.near else 4 * a.panel_bytes, LINE_BYTES), bias, out)
-                column += 2 * PAIR
-                continue
+        panel, end_panel = part * a.pairs // a.parts * 2, (part + 1) * a.pairs // a.parts * 2
+        count, panel_floats = end - first, a.panel_bytes // 4
+        if count <= short:
+            # Bound by memory, which likes several long streams: take a panel from each quarter.
+            quarter, x = (end_panel - panel) // 4, (a.x + first * a.x_stride, a.x_step)
+            for p in range(panel, panel + quarter):
+                panels = (a.panels + p * panel_floats, LINE_BYTES, quarter * a.panel_bytes)
+                out = (a.out + (first * a.out_stride + p * LANES), a.out_stride, quarter * LANES)
+                ahead = (_AHEAD_BYTES // 4, LINE_BYTES)
+                multiply(storage, 4, count, a.depth, x, panels, ahead, (a.bias + p * LANES, 0), out)
+            panel += 4 * quarter
+        half, tiles = (end_panel - panel) // 2, (count + tall - 1) // tall
+        for p in range(panel, panel + half):
+            panels, ahead = (
+                (a.panels + p * panel_floats, LINE_BYTES, half * a.panel_bytes),
+                (_AHEAD_BYTES // 2, LINE_BYTES),
+            )
             for tile in range(tiles):
                 row, end_row = first + tile * count // tiles, first + (tile + 1) * count // tiles
-                x, out = (a.x + row * a.x_stride, a.x_stride), (a.out + (row * a.out_stride + column), a.out_stride)
-                # Each tile fetches its share of the next pair, so that memory is busy all the while.
-                ahead = (2 * a.panel_bytes + tile * a.panel_bytes // tiles, (LINE_BYTES + tiles - 1) // tiles)
-                if tiles == 1 and a.near:
-                    ahead = (a.near, LINE_BYTES)
-                multiply(storage, 2, end_row - row, a.depth, x, panels, ahead, bias, out)
-            column += PAIR
+                x = (a.x + row * a.x_stride, a.x_step)
+                out = (a.out + (row * a.out_stride + p * LANES), a.out_stride, half * LANES)
+                if tiles > 1:  # each fetches its share of the next panels, so that memory is busy all the while
+                    ahead = (a.panel_bytes + tile * a.panel_bytes // tiles, (LINE_BYTES + tiles - 1) // tiles)
+                multiply(storage, 2, end_row - row, a.depth, x, panels, ahead, (a.bias + p * LANES, 0), out)
 
-    linear_kernel.__name__ += f"_{storage}_{os.environ.get('LOC', 2)}"
+    linear_kernel.__name__ += f"{storage}"
     return Native(linear_kernel)
 
 
@@ -85,6 +89,7 @@ def linear(
         _Linear,
         x=x,
         x_stride=x.strides[0] // 4,
+        x_step=x.strides[1 if before else 0] // 4,
         panels=matrix.panels,
         panel_bytes=matrix.panels[0].nbytes,
         depth=matrix.depth,
@@ -93,8 +98,6 @@ def linear(
         bias=matrix.bias,
         out=out,
         out_stride=out.strides[0] // 4,
-        near=int(os.environ.get("NEAR", 0)),
-        quads=int(os.environ.get("QUADS", 1)),
     )
     return [*before, Phase(LINEAR_KERNELS[matrix.storage], arguments, over, _ROWS_PER_TASK, parts)]
 

@@ -84,11 +84,11 @@ def adapt_kernel(arguments: int, batch: int, index: int, end_index: int, part: i
         rows, x = min(MAX_ROWS, span.first_row + span.num_rows - row), (a.x + row * a.x_stride, a.x_stride)
         for i in range(0, f.rank, LANES):
             down = (f.down + i * f.inputs, LINE_BYTES, 0)
-            multiply(FLOAT32, 1, rows, f.inputs, x, down, _AHEAD, (zeros, 0), (middle + i, f.rank))
+            multiply(FLOAT32, 1, rows, f.inputs, x, down, _AHEAD, (zeros, 0), (middle + i, f.rank, 0))
         for i in range(0, f.outputs, LANES):
             out = (a.out + (row * a.out_stride + a.offsets[part] + i), a.out_stride)
             up = (f.up + i * f.rank, LINE_BYTES, 0)
-            multiply(FLOAT32, 1, rows, f.rank, (middle, f.rank), up, _AHEAD, out, out)
+            multiply(FLOAT32, 1, rows, f.rank, (middle, f.rank), up, _AHEAD, out, (out[0], out[1], 0))
 
 
 def adapt(x: NDArray[np.float32], first_module: int, offsets: Sequence[int], out: NDArray[np.float32]) -> Phase:

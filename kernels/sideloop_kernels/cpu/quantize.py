@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .jit import Native, helper
+from .memory import lazy_floats
 from .panels import BLOCK, GROUP
 from .pointers import Floats, read
 from .program import ROWS, Phase, phase_arguments
@@ -26,12 +27,14 @@ _WEIGHT_OFFSET = HOST.weight_offset
 _SMALLEST_SCALE = 2.0**-60
 
 
-def record_words(depth: int) -> int:
-    return -(-depth // BLOCK) * RECORD_WORDS
+def records_for(rows: int, depth: int) -> NDArray[np.float32]:
+    """[rows, blocks, RECORD_WORDS], laid out by block so that a tile finds its rows at fixed offsets."""
+    rows = rows // 4 * 4 + 6  # makes each block an odd number of cache lines
+    return lazy_floats(-(-depth // BLOCK), rows, RECORD_WORDS).transpose(1, 0, 2)
 
 
 @helper
-def _quantize_row(x: Floats, groups: int, out: Floats) -> None:
+def _quantize_row(x: Floats, groups: int, out: Floats, block_stride: int) -> None:
     zero, rounder = splat(0.0), splat(ROUNDER)
     for group in range(groups):
         low, high = load(x + group * GROUP), load(x + (group * GROUP + LANES))
@@ -41,7 +44,7 @@ def _quantize_row(x: Floats, groups: int, out: Floats) -> None:
         scale = np.int32((exact.view(np.int32) + 0xFFFF) & -0x10000).view(np.float32)
         inverse = splat(np.float32(1) / scale)
         low, high = low * inverse + rounder, high * inverse + rounder
-        record = out + group // 2 * RECORD_WORDS
+        record = out + group // 2 * block_stride
         store_low_bytes(record + group % 2 * (GROUP // 4), low)
         store_low_bytes(record + (group % 2 * (GROUP // 4) + LANES // 4), high)
         total = lane_sum((low - rounder) + (high - rounder))
@@ -57,19 +60,26 @@ class _Quantize(NamedTuple):
     groups: int
     out: Floats
     out_stride: int
+    block_stride: int
 
 
 @Native
 def quantize_kernel(arguments: int, batch: int, first: int, end: int, part: int, scratch: int) -> None:
     a = read(_Quantize, arguments, 0)
     for row in range(first, end):
-        _quantize_row(a.x + row * a.x_stride, a.groups, a.out + row * a.out_stride)
+        _quantize_row(a.x + row * a.x_stride, a.groups, a.out + row * a.out_stride, a.block_stride)
 
 
 def quantize(x: NDArray[np.float32], depth: int, out: NDArray[np.float32], over: int = ROWS) -> Phase:
     """Round x[:, :depth], which is a whole number of groups."""
     arguments = phase_arguments(
-        _Quantize, x=x, x_stride=x.strides[0] // 4, groups=depth // GROUP, out=out, out_stride=out.strides[0] // 4
+        _Quantize,
+        x=x,
+        x_stride=x.strides[0] // 4,
+        groups=depth // GROUP,
+        out=out,
+        out_stride=out.strides[0] // 4,
+        block_stride=out.strides[1] // 4,
     )
     return Phase(quantize_kernel, arguments, over, items_per_task=8)
 

@@ -13,7 +13,7 @@ from .jit import Native, helper
 from .pointers import Floats, read
 from .program import ROWS, Batch, Phase, phase_arguments
 
-_ROWS_PER_TASK = 4
+_ROWS_PER_TASK = 16  # the keys of as many positions share a cache line
 
 
 class _Angles(NamedTuple):
@@ -72,23 +72,22 @@ def _prepare_head(a: _Rotate, x: Floats, gain: Floats, cos: Floats) -> None:
 
 
 @Native
-def rotate_kernel(arguments: int, batch: int, first: int, end: int, part: int, scratch: int) -> None:
+def rotate_kernel(arguments: int, batch: int, first: int, end: int, kv_head: int, scratch: int) -> None:
     a, rows = read(_Rotate, arguments, 0), read(Batch, batch, 0)
-    size = a.head_size
+    size, group = a.head_size, a.num_heads // a.num_kv_heads
     for row in range(first, end):
         qkv, cos = a.qkv + row * a.stride, a.angles + row * size
-        for head in range(a.num_heads):
+        for head in range(kv_head * group, (kv_head + 1) * group):
             _prepare_head(a, qkv + head * size, a.gains, cos)
         slot = rows.positions[row] % a.block_size
-        for head in range(a.num_kv_heads):
-            key, value = qkv + (a.key_offset + head * size), qkv + (a.value_offset + head * size)
-            _prepare_head(a, key, a.gains + size, cos)
-            keys = a.cache + (rows.blocks[row] * a.block_stride + 2 * head * size * a.block_size)
-            values = keys + size * a.block_size
-            for i in range(size):
-                keys[i * a.block_size + slot] = key[i]
-            for i in range(size):
-                values[slot * size + i] = value[i]
+        key, value = qkv + (a.key_offset + kv_head * size), qkv + (a.value_offset + kv_head * size)
+        _prepare_head(a, key, a.gains + size, cos)
+        keys = a.cache + (rows.blocks[row] * a.block_stride + 2 * kv_head * size * a.block_size)
+        values = keys + size * a.block_size
+        for i in range(size):
+            keys[i * a.block_size + slot] = key[i]
+        for i in range(size):
+            values[slot * size + i] = value[i]
 
 
 def rotate_and_store(
@@ -117,4 +116,4 @@ def rotate_and_store(
         block_stride=cache.strides[0] // 4,
         block_size=cache.shape[-1] // heads.size,
     )
-    return Phase(rotate_kernel, arguments, ROWS, _ROWS_PER_TASK)
+    return Phase(rotate_kernel, arguments, ROWS, _ROWS_PER_TASK, heads.kv_count)

@@ -88,5 +88,7 @@ def swiglu_kernel(arguments: int, batch: int, first: int, end: int, part: int, s
 
 def swiglu(gate_up: NDArray[np.float32], size: int, out: NDArray[np.float32]) -> Phase:
     """out = silu(gate) * up, where each row of `gate_up` has `size` gates and then as many ups."""
-    arguments = phase_arguments(_SwiGLU, gate_up=gate_up, gate_up_stride=gate_up.shape[1], size=size, out=out, out_stride=out.shape[1])
+    arguments = phase_arguments(
+        _SwiGLU, gate_up=gate_up, gate_up_stride=gate_up.shape[1], size=size, out=out, out_stride=out.shape[1]
+    )
     return Phase(swiglu_kernel, arguments, ROWS, _ROWS_PER_TASK)

@@ -60,6 +60,10 @@ class Target:
         return 128 if self.byte_product.endswith("vnni") else 0
 
     @property
+    def fuses_multiply_add(self) -> bool:
+        return self.machine == "aarch64" or "fma" in self.features
+
+    @property
     def widens_float16(self) -> bool:
         return self.machine == "aarch64" or "f16c" in self.features
 

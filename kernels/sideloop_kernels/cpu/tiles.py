@@ -6,7 +6,6 @@ Each output adds its terms in order of depth, in a lane of its own, so every til
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,14 +18,14 @@ from .panels import BYTES, FLOAT32, GROUP, INT8, LINE_BYTES, cases, emit_floats,
 from .pointers import I32, I64, PointerType
 from .quantize import BYTE_WORDS, GROUP_WORDS, RECORD_WORDS
 from .target import HOST, Shape, Target
-from .vectors import FLOATS, LANES, WORDS, emit_load, emit_multiply_add, emit_splat, emit_store
+from .vectors import FLOATS, ROUNDER, WORDS, constant, emit_load, emit_multiply_add, emit_splat, emit_store
 
 
 class Operands(NamedTuple):
     """out[r, :] = start[r, :] + x[r, :depth] @ panels. Strides count floats, except the panels', in bytes."""
 
     depth: Any
-    x: Any  # for int8 panels, the records of `quantize`
+    x: Any  # for int8 panels, the records of `quantize`, and then the stride is from block to block
     x_stride: Any
     panels: Any
     line_stride: Any
@@ -37,6 +36,7 @@ class Operands(NamedTuple):
     start_stride: Any
     out: Any
     out_stride: Any
+    column_stride: Any  # from one panel's columns of `start` and `out` to the next's
 
 
 def shape_for(target: Target, storage: int) -> Shape:
@@ -53,10 +53,15 @@ class _Tile:
         }
 
     def _cell(self, base: Any, stride: Any, row: int, panel: int = 0) -> Any:
-        return self.b.gep(base, [self.b.add(self.b.mul(I64(row), stride), I64(panel * LANES))])
+        return self.b.gep(
+            base, [self.b.add(self.b.mul(I64(row), stride), self.b.mul(I64(panel), self.op.column_stride))]
+        )
 
     def _x(self, row: int, index: Any) -> Any:
         return emit_splat(self.b, self.b.load(self.b.gep(self._cell(self.op.x, self.op.x_stride, row), [index])))
+
+    def _word(self, first_row: Any, row: int, word: int) -> Any:
+        return emit_splat(self.b, self.b.load(self.b.gep(first_row, [I64(row * RECORD_WORDS + word)])))
 
     def _panel(self, panel: int) -> Any:
         return self.b.gep(self.op.panels, [self.b.mul(I64(panel), self.op.panel_stride)])
@@ -69,7 +74,7 @@ class _Tile:
         b, signature = self.b, ir.FunctionType(ir.VoidType(), [BYTES, I32, I32, I32])
         address = b.gep(self._panel(panel), [b.add(self.op.ahead, b.mul(line, self.op.ahead_stride))])
         prefetch = cgutils.get_or_insert_function(b.module, signature, "llvm.prefetch.p0")
-        b.call(prefetch, [address, I32(0), I32(int(os.environ.get("LOC", 2))), I32(1)])
+        b.call(prefetch, [address, I32(0), I32(3), I32(1)])
 
     @contextlib.contextmanager
     def _in_order(self, condition: Any) -> Iterator[None]:
@@ -98,31 +103,35 @@ class _Tile:
         dots = {key: cgutils.alloca_once(b, WORDS) for key in self.sums}
         with cgutils.for_range(b, b.udiv(self.op.depth, I64(GROUP))) as loop:
             group = loop.index
-            record, odd = b.mul(b.lshr(group, I64(1)), I64(RECORD_WORDS)), b.and_(group, I64(1))
-            first_word = b.add(record, b.mul(odd, I64(lines_per_group)))
-            extras = b.add(record, b.add(b.mul(odd, I64(GROUP_WORDS)), I64(BYTE_WORDS)))
+            record, odd = b.gep(self.op.x, [b.mul(b.lshr(group, I64(1)), self.op.x_stride)]), b.and_(group, I64(1))
+            words = b.gep(record, [b.mul(odd, I64(lines_per_group))])
+            extras = b.gep(record, [b.add(b.mul(odd, I64(GROUP_WORDS)), I64(BYTE_WORDS))])
             places = {panel: emit_group(b, self._panel(panel), group) for panel in self.panels}
             for (row, _), dot in dots.items():
-                b.store(b.bitcast(self._x(row, extras), WORDS), dot)
+                b.store(b.bitcast(self._word(extras, row, 0), WORDS), dot)
             # Half a line of scales for each group, so one more than its own lines keeps up.
             first_line = b.lshr(b.mul(group, I64(2 * lines_per_group + 1)), I64(1))
-            # The bound is `lines_per_group`, in a form that keeps LLVM from unrolling.
-            with cgutils.for_range(b, b.lshr(self.op.line_stride, I64(3))) as lines:
-                for panel in self.panels:
-                    self._prefetch(panel, b.add(first_line, lines.index))
-                offset = b.mul(lines.index, I64(LINE_BYTES))
-                weights = {panel: emit_load(b, b.gep(places[panel][1], [offset]), WORDS) for panel in self.panels}
-                for row in self.rows:
-                    x = b.bitcast(self._x(row, b.add(first_word, lines.index)), WORDS)
+            for line in range(lines_per_group):
+                with self._in_order(b.icmp_signed("!=", self.op.depth, b.not_(b.add(group, I64(line))))):  # always true
                     for panel in self.panels:
-                        dot = dots[row, panel]
-                        b.store(emit_dot(b, self.target, b.load(dot), weights[panel], x), dot)
+                        self._prefetch(panel, b.add(first_line, I64(line)))
+                    offset = I64(line * LINE_BYTES)
+                    weights = {panel: emit_load(b, b.gep(places[panel][1], [offset]), WORDS) for panel in self.panels}
+                    for row in self.rows:
+                        x = b.bitcast(self._word(words, row, line), WORDS)
+                        for panel in self.panels:
+                            dot = dots[row, panel]
+                            b.store(emit_dot(b, self.target, b.load(dot), weights[panel], x), dot)
             for panel in self.panels:
                 self._prefetch(panel, b.add(first_line, I64(lines_per_group)))
             scales = {panel: emit_scales(b, places[panel][0], group) for panel in self.panels}
             for (row, panel), dot in dots.items():
-                scale, shift = (self._x(row, b.add(extras, I64(word))) for word in (1, 2))
-                product = emit_multiply_add(b, b.bitcast(b.load(dot), FLOATS), scale, shift)
+                scale, shift = (self._word(extras, row, word) for word in (1, 2))
+                raised = b.bitcast(b.load(dot), FLOATS)
+                if self.target.fuses_multiply_add:
+                    product = emit_multiply_add(b, raised, scale, shift)
+                else:  # rounding before the shift would lose the low bits
+                    product = b.fmul(b.fsub(raised, constant(ROUNDER)), scale)
                 self._add(row, panel, product, scales[panel])
 
     def finish(self) -> None:
@@ -141,7 +150,9 @@ class _Tile:
         self.op = whole
 
 
-def emit_tiles(b: Any, target: Target, op: Operands, storage: int, rows: int, panels: int, pieced: bool = False) -> None:
+def emit_tiles(
+    b: Any, target: Target, op: Operands, storage: int, rows: int, panels: int, pieced: bool = False
+) -> None:
     width = shape_for(target, storage).width(rows, panels)
     for first in range(0, panels, width):
         tile = _Tile(b, target, op, rows, range(first, first + width))
@@ -174,7 +185,7 @@ def _multiplier(pieced: bool) -> Callable[..., Any]:
 
         floats, integer = PointerType(types.float32), types.int64
         strided, layout = types.Tuple((floats, integer)), types.Tuple((floats, integer, integer))
-        operands = (integer, integer, strided, layout, types.UniTuple(integer, 2), strided, strided)
+        operands = (integer, integer, strided, layout, types.UniTuple(integer, 2), strided, layout)
         return types.void(storage, panels, *operands), emit
 
     return primitive(multiply, constants=True)

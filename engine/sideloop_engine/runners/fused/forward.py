@@ -13,7 +13,7 @@ from sideloop_kernels.cpu.lora import adapt
 from sideloop_kernels.cpu.matrix import whole_pairs
 from sideloop_kernels.cpu.memory import lazy_floats
 from sideloop_kernels.cpu.program import KEPT_ROWS, SAMPLES, Program
-from sideloop_kernels.cpu.quantize import record_words
+from sideloop_kernels.cpu.quantize import records_for
 from sideloop_kernels.cpu.rotary import angles, rotate_and_store
 from sideloop_kernels.cpu.rowwise import add_and_norm, swiglu
 from sideloop_kernels.cpu.sampling import carry, sample
@@ -79,7 +79,7 @@ def build_step(
 
     residual, delta, normed = (activations(model.hidden_size) for _ in range(3))
     qkv, attended, gate_up, gated = map(activations, (heads.row_width, query_size, 2 * mlp_size, mlp_size))
-    rounded = activations(record_words(max(model.hidden_size, query_size, mlp_size)))
+    rounded = records_for(rows, max(model.hidden_size, query_size, mlp_size))
     row_angles = lazy_floats(rows, heads.size)
     partials = lazy_floats(MAX_PARTIALS, *heads.partial_shape)
     logits = lazy_floats(limits.max_logit_rows, whole_pairs(model.vocab_size) + LANES)

@@ -42,7 +42,9 @@ class Weights:
 
 
 class _Packer:
-    def __init__(self, checkpoint: Checkpoint, model: Architecture, options: LoadOptions, check_cancelled: Callable[[], None]):
+    def __init__(
+        self, checkpoint: Checkpoint, model: Architecture, options: LoadOptions, check_cancelled: Callable[[], None]
+    ):
         self._checkpoint, self._model, self._check_cancelled = checkpoint, model, check_cancelled
         self._dtype, self._quantized = options.dtype, options.quantization == "int8"
         self.storages: set[int] = set()
@@ -115,7 +117,9 @@ def _equal(first: Readable, second: Readable) -> bool:
     return first.dtype == second.dtype and all(np.array_equal(a, b) for (_, a), (_, b) in pairs)
 
 
-def read_weights(source: Source, model: Architecture, options: LoadOptions, check_cancelled: Callable[[], None]) -> Weights:
+def read_weights(
+    source: Source, model: Architecture, options: LoadOptions, check_cancelled: Callable[[], None]
+) -> Weights:
     try:
         return _pack(source.checkpoint(), model, options, check_cancelled)
     except LoadError as error:
@@ -124,7 +128,9 @@ def read_weights(source: Source, model: Architecture, options: LoadOptions, chec
         raise UnsupportedError("fused", f"its modules are not those that its config describes ({error})") from error
 
 
-def _pack(checkpoint: Checkpoint, model: Architecture, options: LoadOptions, check_cancelled: Callable[[], None]) -> Weights:
+def _pack(
+    checkpoint: Checkpoint, model: Architecture, options: LoadOptions, check_cancelled: Callable[[], None]
+) -> Weights:
     packer = _Packer(checkpoint, model, options, check_cancelled)
     layers = [packer.layer(f"model.layers.{index}") for index in model.layers]
     embeddings, head = packer.vocabulary_matrices()
