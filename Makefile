@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test soak lint bench bench-eager bench-features bench-pipeline bench-server sweep latency gpu-test gpu-bench clean
+.PHONY: run test soak lint bench bench-eager bench-features bench-pipeline bench-server bench-vision sweep latency gpu-test gpu-bench clean
 
 run: $(INSTALLED)
 	$(BIN)/sideloop chat $(MODEL)
@@ -37,6 +37,9 @@ bench-pipeline: $(INSTALLED)
 
 bench-server: $(INSTALLED)
 	$(BIN)/python benchmarks/server.py $(ARGS)
+
+bench-vision: $(INSTALLED)
+	$(BIN)/python benchmarks/vision.py $(ARGS)
 
 sweep: $(INSTALLED)
 	$(BIN)/python tests/sweep.py $(ARGS)

@@ -16,6 +16,7 @@ from sideloop._escaping import undefuse
 from sideloop.gradio import chat_interface
 from support import DEADLINE, SMOL, Gate, eventually, force, is_idle, serving
 from tiny import make_tokenizer, save_model
+from tiny_vision import ONE_TILE, SMOL_VLM, disc
 
 expect.set_options(timeout=DEADLINE * 1000)
 HOSTILE = (
@@ -118,6 +119,39 @@ def test_gradio_keeps_text_as_text_and_folds_thinking(page, tmp_path, load):
         expect(page.get_by_text("The prompt is too long")).to_be_visible()
 
 
+def test_gradio_answers_about_an_uploaded_picture(page, tmp_path, load):
+    def ask(question, answer, count):
+        send(page, question)
+        expect(page.get_by_test_id("bot")).to_have_count(count)
+        expect(page.get_by_test_id("bot").last).to_contain_text(re.compile(answer, re.IGNORECASE))
+        expect(page.locator("button.stop-button")).to_have_count(0)
+
+    def upload(name):
+        page.get_by_test_id("file-upload").set_input_files(tmp_path / name)
+        expect(page.locator(".thumbnails img")).to_have_count(1)
+
+    handle = load(SMOL_VLM, **ONE_TILE)
+    disc("green").save(tmp_path / "shape.jpg")
+    (tmp_path / "broken.png").write_bytes(b"not a picture")
+    with chat_page(handle, max_tokens=16) as url:
+        page.goto(url)
+        upload("shape.jpg")
+        ask("What colour is the circle?", "green", 1)
+        before = handle.stats().generated_tokens
+        page.get_by_label("Retry").last.click()
+        eventually(lambda: handle.stats().generated_tokens > before and is_idle(handle))
+        expect(page.get_by_test_id("bot").last).to_contain_text(re.compile("green", re.IGNORECASE))
+        expect(page.locator("button.stop-button")).to_have_count(0)
+        cached = handle.stats().cached_tokens
+        ask("What colour is the background?", "white", 2)
+        assert handle.stats().cached_tokens - cached >= 64
+        expect(page.locator(".bubble-wrap img")).to_have_count(1)
+        snap(page, "gradio-image")
+        upload("broken.png")
+        send(page, "And this?")
+        expect(page.get_by_text("broken.png) is damaged")).to_be_visible()
+
+
 def test_eight_gradio_clients_run_at_once_with_their_own_histories(tiny_folder, load):
     handle = load(tiny_folder)
     with chat_page(handle, allowed_token_ids=[70], max_tokens=400) as url:
@@ -164,6 +198,7 @@ def test_jupyterlab(page, tmp_path):
         'sideloop.notebook.compare("Name a colour.", handle, [{"top_k": 1}, {"seed": 1}], max_tokens=8, logprobs=3)',
         f"output = handle.generate('Hi', max_tokens=1)\noutput.outputs[0].text = {HOSTILE!r}\noutput",
         "sideloop.gradio.chat_interface(handle).launch(quiet=True)",
+        f"sideloop.notebook.ChatWidget(sideloop.load({SMOL_VLM!r}, **{ONE_TILE}), max_tokens=16)",
     ]
     path = tmp_path / "demo.ipynb"
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
@@ -218,3 +253,15 @@ def test_jupyterlab(page, tmp_path):
             snap(page, "notebook-dark")
         assert_stayed_text(page, run(6))
         expect(run(7).frame_locator("iframe").get_by_text("Write a haiku").first).to_be_visible()
+
+        chat = run(8)
+        disc("blue").save(tmp_path / "shape.png")
+        with page.expect_file_chooser() as chooser:
+            chat.get_by_role("button", name="Image").click()
+        chooser.value.set_files(tmp_path / "shape.png")
+        expect(chat.locator("img")).to_have_count(1)
+        chat.get_by_placeholder("Type a message").fill("What colour is the circle?")
+        chat.get_by_placeholder("Type a message").press("Enter")
+        expect(chat).to_contain_text(re.compile("blue", re.IGNORECASE))
+        chat.get_by_placeholder("Type a message").scroll_into_view_if_needed()
+        snap(page, "notebook-image")

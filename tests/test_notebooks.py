@@ -17,6 +17,7 @@ EXPECTED = {
     "training": ["step 4", "It is called Marigold."],
     "extraction": ["probability", "Anna", "34"],
     "adapter": ["lora='sailor'\": 'Ahoy"],
+    "images": ["circle", "reen", "lue"],
     "background": ["Tokyo", "tokens/s"],
 }
 

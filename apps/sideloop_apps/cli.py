@@ -20,6 +20,10 @@ _Flags = dict[str, tuple[Callable[[str], Any], str]]
 _LOAD_FLAGS: _Flags = {
     "revision": (str, "a branch, tag or commit of a Hub model"),
     "dtype": (str, "how weights are stored: auto, bfloat16, float16 or float32"),
+    "quantization": (str, "int8, to round the weights to 8 bits as they are loaded"),
+    "speculative": (bool, "guess tokens ahead from the text so far (default: on, if the runner has it)"),
+    "allowed_media_domains": (list, "hosts from which image URLs may be fetched (default: none)"),
+    "mm_processor_kwargs": (json.loads, "settings of the image processor"),
     "device": (str, "auto, cpu, cuda, cuda:N or mps"),
     "runner": (str, "auto, fused, paged or native"),
     "trust_remote_code": (bool, "let the model run code from its own repository"),
@@ -56,8 +60,12 @@ _MODEL_HELP = f"a Hugging Face Hub name or a folder (default: {sideloop.DEFAULT_
 def _add_flags(parser: argparse.ArgumentParser, title: str, flags: _Flags) -> None:
     group = parser.add_argument_group(title)
     for name, (kind, description) in flags.items():
-        metavar = {int: "N", float: "X"}.get(kind, "TEXT")  # type: ignore[call-overload]
-        form: dict[str, Any] = {"action": "store_true"} if kind is bool else {"type": kind, "metavar": metavar}
+        metavar = {int: "N", float: "X", json.loads: "JSON"}.get(kind, "TEXT")
+        form: dict[str, Any] = {"type": kind, "metavar": metavar}
+        if kind is bool:
+            form = {"action": argparse.BooleanOptionalAction}
+        elif kind is list:
+            form = {"nargs": "+", "metavar": "HOST"}
         group.add_argument(f"--{name.replace('_', '-')}", default=None, help=description, **form)
 
 
@@ -76,7 +84,7 @@ def _run(arguments: argparse.Namespace) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a legacy console cannot show every character
     with _load(arguments) as handle:
-        stream = handle.stream(prompt, raw=arguments.raw, **_values(arguments, _REQUEST_FLAGS))
+        stream = handle.stream(prompt, raw=arguments.raw, images=arguments.image, **_values(arguments, _REQUEST_FLAGS))
         try:
             for text in stream:
                 print(text, end="", flush=True)
@@ -264,6 +272,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("prompt", help="the prompt, or - to read it from standard input")
     run.add_argument("-m", "--model", default=sideloop.DEFAULT_MODEL, help=_MODEL_HELP)
     run.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
+    run.add_argument("--image", action="append", metavar="PATH", help="for a vision model; may be repeated")
     _add_flags(run, "reply options", _REQUEST_FLAGS)
     _add_flags(run, "model options", _LOAD_FLAGS)
     run.set_defaults(action=_run)

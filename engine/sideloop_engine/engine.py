@@ -17,6 +17,7 @@ from .latch import Latch
 from .mailbox import Ending, Mailbox
 from .outputs import Stats
 from .runners.base import RunnerDiedError
+from .vision.encoder import Encoder
 
 
 class Engine:
@@ -24,6 +25,7 @@ class Engine:
 
     def __init__(self, total_blocks: int, max_queued_requests: int) -> None:
         self.ending: Latch[Ending] = Latch()
+        self.encoder = Encoder()
         self._max_queued_requests = max_queued_requests
         self._inbox: SimpleQueue[Mailbox] = SimpleQueue()  # each mailbox arrives when submitted and when ended
         self._unfinished: set[Mailbox] = set()  # from submit until the loop has let go of it
@@ -43,7 +45,7 @@ class Engine:
         mailbox.ending.listeners.add(partial(self._on_end, weakref.ref(mailbox)))
         self._open.add(mailbox)
         self._unfinished.add(mailbox)
-        self._post(mailbox)
+        self.encoder.prepare(mailbox, self._post)
         if self.ending.is_set():  # `stop` may have swept the set just before this joined it
             self.stop(Ending())
 
@@ -54,6 +56,7 @@ class Engine:
     def stop(self, ending: Ending) -> None:
         """End every request, now, and refuse later ones. The first call's `ending` holds."""
         ending = self.ending.set(ending)
+        self.encoder.stop()
         for mailbox in self._unfinished.copy():
             mailbox.ending.set(ending)
             self._unfinished.discard(mailbox)
@@ -134,7 +137,7 @@ class Engine:
             core.rest()
         for mailbox, ending in ended:
             self._unfinished.discard(mailbox)
-            mailbox.adapter = None
+            mailbox.adapter, mailbox.embeddings = None, {}
             mailbox.ending.set(ending)
 
     def _due_sleep_orders(self) -> list[Latch[Ending]]:

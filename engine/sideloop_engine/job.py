@@ -10,6 +10,7 @@ from .outputs import Logprob
 from .plan import Chunk, ChunkResult, Draw, Drawn, Scoring
 from .sequence import Sequence
 from .text.detokenizer import Vocabulary
+from .vision.layout import Scene
 
 
 class Job(Sequence):
@@ -22,6 +23,9 @@ class Job(Sequence):
         super().__init__(token_ids, mailbox.request.priority, arrival, self._adapter.identity if self._adapter else b"")
         self.mailbox, self.index, self.progress = mailbox, index, Progress()
         self.watched, self._vocabulary = mailbox.streamed, vocabulary
+        images = mailbox.request.prompt.images
+        self.marks = {image.runs[0].start: image.digest for image in images}
+        self._scene = Scene(images, mailbox.embeddings) if images else None
 
     @property
     def finished(self) -> bool:
@@ -44,7 +48,8 @@ class Job(Sequence):
     ) -> Chunk:
         start = self.num_computed
         tokens = self.token_ids[start : start + num_tokens]
-        return Chunk(tokens, start, tuple(self.block_table), draw, self.id, self._adapter, scoring, pooled)
+        sight = self._scene.sight(start, start + num_tokens) if self._scene else None
+        return Chunk(tokens, start, tuple(self.block_table), draw, self.id, self._adapter, scoring, pooled, sight=sight)
 
     def _scoring(self, num_tokens: int, tokens: Tokens[int], num_logprobs: int) -> Scoring | None:
         """For the unreported positions among the next ones. The row at a position predicts the token after it."""

@@ -14,3 +14,7 @@ MAX_GRAMMAR_DEPTH = 64
 MAX_CHAINED_DEPTH = 800  # of all definitions or rules, since llguidance may recurse through each in turn
 MAX_REGEX_CHARACTERS = 4096  # the time to compile one grows with the square of its length
 MAX_LARK_CHARACTERS = 2**15
+MAX_IMAGES = 64
+MAX_IMAGE_PIXELS = 2**26
+MAX_PROMPT_PIXELS = 2**28
+MAX_FETCHED_BYTES = 64 * 2**20

@@ -65,6 +65,7 @@ class Mailbox:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.adapter: Adapter | None = None  # while it is unfinished, so that an old result holds none in memory
+        self.embeddings: dict[bytes, Any] = {}  # likewise, of its images by their digests
         self.prompt_logprobs: list[dict[int, Logprob]] = []  # from the second token on; only ever appended to
         self._call_prefix = f"call_{secrets.token_hex(6)}" if request.prompt.tools else ""
         self.process_id = os.getpid()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import base64
 import functools
 import math
 from html import escape
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from markdown_it import MarkdownIt
+
+from .vision.picture import Picture
 
 if TYPE_CHECKING:
     from .outputs import Logprob, RequestOutput
@@ -31,6 +34,17 @@ def faint(text: str) -> str:
 
 def plain_html(text: str) -> str:
     return _without_maths(f'<span style="white-space:pre-wrap">{escape(text)}</span>')
+
+
+def pictures_html(content: Any) -> str:
+    """Thumbnails of a message's images, which are in the page itself."""
+    images = [part.get("image") for part in content] if isinstance(content, list) else []
+    return "".join(
+        f'<img src="data:image/jpeg;base64,{base64.b64encode(image._repr_jpeg_()).decode()}" alt="An image" '
+        'style="max-height:10em;margin:.3em .3em .2em 0;border-radius:.4em">'
+        for image in images
+        if isinstance(image, Picture)
+    )
 
 
 def reply_html(text: str, reasoning: str = "") -> str:

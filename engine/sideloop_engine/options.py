@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +57,10 @@ class LoadOptions:
     local_stages: int = 0
     """With an address, how many of the first stages to start on this host."""
     stage_timeout: float = 10.0
+    allowed_media_domains: tuple[str, ...] = ()
+    """Hosts from which a prompt's image URLs may be fetched."""
+    mm_processor_kwargs: dict[str, Any] | None = dataclasses.field(default=None, hash=False)
+    """Settings of the image processor."""
 
     def with_defaults(self, max_num_seqs: int = 64, max_num_batched_tokens: int = 512) -> LoadOptions:
         return dataclasses.replace(
@@ -115,6 +120,13 @@ def _parse(name: str, value: Any) -> Any:
             return _check.number(name, value, lambda x: 0 < x <= 1, "above 0 and at most 1")
         case "revision":
             return value if isinstance(value, str) else _check.refuse(name, value, "a branch, a tag or a commit hash")
+        case "allowed_media_domains":
+            listed = isinstance(value, list | tuple | set | frozenset)
+            if not listed or not all(isinstance(host, str) and re.fullmatch(r"[\w.-]+", host) for host in value):
+                _check.refuse(name, value, "a list of host names, such as ['upload.wikimedia.org']")
+            return tuple(sorted(host.lower() for host in value))
+        case "mm_processor_kwargs":
+            return dict(value) if isinstance(value, Mapping) else _check.refuse(name, value, "a dict")
         case "tokenizer":
             return value
         case "num_threads" | "block_size":

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .request import Sampling
+from .vision.layout import Sight
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -51,6 +52,7 @@ class Chunk(NamedTuple):
     pooled_rows: int = 0  # asks for the sum of the final hidden states of this many last rows
     checks: Sequence[Draw] = ()  # one for each of the last tokens that is a guess. `draw` is for the row before them
     sequels: Sequence[Draw] = ()  # asks to go on from each token drawn, in further passes. The table covers those too
+    sight: Sight | None = None
 
     @property
     def end_position(self) -> int:
@@ -67,7 +69,8 @@ class Chunk(NamedTuple):
 
     def sequel(self, index: int) -> Chunk:
         """The chunk of a further pass, with a blank for its token."""
-        return Chunk((0,), self.end_position + index, self.block_table, self.sequels[index], adapter=self.adapter)
+        position, sight = self.end_position + index, Sight(shift=self.sight.shift) if self.sight else None
+        return Chunk((0,), position, self.block_table, self.sequels[index], adapter=self.adapter, sight=sight)
 
 
 Plan = Sequence[Chunk]

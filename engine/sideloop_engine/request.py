@@ -19,6 +19,7 @@ from .text.reasoning import Thinking
 
 if TYPE_CHECKING:
     from .structure.constraint import Constraint
+    from .vision.layout import PlacedImage
 
 DEFAULT_MAX_TOKENS = 2048
 
@@ -30,6 +31,7 @@ class Prompt:
     thinking: Thinking = Thinking.NEVER
     tools: Tools | None = None
     templated: bool = False
+    images: tuple[PlacedImage, ...] = ()
 
     @property
     def markers(self) -> tuple[str, ...]:

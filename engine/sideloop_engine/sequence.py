@@ -25,6 +25,7 @@ class Sequence:
         self.flight: object = None  # the plan that is computing some of its tokens, if one is
         self.outdated = False  # its blocks were computed with weights that have since changed
         self.unreported = range(0)  # positions whose results are still wanted, besides the last one's draw
+        self.marks: dict[int, bytes] = {}  # by position, what the tokens from there on stand for
         self._hashes = [cache_key]
 
     @property
@@ -44,5 +45,7 @@ class Sequence:
         while len(self._hashes) <= index + 1:
             start = (len(self._hashes) - 1) * block_size
             content = self._hashes[-1] + self.token_ids[start : start + block_size].tobytes()
+            for position, mark in self.marks.items():
+                content += b"%d:%s" % (position, mark) if start <= position < start + block_size else b""
             self._hashes.append(hashlib.sha256(content).digest())
         return self._hashes[index + 1]

@@ -67,6 +67,17 @@ def test_a_tiny_model_matches_transformers(family, device, tmp_path, load, repla
     assert 3 in replays  # padded to a bucket of 4
 
 
+def test_an_image_and_the_positions_after_it_reach_the_kernels_and_the_graphs(device, tmp_path, load, replays):
+    pytest.importorskip("PIL")
+    import tiny_vision
+
+    tiny = tiny_vision.TinyVision(tmp_path, "qwen2_vl", num_hidden_layers=1)
+    handle, messages = load(tmp_path, device=device, **SMALL), [tiny_vision.turn(tiny_vision.noise(24, 16))]
+    replays.clear()
+    tiny_vision.assert_matches_transformers(tiny.model, tiny.processor, messages, handle.generate(messages, **SCORED))
+    assert (type(paged_model(handle).forward).__name__, replays) == ("LlamaForward", [1, 1, 1])
+
+
 @pytest.fixture
 def one_layer(tmp_path):
     return save_model(tmp_path, num_hidden_layers=1)

@@ -32,6 +32,7 @@ from sideloop_engine.outputs import (
     ToolCall,
 )
 from sideloop_engine.params import SamplingParams
+from sideloop_engine.vision.picture import Picture
 
 from ._batch import Batch
 from ._conversation import Conversation
@@ -59,6 +60,7 @@ __all__ = [
     "LoadError",
     "Logprob",
     "OverloadedError",
+    "Picture",
     "RequestFuture",
     "RequestMetrics",
     "RequestOutput",

@@ -200,7 +200,7 @@ class Batch:
 
     def _start_row(self, handle: Handle, position: int, prompt: Any, params: Any) -> None:
         try:
-            settings = self._maker.settings(params)
+            prompt, settings = self._maker.with_pictures(handle, prompt), self._maker.settings(params)
             key = (
                 self._checkpoint.next_key(prompt, self._maker.by_content(handle, settings)) if self._checkpoint else ""
             )

@@ -16,7 +16,8 @@ from sideloop_engine.outputs import RequestOutput
 from sideloop_engine.params import SamplingParams
 from sideloop_engine.request import DEFAULT_MAX_TOKENS
 from sideloop_engine.structure.tool_calls import ToolFormat, Tools
-from sideloop_engine.text.messages import normalize_messages
+from sideloop_engine.text.messages import attach, normalize_messages, text_of
+from sideloop_engine.vision.reading import ImageReader
 
 from ._settings import check_settings
 from ._stream import Stream
@@ -44,10 +45,13 @@ class Conversation:
     """
 
     def __init__(self, handle: Handle, system: str | None, messages: Sequence[Any] | None, settings: Any) -> None:
-        check_settings(None, settings)
+        if "images" in check_settings(None, settings):
+            raise InvalidRequestError(
+                "images= belongs to one turn, so pass it to the conversation's stream or generate."
+            )
         self.handle = handle
         self.settings: dict[str, Any] = dict(settings)
-        self._messages = copy.deepcopy(normalize_messages(list(messages or ()), system))
+        self._messages = copy.deepcopy(normalize_messages(list(messages or ()), system, self._reader(self.settings)))
         self._num_dropped = 0
         self._warns = True
         self._turn: _Turn | None = None
@@ -61,7 +65,7 @@ class Conversation:
     @messages.setter
     def messages(self, messages: Sequence[Any]) -> None:
         self._abandon_turn()
-        self._messages = normalize_messages(list(messages), None)
+        self._messages = normalize_messages(list(messages), None, self._reader(self.settings))
 
     @property
     def num_dropped(self) -> int:
@@ -74,12 +78,14 @@ class Conversation:
         history = self.messages
         if self._turn is not None:
             raise InvalidRequestError("The previous turn is still running. Wait for its stream, or cancel it.")
-        if not isinstance(content, str | list | tuple) or not content:
-            check.refuse("A turn", content, "a string that is not empty, or a list of parts")
         given = self.settings | check_settings(params, settings)
+        reader = self._reader(given)
+        pictures = reader.read_all(given.pop("images", None))
+        if not isinstance(content, str | list | tuple) or not (content or (pictures and content == "")):
+            check.refuse("A turn", content, "a string that is not empty, or a list of parts")
         are_messages = not isinstance(content, str) and all(isinstance(c, Mapping) and "role" in c for c in content)
         added = list(content) if are_messages else [{"role": "user", "content": content}]
-        whole = normalize_messages([*history, *added], None)
+        attach(whole := normalize_messages([*history, *added], None, reader), pictures)
         kept = self._fit(whole, given)
         stream = self.handle.stream(kept, **given)
         dropped = len(whole) - len(kept)
@@ -104,12 +110,12 @@ class Conversation:
         """Remove the last turn, running or not, and return its user message. None if there is no turn."""
         messages = self.messages
         if turn := self._abandon_turn():
-            return str(turn.messages[-1]["content"])
+            return text_of(turn.messages[-1]["content"])
         if not (starts := _turn_starts(messages)):
             return None
         asked = messages[starts[-1]]["content"]
         del messages[starts[-1] :]
-        return str(asked)
+        return text_of(asked)
 
     def fork(self) -> Conversation:
         """An independent copy of the finished turns, on the same handle."""
@@ -128,10 +134,14 @@ class Conversation:
 
         return "".join(
             markup.faint(message["role"])
-            + markup.reply_html(str(message["content"]))
+            + markup.pictures_html(message["content"])
+            + markup.reply_html(text_of(message["content"]))
             + "".join(markup.plain_html(str(call.get("function", call))) for call in message.get("tool_calls") or ())
             for message in self.messages
         )
+
+    def _reader(self, settings: Mapping[str, Any]) -> ImageReader:
+        return self.handle._images.reader(True if (allowed := settings.get("allow_local_images")) is None else allowed)
 
     def _abandon_turn(self) -> _Turn | None:
         turn, self._turn = self._turn, None
@@ -167,7 +177,7 @@ class Conversation:
             return messages
         # A drop spoils the prefix cache, so cut only every `context` characters, about a quarter of the context.
         # These places stay put as a history grows, which serves callers who pass the whole of it each time.
-        sizes = [0, *itertools.accumulate(len(message["content"]) for message in messages)]
+        sizes = [0, *itertools.accumulate(len(text_of(message["content"])) for message in messages)]
         strides = [(sizes[start] - sizes[starts[0]]) // context for start in starts]
         cuts = [n for n in range(1, len(starts) - 1) if strides[n] > strides[n - 1]]
         if not cuts or length(cuts[-1]) > limit:  # few characters to a token, or a few long turns

@@ -53,7 +53,7 @@ class Handle:
     """A loaded model, made by `sideloop.load`. Every method works from any thread, with or without a running loop.
 
     Each call takes one prompt: a string (one user turn, or text to continue with `raw=True`), a list of
-    messages, or token ids. Its keywords are the fields of `SamplingParams`, plus `system`,
+    messages, or token ids. Its keywords are the fields of `SamplingParams`, plus `system`, `images`,
     `chat_template_kwargs`, `continue_final_message`, `tools`, `tool_choice`, `lora`, `priority` (lower first),
     `request_id` and `timeout`.
     """
@@ -62,6 +62,7 @@ class Handle:
         self.model_name = model.name
         self.runner, self.device = model.runner.name, model.runner.device
         self.max_model_len = model.rules.context_length
+        self.takes_images, self._images = model.tower is not None, model.images
         self._host = Host(model)
         self._request_numbers = itertools.count(1)
         self._user_tokenizer: dict[None, Any] = {}

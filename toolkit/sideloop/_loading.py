@@ -66,7 +66,8 @@ def load(model: str | os.PathLike[str] | Module = DEFAULT_MODEL, **options: Any)
     The options are `tokenizer`, `revision`, `trust_remote_code`, `dtype`, `device`, `runner`, `num_threads`,
     `max_model_len`, `max_num_seqs`, `max_num_batched_tokens`, `max_queued_requests`, `max_loras`, `block_size`,
     `kv_cache_memory_bytes`, `gpu_memory_utilization`, `enable_prefix_caching`, `adapt_switch_interval`,
-    `pipeline_parallel_size`, `pipeline_address`, `local_stages` and `stage_timeout`.
+    `pipeline_parallel_size`, `pipeline_address`, `local_stages`, `stage_timeout`, `quantization`, `speculative`,
+    `allowed_media_domains` and `mm_processor_kwargs`.
     """
     loading = _Load(model, options)
     return loading.earlier or loading.finish(loading.start().result())

@@ -21,6 +21,7 @@ from ._threads import Thread, role
 
 if TYPE_CHECKING:
     from sideloop_engine.model.loading import LoadedModel
+    from sideloop_engine.vision.tower import Tower
 
 CLOSED = Ending(error_type=ClosedError, message="The handle is closed. Call sideloop.load for a new one.")
 
@@ -71,6 +72,8 @@ class LoopThread:
         ending = CLOSED
         try:
             self._runner.start(self._spawn)
+            if model.tower is not None:
+                self._spawn("vision", partial(self._encode_images, model.tower))
             # Made directly, so that the user's loop policy plays no part. Unlike epoll, poll keeps no state
             # in the kernel that a forked child would share.
             loop = asyncio.SelectorEventLoop(getattr(selectors, "PollSelector", selectors.SelectSelector)())
@@ -84,6 +87,13 @@ class LoopThread:
             ending = _death(error)
         finally:
             self._finish(ending)
+
+    def _encode_images(self, tower: Tower) -> None:
+        role.hand_off = self.courier.post
+        try:
+            self.engine.encoder.run(tower, self._spawn)
+        except BaseException as error:
+            self.stop(_death(error))
 
     def _finish(self, ending: Ending) -> None:
         try:

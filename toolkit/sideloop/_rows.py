@@ -12,6 +12,8 @@ from sideloop_engine.outputs import Classification, RequestOutput
 from sideloop_engine.params import CONSTRAINTS
 from sideloop_engine.structure.schemas import read_schema
 from sideloop_engine.structure.tools import describe_tools
+from sideloop_engine.text.messages import normalize_messages
+from sideloop_engine.vision.reading import ImageReader
 
 from . import _requests
 from ._settings import PromptSettings, Settings, check_settings
@@ -40,8 +42,20 @@ class RowMaker:
         # What is wrong with these is wrong with every row, so the call itself should say so.
         model = handle._host.model()
         _requests.find_adapter(model, self._settings.get("lora"))
+        if "images" in self._settings:
+            self._settings["images"] = self._reader(handle).read_all(self._settings["images"])
         if kind := next((kind for kind in CONSTRAINTS if kind in self._settings), None):
             model.compiler().compile(kind, self._settings[kind], None)
+
+    def _reader(self, handle: Handle) -> ImageReader:
+        return handle._images.reader(self._settings.get("allow_local_images", True))
+
+    def with_pictures(self, handle: Handle, prompt: Any) -> Any:
+        """The prompt with its images decoded, so that a checkpoint knows them by their pixels."""
+        are_messages = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
+        return (
+            normalize_messages(prompt, None, self._reader(handle)) if handle.takes_images and are_messages else prompt
+        )
 
     def settings(self, params: object) -> dict[str, Any]:
         return check_settings(params, self._settings)

@@ -11,7 +11,16 @@ from sideloop_engine.checks import check, check_keywords
 from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.params import FIELD_CHECKS, KEYWORD_ADVICE, SamplingParams
 
-PROMPT_KEYWORDS = ("raw", "system", "chat_template_kwargs", "continue_final_message", "tools", "tool_choice")
+PROMPT_KEYWORDS = (
+    "raw",
+    "system",
+    "chat_template_kwargs",
+    "continue_final_message",
+    "tools",
+    "tool_choice",
+    "images",
+    "allow_local_images",
+)
 
 
 class QueueSettings(TypedDict, total=False):
@@ -30,6 +39,8 @@ class PromptSettings(QueueSettings, total=False):
     system: str | None
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool
+    images: Any
+    allow_local_images: bool
 
 
 class Settings(PromptSettings, total=False):

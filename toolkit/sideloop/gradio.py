@@ -10,12 +10,16 @@ from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
 import gradio as gr
+from gradio.utils import get_upload_folder, is_in_or_equal, is_static_file
 
 from sideloop_engine.errors import InvalidRequestError, SideloopError
 from sideloop_engine.outputs import RequestOutput
+from sideloop_engine.text.messages import text_of
 
+from ._conversation import Conversation
 from ._escaping import defuse, escape, undefuse, unescape
 from ._handle import Handle
+from ._stream import Stream
 
 if TYPE_CHECKING:
     from collections.abc import AsyncGenerator
@@ -42,15 +46,29 @@ def to_markdown(output: RequestOutput) -> str:
     return f"{opening}<summary>Thinking</summary>\n\n{thinking}\n\n</details>\n\n{answer}"
 
 
-def _text_of(content: Any) -> str:
+def _parts(content: Any) -> list[dict[str, Any]]:
     """Pages send lists of parts, gradio_client sends bare strings, and multimodal boxes send {"text", "files"}."""
     if isinstance(content, str | None):
-        return content or ""
+        return [{"type": "text", "text": content}] if content else []
     if isinstance(content, list):
-        return "".join(map(_text_of, content))
-    if isinstance(content, Mapping) and isinstance(content.get("text"), str) and not content.get("files"):
-        return str(content["text"])
-    raise InvalidRequestError("A message holds a file or a component, and this model reads only text.")
+        return [part for item in content for part in _parts(item)]
+    if isinstance(content, Mapping) and ("file" in content or "path" in content):
+        return [_image_part(content.get("file", content))]
+    if isinstance(content, Mapping) and isinstance(content.get("text"), str):
+        return [*map(_image_part, content.get("files") or ()), *_parts(content["text"])]
+    raise InvalidRequestError("A message holds a component, and a model reads only text and images.")
+
+
+def _image_part(file: Any) -> dict[str, Any]:
+    path = file.get("path") if isinstance(file, Mapping) else file
+    if not isinstance(path, str) or not (is_in_or_equal(path, get_upload_folder()) or is_static_file(path)):
+        raise InvalidRequestError("A message holds a file that was not uploaded to this page.")
+    return {"type": "image", "path": path}
+
+
+def _content(content: Any) -> Any:
+    parts = _parts(content)
+    return parts if any(part["type"] == "image" for part in parts) else text_of(parts)
 
 
 def to_messages(history: History, message: Any = None) -> list[dict[str, Any]]:
@@ -60,21 +78,26 @@ def to_messages(history: History, message: Any = None) -> list[dict[str, Any]]:
         turn = entry if isinstance(entry, Mapping) else vars(entry)
         if (turn.get("metadata") or {}).get("title"):  # Gradio's own form of thinking
             continue
-        text = _text_of(turn["content"])
-        if turn["role"] == "assistant":
-            text = unescape(_THINKING.sub("", text.removeprefix(_MARGIN)))
-        messages.append({"role": turn["role"], "content": text})
-    return messages if message is None else [*messages, {"role": "user", "content": _text_of(message)}]
+        content = _content(turn["content"])
+        if turn["role"] == "assistant" and isinstance(content, str):
+            content = unescape(_THINKING.sub("", content.removeprefix(_MARGIN)))
+        messages.append({"role": turn["role"], "content": content})
+    return messages if message is None else [*messages, {"role": "user", "content": _content(message)}]
 
 
 async def _outputs(
     handle: Handle, message: Any, history: History, settings: Mapping[str, Any]
 ) -> AsyncGenerator[RequestOutput]:
     # Async, because Gradio's Stop cancels an async generator at once, and closes a sync one late.
-    try:
+    def start() -> tuple[Conversation, Stream]:
         conversation = handle.conversation(messages=to_messages(history), **settings)
         conversation._warns = False  # the page says so instead
-        with conversation.stream(_text_of(message)) as stream:
+        return conversation, conversation.stream(_content(message))
+
+    try:
+        # Decoding photos would hold up every other user. A stream that nobody takes is dropped, which cancels it.
+        conversation, stream = await asyncio.to_thread(start) if handle.takes_images else start()
+        with stream:
             while True:
                 # Yielding on a clock, even while queued, is what lets Gradio notice a closed tab.
                 output = stream.snapshot()
@@ -102,10 +125,25 @@ def chat_fn(handle: Handle, **defaults: Any) -> Callable[[Any, History], AsyncIt
 
 
 def _map_user_text(messages: Any, change: Callable[[str], str]) -> Any:
-    return [
-        {**m, "content": [{"type": "text", "text": change(_text_of(m["content"]))}]} if m["role"] == "user" else m
-        for m in messages or ()
-    ]
+    def changed(content: Any) -> list[Any]:
+        items = content if isinstance(content, list) else [content]
+        files = [item for item in items if isinstance(item, Mapping) and ("file" in item or "path" in item)]
+        text = text_of(_parts([item for item in items if item not in files]))
+        return files + [{"type": "text", "text": change(text)}] * bool(text or not files)
+
+    return [{**m, "content": changed(m["content"])} if m["role"] == "user" else m for m in messages or ()]
+
+
+def _refuse_urls(component: Any) -> None:
+    """Gradio would download any public URL that a client names as a file."""
+    move = component.async_move_resource_to_block_cache
+
+    async def move_uploads(path: Any) -> Any:
+        if str(path).lower().startswith(("http://", "https://")):
+            raise gr.Error("Upload the file itself: this page fetches no URL.", print_exception=False)
+        return await move(path)
+
+    component.async_move_resource_to_block_cache = move_uploads
 
 
 def _literal_chatbot() -> gr.Chatbot:
@@ -130,7 +168,7 @@ def chat_interface(handle: Handle, *, system: str = "", **defaults: Any) -> gr.C
     start = handle._resolved(defaults).given()
 
     async def chat(
-        message: str, history: History, system: str, temperature: float, top_p: float, max_tokens: float
+        message: Any, history: History, system: str, temperature: float, top_p: float, max_tokens: float
     ) -> AsyncIterator[tuple[str, str]]:
         chosen = {"temperature": temperature, "top_p": top_p, "max_tokens": round(max_tokens)}
         settings = {**defaults, **chosen, "system": system if system and system.strip() else None}
@@ -146,15 +184,27 @@ def chat_interface(handle: Handle, *, system: str = "", **defaults: Any) -> gr.C
         gr.Slider(1, longest, start["max_tokens"], step=1, label="Longest reply, in tokens"),
     ]
     figures = gr.Markdown(elem_id="figures", min_height=24)
+    box = None
+    if handle.takes_images:
+        box = gr.MultimodalTextbox(
+            placeholder="Attach an image, and ask about it",
+            show_label=False,
+            file_types=["image"],
+            file_count="multiple",
+            stop_btn=True,
+            autofocus=True,
+        )
     page = gr.ChatInterface(
         chat,
+        multimodal=handle.takes_images,
+        textbox=box,
         chatbot=_literal_chatbot(),
         additional_inputs=list(controls),
         additional_inputs_accordion=gr.Accordion("Settings", open=False, render=False),
         additional_outputs=[figures],
-        examples=[[example] for example in _EXAMPLES],
+        examples=None if handle.takes_images else [[example] for example in _EXAMPLES],
         cache_examples=False,
-        editable=True,
+        editable=not handle.takes_images,  # an edit would lose the message's images
         title="sideloop",
         description=escape(handle.model_name),
         api_name="chat",
@@ -164,5 +214,7 @@ def chat_interface(handle: Handle, *, system: str = "", **defaults: Any) -> gr.C
     )
     with page:
         figures.render()  # type: ignore[no-untyped-call]
+    for component in page.blocks.values():
+        _refuse_urls(component)
     page.queue(default_concurrency_limit=None)
     return page

@@ -13,6 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 import sideloop
 
+from ..services import wire
 from ..services.fastapi_app import run_until_stopped, tied_to_client
 from . import bodies
 from .choices import ChatChoice, TextChoice
@@ -22,6 +23,7 @@ from .metrics import Metrics
 from .replies import Reply
 
 _MAX_COMPLETIONS = 4096  # prompts times n
+_MAX_BODY_BYTES_WITH_IMAGES = 64 * 2**20
 
 
 class _Routes:
@@ -43,6 +45,7 @@ class _Routes:
 
         if self._handle.closed:
             raise sideloop.ClosedError("The engine has stopped.")
+        settings = settings | {"allow_local_images": False}
 
         def start() -> list[sideloop.Stream]:
             with contextlib.ExitStack() as undo:
@@ -146,7 +149,11 @@ def create_app(
     app.get("/health")(routes.health)
     app.get("/metrics")(routes.metrics)
     install_handlers(app)
-    app.add_middleware(Guard, api_key=api_key)
+    app.add_middleware(
+        Guard,
+        api_key=api_key,
+        max_body_bytes=_MAX_BODY_BYTES_WITH_IMAGES if handle.takes_images else wire.MAX_BODY_BYTES,
+    )
     return app
 
 

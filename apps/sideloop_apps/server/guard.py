@@ -17,8 +17,8 @@ _OPEN_PATHS = ("/health", "/metrics")
 class Guard:
     """The API key, and the limit on a body's size."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app, self._api_key = app, api_key
+    def __init__(self, app: ASGIApp, api_key: str | None, max_body_bytes: int) -> None:
+        self._app, self._api_key, self._max_body_bytes = app, api_key, max_body_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and not self._is_allowed(scope):
@@ -31,8 +31,8 @@ class Guard:
             nonlocal size
             message = await receive()
             size += len(message.get("body", b""))
-            if size > wire.MAX_BODY_BYTES:
-                raise HTTPException(413, str(wire.BodyTooLargeError()))
+            if size > self._max_body_bytes:
+                raise HTTPException(413, str(wire.BodyTooLargeError(self._max_body_bytes)))
             return message
 
         await self._app(scope, receive_within_limit, send)

@@ -28,13 +28,13 @@ def create_app(model: str = sideloop.DEFAULT_MODEL, **options: Any) -> FastAPI:
 
     @app.post("/generate")
     async def generate(request: Request) -> Response:
-        stream = wire.start(app.state.handle, await _read_body(request))
+        stream = await _start(app.state.handle, request)
         with tied_to_client(request, stream.cancel):
             return Response(json.dumps((await stream).to_dict()), media_type="application/json")
 
     @app.post("/stream")
     async def stream_events(request: Request) -> Response:
-        stream = wire.start(app.state.handle, await _read_body(request))  # a bad request fails before any event
+        stream = await _start(app.state.handle, request)  # a bad request fails before any event
 
         async def events() -> AsyncIterator[str]:
             with tied_to_client(request, stream.cancel):
@@ -52,6 +52,11 @@ def create_app(model: str = sideloop.DEFAULT_MODEL, **options: Any) -> FastAPI:
         return Response(*wire.failure(error), media_type="application/json")
 
     return app
+
+
+async def _start(handle: sideloop.Handle, request: Request) -> sideloop.Stream:
+    """Off the loop, since an image may have to be fetched and decoded."""
+    return await asyncio.to_thread(wire.start, handle, await _read_body(request))
 
 
 async def _read_body(request: Request) -> bytes:

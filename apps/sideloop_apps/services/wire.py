@@ -12,8 +12,8 @@ HEARTBEAT = ": waiting\n\n"  # a comment, which clients skip
 
 
 class BodyTooLargeError(sideloop.InvalidRequestError):
-    def __init__(self) -> None:
-        super().__init__(f"The request body is over the limit of {MAX_BODY_BYTES:,} bytes. Shorten the prompt.")
+    def __init__(self, limit: int = MAX_BODY_BYTES) -> None:
+        super().__init__(f"The request body is over the limit of {limit:,} bytes. Shorten the prompt.")
 
 
 _STATUSES = {
@@ -38,6 +38,7 @@ def start(handle: sideloop.Handle, body: bytes) -> sideloop.Stream:
     try:
         if isinstance(bias := fields.get("logit_bias"), dict):  # JSON keys are always strings
             fields["logit_bias"] = {int(k) if k.isdecimal() and len(k) < 20 else k: v for k, v in bias.items()}
+        fields["allow_local_images"] = False
         return handle.stream(**fields)
     except TypeError as error:  # an unknown field
         raise sideloop.InvalidRequestError(str(error)) from None

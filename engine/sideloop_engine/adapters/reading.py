@@ -13,6 +13,7 @@ from ..errors import LoadError
 from ..model import live
 from ..model.checkpoint import read_weight_file
 from ..model.files import ModelFiles
+from ..model.nesting import language_name
 from ..model.peft_layers import active_factors, inseparable_layer, is_merged, peft_layers
 from . import MAX_RANK, Factors
 from .settings import AdapterSettings
@@ -42,7 +43,10 @@ def read_files(files: ModelFiles, shapes: Shapes) -> Factors:
     for module, pair in halves.items():
         if len(pair) < 2 or {len(pair["A"]), pair["B"].shape[1]} != {settings.rank(module)}:
             raise LoadError(f"{path} lacks a lora_A and a lora_B of rank {settings.rank(module)} for {module}.")
-        factors[module] = pair["A"], pair["B"] * settings.scale(module)
+        factors[module if module in shapes else language_name(module) or module] = (
+            pair["A"],
+            pair["B"] * settings.scale(module),
+        )
     check_fit(files.name, factors, shapes)
     if settings.names_targets:
         _check_covered(files.name, factors, [module for module in shapes if settings.targets(module)])

@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 from ..errors import LoadError
 
 _SMALL_FILES = re.compile(
-    r"((adapter_|generation_)?config|(model\.safetensors|pytorch_model\.bin)\.index|special_tokens_map|added_tokens)\.json"
+    r"((adapter_|generation_|(pre)?processor_)?config|(model\.safetensors|pytorch_model\.bin)\.index|special_tokens_map|added_tokens)\.json"
     r"|(chat_template|vocab|tokenizer|tokenizer_config)\.json|(merges|vocab)\.txt|[^/]*\.(jinja|model|tiktoken)"
 )
 _LANDMARKS = ("config.json", "tokenizer_config.json", "adapter_config.json")

@@ -6,8 +6,9 @@ import dataclasses
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
+import torch
 from torch import nn
 
 from ..adapters import Adapter
@@ -23,6 +24,8 @@ from ..runners.eager.probing import probe_tokens
 from ..scheduler import SchedulerConfig
 from ..text.detokenizer import Vocabulary
 from ..text.prompts import PromptEncoder
+from ..vision.families import FAMILIES, SUPPORTED
+from ..vision.reading import ImagePolicy
 from . import live
 from .description import describe_behaviour, read_config, read_rules, read_tokenizer
 from .files import ModelFiles
@@ -34,6 +37,8 @@ from .weights import Weights
 
 if TYPE_CHECKING:
     from ..structure.constraint import Compiler
+    from ..vision.tower import Tower
+    from .split import LanguageSource
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,8 @@ class LoadedModel:
     tokenizer: Any
     prompts: PromptEncoder
     vocabulary: Vocabulary
+    images: ImagePolicy
+    tower: Tower | None
     _compilers: list[Compiler] = dataclasses.field(default_factory=list)
 
     def compiler(self) -> Compiler:
@@ -69,12 +76,20 @@ def load_model(model: object, options: LoadOptions, check_cancelled: Callable[[]
     snapshot = Snapshot(source)
     tokenizer = read_tokenizer(source, options, check_cancelled)
     read_rules(source, tokenizer, 1, 1)  # so that a bad generation config is refused before a long download
+    tower = _prepare_tower(source, tokenizer, options)
     try:
         runner, scheduling, sizes, vocab_size = _place(source, options, tokenizer, check_cancelled)
     except UnsupportedError as error:
         way_out = "" if options.runner == "auto" else " Drop runner= to let another try."
         raise LoadError(f"{source.name!r} is not supported: {error}.{way_out}") from error.__cause__
     rules = read_rules(source, tokenizer, vocab_size, sizes.context_length)
+    behaviour = [*describe_behaviour(source, tokenizer, rules), *_precision(options)]
+    images = ImagePolicy(None if tower else _why_no_images(source), options.allowed_media_domains)
+    if tower is not None:
+        if runner.name == "native":
+            raise LoadError(f"{source.name!r} is not supported: the native runner lacks images.")
+        tower.load(cast("LanguageSource", source), torch.device(runner.device))
+        behaviour += tower.description
     adapters = AdapterStore(runner, options.max_loras)
     return LoadedModel(
         name=(adapter_files or source).name,
@@ -82,13 +97,41 @@ def load_model(model: object, options: LoadOptions, check_cancelled: Callable[[]
         default_adapter=adapters.read(adapter_files) if adapter_files else None,
         options=options,
         runner=runner,
-        weights=Weights(snapshot, runner, [*describe_behaviour(source, tokenizer, rules), *_precision(options)]),
+        weights=Weights(snapshot, runner, behaviour),
         scheduling=scheduling,
         rules=rules,
         tokenizer=tokenizer,
-        prompts=PromptEncoder(tokenizer, sizes.context_length, sizes.how_to_lengthen),
+        prompts=PromptEncoder(
+            tokenizer, sizes.context_length, sizes.how_to_lengthen, images, tower.speller if tower else None
+        ),
         vocabulary=Vocabulary(tokenizer.backend_tokenizer, rules.eos_token_ids),
+        images=images,
+        tower=tower,
     )
+
+
+def _prepare_tower(source: Source, tokenizer: Any, options: LoadOptions) -> Tower | None:
+    if not hasattr(source, "whole_config"):
+        if options.mm_processor_kwargs:
+            raise LoadError(f"mm_processor_kwargs is for images, and {_why_no_images(source)}.")
+        return None
+    if options.pipeline_parallel_size > 1:
+        raise LoadError(f"{source.name!r} is a vision model, and a pipeline lacks images. Drop pipeline_parallel_size.")
+    from ..vision.tower import Tower
+
+    # A processor's template shows images, where its tokenizer's may not.
+    if options.tokenizer is None and (template := (source.read_json("chat_template.json") or {}).get("chat_template")):
+        tokenizer.chat_template = template
+    return Tower(cast("LanguageSource", source), tokenizer, options)
+
+
+def _why_no_images(source: Source) -> str:
+    kind = source.config.model_type
+    if not hasattr(source.config, "vision_config"):
+        return "this model reads only text"
+    if kind in FAMILIES:
+        return "a model in memory reads only text here. Save it with its processor, and load that folder"
+    return f"a model of model_type={kind!r} reads only text here. {SUPPORTED} take images"
 
 
 def _precision(options: LoadOptions) -> list[str]:
@@ -103,7 +146,11 @@ def _open(model: object, options: LoadOptions, check_cancelled: Callable[[], Non
         files = ModelFiles(model, options.revision, trust, check_cancelled)
         if files.read_json("config.json") is None and (adapter := files.read_json(CONFIG_FILE)) is not None:
             files, adapter_files = _base_of(files, adapter, trust), files
-        return FileSource(files, read_config(files, trust), trust), adapter_files
+        if (config := read_config(files, trust)).model_type in FAMILIES:
+            from .split import LanguageSource  # transformers' model code takes seconds to import
+
+            return LanguageSource.of(files, config, trust), adapter_files
+        return FileSource(files, config, trust), adapter_files
     if not isinstance(model, nn.Module):
         raise LoadError(f"model must be a Hub name or a folder, or a transformers model, not {brief(model)}.")
     if options.revision is not None:

@@ -14,6 +14,7 @@ import transformers
 
 from ..errors import LoadError
 from ..stage import Stage
+from ..vision.families import SUPPORTED
 from .files import ModelFiles, untrusted_code
 from .staging import staged_class, trim_ends
 
@@ -30,6 +31,10 @@ def check_is_causal(name: str, config: Any, trust_remote_code: bool) -> None:
     built_in: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if own_code and own_code.rpartition(".")[2] != getattr(built_in, "__name__", None):
         raise untrusted_code(name)
+    if built_in is None and hasattr(config, "vision_config"):
+        raise LoadError(
+            f"{name!r} is a vision model of model_type={config.model_type!r}, which is not supported. {SUPPORTED} are."
+        )
     if built_in is None:
         raise LoadError(f"{name!r} has model_type={config.model_type!r}, which is not a causal language model.")
     classes = [getattr(transformers, architecture, built_in) for architecture in config.architectures or ()]
@@ -46,18 +51,29 @@ def build_model(files: ModelFiles, config: Any, dtype: torch.dtype, trust_remote
             with torch.device("meta"):  # the one way to learn which class, and which part of the config, it would take
                 whole = maker.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
             maker, chosen = staged_class(type(whole), stage), {"config": whole.config}
-        loaded = maker.from_pretrained(
-            files.folder,
-            **chosen,
-            dtype=dtype,
-            trust_remote_code=trust_remote_code,
-            weights_only=True,
-            local_files_only=True,
-            generation_config=transformers.GenerationConfig(),  # we read it ourselves, more leniently
-            ignore_mismatched_sizes=True,  # so that we can name them
-            output_loading_info=True,
-        )
-    model, report = loaded
+        chosen |= {"trust_remote_code": trust_remote_code, "weights_only": True, "local_files_only": True}
+        model = _load(maker, files, files.folder, dtype=dtype, **chosen)
+    if stage.of > 1:
+        trim_ends(model, stage)
+    return model
+
+
+def build_from_tensors(
+    maker: Any, files: ModelFiles, config: Any, dtype: torch.dtype, tensors: dict[str, torch.Tensor]
+) -> Any:
+    """On the CPU. Its tensors may still be the given ones."""
+    with _alone(files.check_cancelled):
+        return _load(maker, files, None, config=config, dtype=dtype, state_dict=tensors)
+
+
+def _load(maker: Any, files: ModelFiles, folder: object, **options: Any) -> Any:
+    model, report = maker.from_pretrained(
+        folder,
+        **options,
+        generation_config=transformers.GenerationConfig(),  # we read it ourselves, more leniently
+        ignore_mismatched_sizes=True,  # so that we can name them
+        output_loading_info=True,
+    )
     if missing := report["missing_keys"]:
         raise LoadError(f"The weights of {files.name!r} lack {min(missing)}, which its config.json calls for.")
     if mismatched := report["mismatched_keys"]:
@@ -69,8 +85,6 @@ def build_model(files: ModelFiles, config: Any, dtype: torch.dtype, trust_remote
     linear = {path for path, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
     if strays := [name for name in report["unexpected_keys"] if name.rpartition(".")[0] in linear]:
         raise LoadError(f"The checkpoint has {min(strays)}, which its config.json does not account for.")
-    if stage.of > 1:
-        trim_ends(model, stage)
     return model
 
 

@@ -77,16 +77,19 @@ class FileSource:
         self, device: torch.device, dtype: torch.dtype | None, earlier: Twin | None, private: bool = False
     ) -> Twin:
         """`earlier` saves reading the files again."""
-        from .pretrained import build_model
-
         if earlier is not None:
             module, users = copy_modules(earlier.module), self.overlay.values()
             return make_twin(module, self.overlay, users, device, None, cast_to=dtype, private=private)
         assert dtype is not None
         self.stored  # noqa: B018 - names a damaged file, which transformers does not
-        module = build_model(self.files, self.config, dtype, self.trust_remote_code, self.stage)
+        module = self.build(dtype)
         # Private, since a view of a file would change or vanish when the user saves over it.
         return make_twin(module, {}, (), device, None, cast_to=dtype, private=True)
+
+    def build(self, dtype: torch.dtype) -> Any:
+        from .pretrained import build_model
+
+        return build_model(self.files, self.config, dtype, self.trust_remote_code, self.stage)
 
 
 @dataclass(frozen=True)

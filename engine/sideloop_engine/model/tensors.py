@@ -51,6 +51,10 @@ class Readable:
             content = self.read(first * row_bytes, min(per_slab, rows - first) * row_bytes)
             yield first, np.frombuffer(content, dtype).reshape(-1, *rest)
 
+    def mapped(self) -> torch.Tensor:
+        """The whole tensor, which takes memory only as it is read."""
+        raise NotImplementedError
+
     def floats(self) -> NDArray[np.float32]:
         return np.concatenate([convert(slab, "float32") for _, slab in self.slabs(1)])
 
@@ -64,6 +68,12 @@ class StoredTensor(Readable):
             file.seek(self.offset + start)
             return file.read(length)
 
+    def mapped(self) -> torch.Tensor:
+        if self.dtype not in DTYPES:  # such as the position ids that old checkpoints hold
+            return torch.empty(0, device="cpu")
+        values = np.memmap(self.origin, DTYPES[self.dtype], "c", self.offset, (math.prod(self.shape),))
+        return torch.from_numpy(values).view(getattr(torch, self.dtype)).view(self.shape)
+
 
 @dataclass(frozen=True)
 class HeldTensor(Readable):
@@ -75,6 +85,9 @@ class HeldTensor(Readable):
     def of(cls, origin: str, tensor: torch.Tensor) -> HeldTensor:
         dtype = "float32" if tensor.dtype == torch.float64 else str(tensor.dtype).removeprefix("torch.")
         return cls(origin, dtype, tuple(tensor.shape), tensor.detach())
+
+    def mapped(self) -> torch.Tensor:
+        return self.tensor
 
     def read(self, start: int, length: int) -> NDArray[np.uint8]:
         row_bytes = max(1, DTYPES[self.dtype].itemsize * math.prod(self.shape[1:]))

@@ -12,7 +12,7 @@ from ..adapters import Adapter, Factors
 from ..errors import LoadError
 from ..model.source import Source
 from ..plan import ChunkResult, Plan
-from ..runners.base import RunnerDiedError, Spawn
+from ..runners.base import RunnerDefaults, RunnerDiedError, Spawn
 from . import codec
 from .links import Links
 from .wire import Message
@@ -20,7 +20,7 @@ from .wire import Message
 _LINGER_SECONDS = 1.0  # so that requests in a row do not each pay for a new process group
 
 
-class PipelineRunner:
+class PipelineRunner(RunnerDefaults):
     shares_weights = False
 
     def __init__(self, links: Links, stages: list[Message], patience: float) -> None:
@@ -89,15 +89,6 @@ class PipelineRunner:
         return [
             codec.pack_factors({p: pair for p, pair in factors.items() if p in s["adaptable"]}) for s in self.stages
         ]
-
-    def abandon(self, sequence_id: int) -> None:
-        pass
-
-    def forget(self, sequence_id: int) -> None:
-        pass
-
-    def rest(self) -> None:
-        pass
 
     def alarms(self) -> list[socket.socket]:
         self._links.check()

@@ -91,6 +91,22 @@ class Runner(Protocol):
         """End the threads and free the memory, even if the runner itself is still referenced."""
 
 
+class RunnerDefaults:
+    """For a runner that keeps nothing for a sequence, and cannot die while it is idle."""
+
+    def abandon(self, sequence_id: int) -> None:
+        pass
+
+    def forget(self, sequence_id: int) -> None:
+        pass
+
+    def rest(self) -> None:
+        pass
+
+    def alarms(self) -> Sequence[socket.socket]:
+        return ()
+
+
 class StageRunner(Runner, Protocol):
     """A runner over some of the layers."""
 

@@ -12,7 +12,10 @@ from ..checks import brief, check
 from ..errors import InvalidRequestError, PromptTooLongError
 from ..request import Prompt
 from ..structure.tools import choose_tools, describe_tools
-from .messages import normalize_messages
+from ..vision.layout import Speller
+from ..vision.picture import Picture
+from ..vision.reading import ImagePolicy
+from .messages import Message, attach, image_parts, normalize_messages, text_of
 from .reasoning import CLOSE, Thinking
 from .template import ChatTemplate, Encode
 
@@ -22,13 +25,17 @@ _CUT_SLACK = 64  # cutting a text in mid-word can add a few tokens
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, context_length: int, how_to_lengthen: str) -> None:
+    def __init__(
+        self, tokenizer: Any, context_length: int, how_to_lengthen: str, images: ImagePolicy, speller: Speller | None
+    ) -> None:
         """`tokenizer` is a transformers tokenizer that nobody else holds."""
         self._backend = backend = tokenizer.backend_tokenizer
         self._context_length, self._how_to_lengthen = context_length, how_to_lengthen
         # The template gets a function that does not hold `self`, so that no cycle keeps the tokenizer alive.
         self._encode: Encode = lambda text: backend.encode(text, add_special_tokens=False).ids
-        self._template = ChatTemplate(tokenizer, self._encode) if tokenizer.chat_template else None
+        self._images, self._speller = images, speller
+        image_token = speller.token if speller else None
+        self._template = ChatTemplate(tokenizer, self._encode, image_token) if tokenizer.chat_template else None
         sample = backend.encode("a")
         self._bos = sample.ids[: len(list(itertools.takewhile(bool, sample.special_tokens_mask)))]
 
@@ -42,12 +49,22 @@ class PromptEncoder:
         continue_final_message: bool = False,
         tools: Any = None,
         tool_choice: Any = None,
+        images: Any = None,
+        allow_local_images: bool = True,
     ) -> Prompt:
         described = [] if tools is None else describe_tools(tools)
         if not described and tool_choice not in (None, "none", "auto"):
             raise InvalidRequestError(f"tool_choice is {brief(tool_choice)}, and there are no tools. Pass tools=.")
         raw, continue_final = check.flag("raw", raw), check.flag("continue_final_message", continue_final_message)
-        prompt = _unwrap(prompt)
+        prompt, reader = _unwrap(prompt), self._images.reader(allow_local_images)
+        pictures = reader.read_all(images)
+        if pictures and prompt == "" and not raw:
+            prompt = [{"role": "user", "content": ""}]
+
+        def from_messages(given: Sequence[Any]) -> Prompt:
+            attach(messages := normalize_messages(given, system, reader), pictures)
+            return self._from_messages(messages, chat_template_kwargs, continue_final, described, tool_choice)
+
         if not len(prompt):
             raise InvalidRequestError(f"The prompt is empty. Pass {_FORMS}.")
         if not isinstance(prompt, str) and isinstance(prompt[0], str):
@@ -59,15 +76,14 @@ class PromptEncoder:
         if isinstance(prompt[0], Mapping):
             if raw:
                 raise InvalidRequestError("raw=True continues a string, and the prompt is a list of messages.")
-            return self._from_messages(prompt, system, chat_template_kwargs, continue_final, described, tool_choice)
+            return from_messages(prompt)
         if isinstance(prompt, str) and self._template and not raw:
             if marker := self._template.opening_marker(prompt):
                 raise InvalidRequestError(
                     f"The prompt starts with {marker!r}, so the chat template seems to be applied already. "
                     "Pass raw=True to send it as it is, or pass a list of messages."
                 )
-            turn = [{"role": "user", "content": prompt}]
-            return self._from_messages(turn, system, chat_template_kwargs, continue_final, described, tool_choice)
+            return from_messages([{"role": "user", "content": prompt}])
 
         if system is not None or chat_template_kwargs or continue_final or described:
             name = "system" if system is not None else "tools" if described else "chat_template_kwargs"
@@ -75,7 +91,20 @@ class PromptEncoder:
             raise InvalidRequestError(
                 f"{'continue_final_message' if continue_final else name} needs a chat template, and {reason}. Drop it."
             )
-        return self._from_text(prompt) if isinstance(prompt, str) else self._from_tokens(prompt)
+        return self._with_images(
+            self._from_text(prompt) if isinstance(prompt, str) else self._from_tokens(prompt), pictures
+        )
+
+    def _with_images(self, prompt: Prompt, pictures: Sequence[Picture]) -> Prompt:
+        if not pictures or self._speller is None:
+            return prompt
+        tokens, placed = self._speller.place(prompt.token_ids, pictures, self._encode)
+        if len(tokens) >= self._context_length:
+            self._refuse_length(f"{len(tokens):,} tokens, {len(tokens) - len(prompt.token_ids):,} of them for images")
+        return dataclasses.replace(prompt, token_ids=tuple(tokens), images=placed)
+
+    def _with_bos(self, tokens: list[int]) -> list[int]:
+        return tokens if tokens[: len(self._bos)] == self._bos else self._bos + tokens
 
     def _from_tokens(self, tokens: Sequence[Any]) -> Prompt:
         self._check_length(len(tokens))
@@ -83,16 +112,13 @@ class PromptEncoder:
         return Prompt(tuple(exact))
 
     def _from_text(self, text: str) -> Prompt:
-        tokens = self._tokenize(text, self._encode)
-        if tokens[: len(self._bos)] != self._bos:
-            tokens = self._bos + tokens
+        tokens = self._with_bos(self._tokenize(text, self._encode))
         self._check_length(len(tokens))
         return Prompt(tuple(tokens), text)
 
     def _from_messages(
         self,
-        given: Sequence[Any],
-        system: str | None,
+        messages: list[Message],
         variables: Mapping[str, Any] | None,
         continue_final: bool,
         tools: list[dict[str, Any]],
@@ -102,16 +128,18 @@ class PromptEncoder:
             raise InvalidRequestError("This model has no chat template, so it cannot take messages. Pass a string.")
         if variables is not None and not isinstance(variables, Mapping):
             check.refuse("chat_template_kwargs", variables, "a dict")
-        messages = normalize_messages(given, system)
-        _check_characters(sum(len(message["content"]) for message in messages))
+        _check_characters(sum(len(text_of(message["content"])) for message in messages))
+        pictures = [part.pop("image") for part in image_parts(messages)]  # the template sees only where they go
         chosen = None
         if tools:
             variables = {**(variables or {}), "tools": tools}
             chosen = choose_tools(tools, tool_choice, self._template.tool_format(messages, variables))
         rendered = self._template.render(messages, variables or {}, continue_final)
         tokens = self._tokenize(rendered.source, rendered.encode)
+        if self._speller is not None:  # unlike a tokenizer, a processor adds it to what the template wrote
+            tokens = self._with_bos(tokens)
         self._check_length(len(tokens))
-        return Prompt(tuple(tokens), rendered.text, rendered.thinking, chosen, templated=True)
+        return self._with_images(Prompt(tuple(tokens), rendered.text, rendered.thinking, chosen, True), pictures)
 
     def encode_continuation(self, name: str, given: Any, prompt: Prompt) -> tuple[int, ...]:
         """Tokens as they would stand in mid-text. After a templated prompt, control tokens stay text."""

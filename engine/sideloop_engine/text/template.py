@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 from ..errors import InvalidRequestError
 from ..structure import tool_calls
 from ..structure.tool_calls import ToolFormat
+from .messages import parts_of, text_of
 from .reasoning import CLOSE, OPEN, Thinking
 
 Encode = Callable[[str], list[int]]
@@ -34,8 +35,8 @@ def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, encode: Encode) -> None:
-        self._tokenizer, self._encode = tokenizer, encode
+    def __init__(self, tokenizer: Any, encode: Encode, image_token: str | None = None) -> None:
+        self._tokenizer, self._encode, self._image_token = tokenizer, encode, image_token
         self._secret = f"x{secrets.token_hex(12)}x"  # plain letters and digits, which pass through any filter
         self._reserved = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {"tools", "documents"}
         self._words = set(re.findall(r"\w+", str(tokenizer.chat_template)))
@@ -44,7 +45,7 @@ class ChatTemplate:
         added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
         sample = self._sample_conversation()
         # Some models' turn markers are added tokens that are not flagged as special.
-        written = sample + self._sample_tool_use()
+        written = sample + self._sample_tool_use() + (image_token or "")
         used = [token.content for token in added if token.content.strip() and token.content in written]
         self._controls = {token.content for token in added if token.special}.union(used) - {OPEN, CLOSE}
         self._control_pattern = _any_of(self._controls)
@@ -76,7 +77,7 @@ class ChatTemplate:
             )
         text = self._reveal(disguised)
         thinking = Thinking.POSSIBLE if self._thinks else Thinking.NEVER
-        reply = messages[-1]["content"] if continue_final else text.rstrip()[-len(OPEN) :]
+        reply = text_of(messages[-1]["content"]) if continue_final else text.rstrip()[-len(OPEN) :]
         if self._thinks and reply.rfind(OPEN) > reply.rfind(CLOSE):
             thinking = Thinking.BEGUN
         if text == disguised:
@@ -113,7 +114,7 @@ class ChatTemplate:
         asked = [{"role": "user", "content": "?"}]
         prompt = self._apply(asked, False, {})
         whole = self._tokenizer.apply_chat_template(
-            [*asked, {"role": "assistant", "content": self._secret}], tokenize=False
+            self._shaped([*asked, {"role": "assistant", "content": self._secret}]), tokenize=False
         )
         before, _, after = str(whole).partition(self._secret)
         end = self._control_pattern.search(after)
@@ -141,10 +142,14 @@ class ChatTemplate:
         shown = set(re.findall(rf"{self._secret}\d+y", self._apply(tagged, False, variables)))
         return next((messages[i]["role"] for i, tag in tags.items() if tag not in shown), None)
 
+    def _shaped(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Vision models' templates all take lists of parts, and some nothing else."""
+        return [m | {"content": parts_of(m["content"])} for m in messages] if self._image_token else messages
+
     def _apply(self, messages: list[dict[str, Any]], continue_final: bool, variables: Mapping[str, Any]) -> str:
         return str(
             self._tokenizer.apply_chat_template(
-                messages,
+                self._shaped(messages),
                 tokenize=False,
                 add_generation_prompt=not continue_final,
                 continue_final_message=continue_final,

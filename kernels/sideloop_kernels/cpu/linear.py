@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from .jit import Native
 from .matrix import PAIR, Matrix
 from .panels import INT8, LINE_BYTES, STORAGES, panel_element
-from .pointers import Floats, read
+from .pointers import Floats, address_of, as_floats, read
 from .program import ROWS, Batch, Phase, phase_arguments
 from .quantize import quantize
 from .tiles import max_rows, multiply
@@ -18,7 +18,8 @@ from .vectors import LANES
 
 _ROWS_PER_TASK = 96  # their inputs stay in the L2 cache while panels stream past
 _BYTES_PER_TASK = 512 * 1024  # long enough to stream well, short enough to share evenly
-_AHEAD_BYTES = 3072  # to prefetch, over all of a tile's panels
+_FEWEST_PAIRS = 3  # in a task, for there to be several streams
+_AHEAD = (1024, LINE_BYTES)  # how far to prefetch
 
 
 class _Linear(NamedTuple):
@@ -37,26 +38,31 @@ class _Linear(NamedTuple):
 
 def _linear_kernel(storage: int) -> Native:
     """One for each storage, so that a model compiles only what it needs."""
-    tall, short = max_rows(storage, 2), max_rows(storage, 4)
+    tall, quad_rows, octet_rows = (max_rows(storage, panels) for panels in (2, 4, 8))
 
     def linear_kernel(arguments: int, batch: int, first: int, end: int, part: int, scratch: int) -> None:
         a = read(_Linear, arguments, 0)
         panel, end_panel = part * a.pairs // a.parts * 2, (part + 1) * a.pairs // a.parts * 2
         count, panel_floats = end - first, a.panel_bytes // 4
-        if count <= short:
-            # Bound by memory, which likes several long streams: take a panel from each quarter.
-            quarter, x = (end_panel - panel) // 4, (a.x + first * a.x_stride, a.x_step)
-            for p in range(panel, panel + quarter):
-                panels = (a.panels + p * panel_floats, LINE_BYTES, quarter * a.panel_bytes)
-                out = (a.out + (first * a.out_stride + p * LANES), a.out_stride, quarter * LANES)
-                ahead = (_AHEAD_BYTES // 4, LINE_BYTES)
-                multiply(storage, 4, count, a.depth, x, panels, ahead, (a.bias + p * LANES, 0), out)
-            panel += 4 * quarter
+
+        def stream(width: int, panel: int) -> int:
+            """A few rows are bound by memory, which likes several long streams: a panel from each stretch."""
+            length, x = (end_panel - panel) // width, (a.x + first * a.x_stride, a.x_step)
+            for p in range(panel, panel + length):
+                panels = (a.panels + p * panel_floats, LINE_BYTES, length * a.panel_bytes)
+                out = (a.out + (first * a.out_stride + p * LANES), a.out_stride, length * LANES)
+                multiply(storage, width, count, a.depth, x, panels, _AHEAD, (a.bias + p * LANES, 0), out)
+            return panel + width * length
+
+        if count <= octet_rows:
+            panel = stream(6, stream(8, panel))
+        if count <= quad_rows:
+            panel = stream(4, panel)
         half, tiles = (end_panel - panel) // 2, (count + tall - 1) // tall
         for p in range(panel, panel + half):
             panels, ahead = (
                 (a.panels + p * panel_floats, LINE_BYTES, half * a.panel_bytes),
-                (_AHEAD_BYTES // 2, LINE_BYTES),
+                _AHEAD,
             )
             for tile in range(tiles):
                 row, end_row = first + tile * count // tiles, first + (tile + 1) * count // tiles
@@ -84,7 +90,8 @@ def linear(
     """out[:, :width] = x[:, :depth] @ matrix.T + bias. For an int8 matrix, `rounded` takes x in 8 bits first."""
     before = [quantize(x, matrix.depth, rounded, over)] if matrix.storage == INT8 else []
     x, pairs = rounded if before else x, matrix.width // PAIR
-    parts = min(pairs, threads * -(-matrix.panels.nbytes // (threads * _BYTES_PER_TASK)))  # as many for each thread
+    each = min(-(-matrix.panels.nbytes // (threads * _BYTES_PER_TASK)), max(1, pairs // (threads * _FEWEST_PAIRS)))
+    parts = min(pairs, threads * each)
     arguments = phase_arguments(
         _Linear,
         x=x,
@@ -106,17 +113,22 @@ class _Embed(NamedTuple):
     panels: Floats
     panel_bytes: int
     storage: int
-    depth: int
+    size: int
     out: Floats
     out_stride: int
 
 
 @Native
 def embed_kernel(arguments: int, batch: int, first: int, end: int, part: int, scratch: int) -> None:
-    a, tokens = read(_Embed, arguments, 0), read(Batch, batch, 0).tokens
+    a, rows = read(_Embed, arguments, 0), read(Batch, batch, 0)
+    tokens = rows.tokens
     for row in range(first, end):
+        if address_of(rows.given) and rows.given[row]:
+            for i in range(a.size):
+                a.out[row * a.out_stride + i] = as_floats(rows.given[row])[i]
+            continue
         panel = a.panels + tokens[row] // LANES * (a.panel_bytes // 4)
-        for i in range(a.depth):
+        for i in range(a.size):
             a.out[row * a.out_stride + i] = panel_element(a.storage, panel, i, tokens[row] % LANES)
 
 
@@ -127,7 +139,7 @@ def embed(table: Matrix, out: NDArray[np.float32]) -> Phase:
         panels=table.panels,
         panel_bytes=table.panels[0].nbytes,
         storage=table.storage,
-        depth=table.depth,
+        size=table.inputs,
         out=out,
         out_stride=out.shape[1],
     )

@@ -32,7 +32,7 @@ class Matrix:
     """The weights [outputs, inputs] and the bias of a linear layer, with both sizes padded by zeros."""
 
     def __init__(self, arena: Arena, outputs: int, inputs: int, dtype: np.dtype[Any]) -> None:
-        self.storage, self.width = _STORAGE[dtype], whole_pairs(outputs)
+        self.storage, self.inputs, self.width = _STORAGE[dtype], inputs, whole_pairs(outputs)
         if self.storage == INT8:
             self.depth = -(-inputs // GROUP) * GROUP
             self.panels = arena.zeros((self.width // LANES, -(-inputs // BLOCK), LINES_PER_BLOCK, LANES), np.uint32)

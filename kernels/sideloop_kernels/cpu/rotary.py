@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .attention import Heads
 from .jit import Native, helper
-from .pointers import Floats, read
+from .pointers import Floats, address_of, read
 from .program import ROWS, Batch, Phase, phase_arguments
 
 _ROWS_PER_TASK = 16  # the keys of as many positions share a cache line
@@ -25,11 +25,13 @@ class _Angles(NamedTuple):
 
 @Native
 def angles_kernel(arguments: int, batch: int, first: int, end: int, part: int, scratch: int) -> None:
-    a, positions = read(_Angles, arguments, 0), read(Batch, batch, 0).positions
+    a, rows = read(_Angles, arguments, 0), read(Batch, batch, 0)
     for row in range(first, end):
         out = a.out + 2 * row * a.half
         for i in range(a.half):
-            angle = np.float32(positions[row]) * a.frequencies[i]  # rounded to float32, as in training
+            axis = rows.axes[i] if address_of(rows.axes) else 0
+            position = rows.places[3 * row + axis] if address_of(rows.places) else rows.positions[row]
+            angle = np.float32(position) * a.frequencies[i]  # rounded to float32, as in training
             out[i], out[a.half + i] = math.cos(angle) * a.scale, math.sin(angle) * a.scale
 
 

@@ -10,14 +10,18 @@ from .jit import host_features
 
 
 class Shape(NamedTuple):
-    """The most rows that a tile can have with one, two and four panels at once."""
+    """The most rows that a tile can have with one, two, four and eight panels at once."""
 
     rows: int
     pair_rows: int
     quad_rows: int
+    octet_rows: int = 0
+
+    def most_rows(self, panels: int) -> int:
+        return self[(panels - 1).bit_length()]
 
     def width(self, rows: int, panels: int) -> int:
-        return min(panels, 4 if rows <= self.quad_rows else 2 if rows <= self.pair_rows else 1)
+        return next(width for width in (panels, 2, 1) if rows <= self.most_rows(width))
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Target:
     def float_tile(self) -> Shape:
         """The sums take three quarters of the registers, which leaves the rest for operands."""
         if "avx512f" in self.features:
-            return Shape(12, 12, 4)
+            return Shape(12, 12, 4, 2)
         if "avx" in self.features or self.machine == "aarch64":
             return Shape(6, 2, 1)
         return Shape(2, 1, 0)
@@ -44,7 +48,7 @@ class Target:
     def byte_tile(self) -> Shape:
         """Smaller, since each output has an integer sum for its group and a float sum over the groups."""
         if self.byte_product == "avx512vnni":
-            return Shape(6, 6, 3)
+            return Shape(6, 6, 3, 1)
         return {"plain": Shape(2, 1, 0), "avx2": Shape(4, 1, 0)}.get(self.byte_product, Shape(4, 2, 1))
 
     @property

@@ -162,9 +162,8 @@ def emit_tiles(
 
 
 def max_rows(storage: int, panels: int = 1) -> int:
-    """Four panels are only for tiles that take them all at once."""
-    shape = shape_for(HOST, storage)
-    return shape.rows if panels < 4 else max(1, shape.quad_rows)
+    """Four panels or more are only for tiles that take them all at once."""
+    return shape_for(HOST, storage).most_rows(panels if panels >= 4 else 1)
 
 
 MAX_ROWS = max_rows(FLOAT32)

@@ -20,6 +20,7 @@ _PASSED_ON = (
     *("tokenizer", "revision", "trust_remote_code", "dtype", "device", "quantization", "max_model_len", "block_size"),
     *("max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "kv_cache_memory_bytes"),
     *("enable_prefix_caching", "pipeline_parallel_size", "tensor_parallel_size", "runner", "num_threads"),
+    *("mm_processor_kwargs", "allowed_media_domains"),
 )
 _ONLY: dict[str, tuple[object, ...]] = {
     "tokenizer_mode": ("auto", "hf"),
@@ -66,6 +67,8 @@ class EngineArgs(Strict):
     max_logprobs: int = 20
     max_lora_rank: int = 16
     max_cpu_loras: int | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    allowed_media_domains: list[str] | None = None
 
     # These cannot change a result here, so any value will do.
     enforce_eager: bool | None = False

@@ -16,7 +16,7 @@ from .._stream import Stream
 from ._arguments import EngineArgs
 from ._outputs import Outputs
 from ._params import RequestOutputKind, SamplingParams, banning
-from ._prompts import read_prompt
+from ._prompts import read_images, read_prompt
 
 _FROM_THE_MODEL = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -52,7 +52,7 @@ class Client:
             check.refuse("lora_request", lora, "a LoRARequest")
         settings = self._settings(params) | chat | {"request_id": request_id, "priority": priority, "lora": lora}
         if not chat:
-            prompt = read_prompt(prompt)
+            prompt, settings["images"] = read_prompt(prompt), read_images(prompt)
             settings["raw"] = isinstance(prompt, str)
         if params.truncate_prompt_tokens is not None:
             prompt = self._truncated(prompt, params.truncate_prompt_tokens, bool(chat))

@@ -70,7 +70,7 @@ class LLM:
         if chat_template is not None:
             check.refuse("chat_template", chat_template, "None. Set it on a tokenizer, save that, and pass tokenizer=")
         if mm_processor_kwargs:
-            check.refuse("mm_processor_kwargs", mm_processor_kwargs, "None")
+            check.refuse("mm_processor_kwargs", mm_processor_kwargs, "None here. Pass them to LLM(...)")
         if add_generation_prompt == continue_final_message:
             raise InvalidRequestError("Exactly one of add_generation_prompt and continue_final_message must be True.")
         variables = {**(chat_template_kwargs or {}), **({"tools": tools} if tools else {})}

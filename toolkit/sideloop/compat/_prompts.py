@@ -11,11 +11,15 @@ from sideloop_engine.errors import InvalidRequestError
 _WITHOUT_EFFECT = ("arrival_time", "trace_headers")
 
 
-class TextPrompt(TypedDict):
+class _WithImages(TypedDict, total=False):
+    multi_modal_data: Mapping[str, Any]
+
+
+class TextPrompt(_WithImages):
     prompt: str
 
 
-class TokensPrompt(TypedDict):
+class TokensPrompt(_WithImages):
     prompt_token_ids: list[int]
 
 
@@ -23,12 +27,20 @@ def read_prompt(prompt: Any) -> Any:
     """A string, or token ids."""
     if isinstance(prompt, Mapping):
         given = {name: value for name, value in prompt.items() if value is not None}
-        if unknown := given.keys() - {"prompt", "prompt_token_ids"}:
+        if unknown := given.keys() - {"prompt", "prompt_token_ids", "multi_modal_data"}:
             raise InvalidRequestError(f"The prompt has {min(map(str, unknown))!r}, which sideloop does not implement.")
         prompt = given.get("prompt_token_ids", given.get("prompt"))
     if not isinstance(prompt, str | list | tuple) and not hasattr(prompt, "shape"):
         check.refuse("The prompt", prompt, "a string, a TextPrompt or a TokensPrompt")
     return prompt
+
+
+def read_images(prompt: Any) -> Any:
+    """The value for `images=`."""
+    data = prompt.get("multi_modal_data") if isinstance(prompt, Mapping) else None
+    if data is not None and (not isinstance(data, Mapping) or data.keys() - {"image"}):
+        check.refuse("multi_modal_data", data, "{'image': ...}, since sideloop reads no video or audio")
+    return (data or {}).get("image")
 
 
 def other_spellings(prompt: Any, params: Any, others: dict[str, Any], *prompt_names: str) -> tuple[Any, Any]:

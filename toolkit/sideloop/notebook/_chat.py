@@ -9,6 +9,8 @@ import ipywidgets as widgets
 
 from sideloop_engine import markup
 from sideloop_engine.errors import SideloopError
+from sideloop_engine.text.messages import attach, text_of
+from sideloop_engine.vision.picture import Picture
 
 from .._handle import Handle
 from .._stream import Stream
@@ -19,16 +21,15 @@ _USER_STYLE = "margin:.5em 0 .5em auto;width:fit-content;max-width:80%;padding:.
 
 def _message_html(message: dict[str, Any]) -> str:
     if message["role"] == "user":
-        return (
-            f'<div style="{_USER_STYLE};background:rgba(60,140,255,.18)">{markup.plain_html(message["content"])}</div>'
-        )
-    return markup.reply_html(message["content"]) if message["role"] == "assistant" else ""
+        content = markup.pictures_html(message["content"]) + markup.plain_html(text_of(message["content"]))
+        return f'<div style="{_USER_STYLE};background:rgba(60,140,255,.18)">{content}</div>'
+    return markup.reply_html(text_of(message["content"])) if message["role"] == "assistant" else ""
 
 
 class ChatWidget(widgets.VBox):  # type: ignore[misc]
-    """A chat with Send, Stop, Retry and Clear. `settings` are keywords of `handle.stream`.
+    """A chat with Send, Stop, Retry and Clear, and uploads for a vision model.
 
-    The history is in `.conversation`.
+    `settings` are keywords of `handle.stream`. The history is in `.conversation`.
     """
 
     def __init__(self, handle: Handle, *, system: str = "", **settings: Any) -> None:
@@ -38,6 +39,8 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
         system = system or "\n\n".join(message["content"] for message in history if message["role"] == "system")
         self._stream: Stream | None = None
         self._asked: str | None = None  # the latest user message, if it has not joined the history
+        self._shown: list[Picture] = []  # that message's images
+        self._attached: list[Picture] = []  # the next one's
         self._history_before: list[dict[str, Any]] = []  # its last message, when the latest turn began
         self._earlier = "".join(map(_message_html, history))  # the transcript before the latest reply
 
@@ -63,21 +66,29 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
         # A reversed column stays scrolled to its end as the text grows.
         pane = widgets.Box([self._transcript], layout={"flex_flow": "column-reverse", "max_height": "26em"})
         self._transcript.layout.flex = "none"
-        controls = widgets.HBox([self._input, *self._buttons.values()])
-        super().__init__([pane, controls, options], layout={"max_width": "56em"})
+        self._upload = widgets.FileUpload(accept="image/*", multiple=True, description="Image", layout={"width": "8em"})
+        self._upload.observe(self._attach_uploads, "value")
+        self._tray = widgets.HTML()
+        controls = widgets.HBox([self._input, *[self._upload] * handle.takes_images, *self._buttons.values()])
+        super().__init__([pane, *[self._tray] * handle.takes_images, controls, options], layout={"max_width": "56em"})
         self._draw()
 
-    def send(self, text: str) -> Stream | None:
+    def send(self, text: str, images: Any = None) -> Stream | None:
         """Stop any running reply, and start a turn. None if it was refused, with the reason on show."""
         self.stop()
         history = [message for message in self.conversation.messages if message["role"] != "system"]
         system = [{"role": "system", "content": self._system.value}] if self._system.value.strip() else []
         self.conversation.messages = [*system, *history]
-        self._asked = text
-        self._earlier = "".join(map(_message_html, [*history, {"role": "user", "content": text}]))
+        self._asked, self._shown, asked = text, [], [{"role": "user", "content": text}]
         try:
+            try:
+                self._shown = self.conversation._reader(self.conversation.settings).read_all(images)
+                attach(asked, self._shown)
+            finally:
+                self._earlier = "".join(map(_message_html, [*history, *asked]))
             self._history_before = self.conversation.messages[-1:]
-            stream = self.conversation.stream(text, **{name: knob.value for name, knob in self._knobs.items()})
+            knobs = {name: knob.value for name, knob in self._knobs.items()}
+            stream = self.conversation.stream(text, images=self._shown, **knobs)
         except SideloopError as error:
             self._stream = None
             self._earlier += markup.plain_html(str(error))
@@ -103,16 +114,35 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
         latest = self.conversation.messages[-1:]
         if self._stream is not None and list(map(id, latest)) != list(map(id, self._history_before)):
             self.conversation.undo()
-        return self.send(self._asked)
+        return self.send(self._asked, self._shown)
 
     def clear(self) -> None:
         self.conversation.messages = []
         self._stream, self._asked, self._earlier = None, None, ""
+        self._set_attached([])
         self._draw()
 
     def _send_typed(self) -> None:
-        if self._input.value.strip() and self.send(self._input.value):
+        if (self._input.value.strip() or self._attached) and self.send(self._input.value, self._attached):
             self._input.value = ""
+            self._set_attached([])
+
+    def _attach_uploads(self, change: Any) -> None:
+        if not change.new:
+            return
+        pictures, reader, problems = [*self._attached], self.conversation._reader({}), ""
+        for file in change.new:
+            try:
+                pictures.append(reader.read(file["name"], file["content"]))
+            except SideloopError as error:
+                problems += markup.plain_html(str(error))
+        self._upload.value = ()  # so that the same file can be chosen again
+        self._set_attached(pictures, problems)
+
+    def _set_attached(self, pictures: list[Picture], problems: str = "") -> None:
+        self._attached = pictures
+        self._tray.value = markup.pictures_html([{"image": picture} for picture in pictures]) + problems
+        self._draw()
 
     def _view(self) -> tuple[str, bool]:
         stream = self._stream
@@ -128,4 +158,5 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
             content, running = self._view()
             self._transcript.value = f'<div class="jp-RenderedHTMLCommon" style="line-height:1.5">{content}</div>'
             self._buttons["Stop"].disabled = not running
-            self._buttons["Retry"].disabled = self._buttons["Clear"].disabled = self._asked is None
+            self._buttons["Retry"].disabled = self._asked is None
+            self._buttons["Clear"].disabled = self._asked is None and not self._tray.value

@@ -16,7 +16,7 @@ from ...model.staging import receiving
 from ...model.twin import Twin
 from ...options import LoadOptions
 from ...plan import Answer, ChunkResult, Plan, collect_results, questions_of
-from ..base import Spawn
+from ..base import RunnerDefaults, Spawn
 from .context import Place, set_own_thread_count
 from .sampling import HostSampler, Questions, sample_on_device
 from .starvation import Starvation
@@ -60,7 +60,7 @@ class StoppedError(RuntimeError):
     """The runner was interrupted."""
 
 
-class EagerRunner:
+class EagerRunner(RunnerDefaults):
     def __init__(self, backend: Backend, place: Place, options: LoadOptions, max_draws: int) -> None:
         self.name, self.device, self.attention_parity = backend.name, str(place.device), backend.attention_parity
         self.depth, self.weight_bytes = 1, backend.twin.num_bytes
@@ -154,9 +154,6 @@ class EagerRunner:
         if self._yielded_core:
             self._yielded_core = False
             set_own_thread_count(self._num_threads, self._spawn)
-
-    def alarms(self) -> tuple[()]:
-        return ()
 
     def sleep(self) -> None:
         backend = self._open_backend()

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 
 from sideloop_kernels.cpu.attention import SEGMENT, Span, SplitSpan
 from sideloop_kernels.cpu.lora import ROWS_PER_SPAN, AdaptedSpan
-from sideloop_kernels.cpu.pointers import WORD_BYTES, Ints
+from sideloop_kernels.cpu.pointers import WORD_BYTES, Floats, Ints
 from sideloop_kernels.cpu.program import Batch
 from sideloop_kernels.cpu.sampling import Carry
 
 from ...plan import ChunkResult, Drawn, Plan, collect_results, questions_of
+from ...vision.layout import Sight
 from ..draws import Buffers, PackedDraws
 
 MAX_PARTIALS = 512
@@ -61,6 +62,25 @@ class PackedPass:
             adapted_spans=buffers.records(adapted),
             split_spans=buffers.records(splits),
         )
+        if any(chunk.sight for chunk in plan):
+            self._add_images(plan)
+
+    def _add_images(self, plan: Plan) -> None:
+        given: list[int] = []
+        places: list[int] = []
+        axes: Sequence[int] = ()
+        for chunk in plan:
+            sight, addresses = chunk.sight or Sight(), [0] * len(chunk.token_ids)
+            for row, rows in sight.embeddings:
+                first, stride = Floats.to(rows), rows.strides[0]
+                addresses[row : row + len(rows)] = range(first, int(first) + len(rows) * stride, stride)
+            given += addresses
+            places += [value for place in sight.places for value in place]
+            later = range(chunk.first_position + len(sight.places), chunk.end_position)
+            places += [position + sight.shift for position in later for _ in range(3)]
+            axes = sight.axes or axes
+        ints = self._buffers.ints
+        self.batch = self.batch._replace(given=ints(given), places=ints(places), axes=ints(axes) if axes else Ints(0))
 
     def follow(self, drawn: Sequence[Sequence[Ints]]) -> None:
         """Take each row's token, and the end of its history, from where earlier passes will have drawn them."""

@@ -20,7 +20,7 @@ from ...model.source import Source
 from ...options import LoadOptions
 from ...plan import ChunkResult, Plan
 from ...scheduler import SchedulerConfig
-from ..base import Spawn
+from ..base import RunnerDefaults, Spawn
 from .architecture import Architecture, describe_architecture
 from .batch import PackedPlan
 from .forward import Step, allocate_cache, build_step, linear_modules
@@ -29,7 +29,7 @@ from .weights import Weights, read_weights
 _TASKS_PER_THREAD = 12  # of attention, for them to end together
 
 
-class FusedRunner:
+class FusedRunner(RunnerDefaults):
     name, device, depth = "fused", "cpu", 1
     shares_weights, embeds = False, True
 
@@ -93,18 +93,6 @@ class FusedRunner:
     def pack_adapter(self, factors: Factors) -> PackedAdapter:
         pairs = map(factors.get, self.adaptable)
         return PackedAdapter([(pair[0].numpy(), pair[1].numpy()) if pair else None for pair in pairs])
-
-    def abandon(self, sequence_id: int) -> None:
-        pass
-
-    def forget(self, sequence_id: int) -> None:
-        pass
-
-    def rest(self) -> None:
-        pass
-
-    def alarms(self) -> tuple[()]:
-        return ()
 
     def sleep(self) -> None:
         if built := self._built:

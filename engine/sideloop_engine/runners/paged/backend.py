@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...adapters import Factors
 from ...errors import LoadError
@@ -23,6 +23,7 @@ from ..eager.trial import Trial
 from . import graphs
 from .adapters import PlacedAdapter
 from .forward import CacheLayout, Forward, Rehearsal, StockForward
+from .images import showing
 from .packing import Packing
 from .stock import MaskRule, StockModel
 from .survey import Survey, refuse
@@ -39,6 +40,7 @@ class PagedModel:
     replays: bool
     adaptable: dict[str, tuple[int, int]]
     embeds: bool
+    module: nn.Module  # the one that `forward` runs
 
 
 def admit(trial: Trial, twin: Twin, block_size: int, context_length: int) -> PagedModel:
@@ -66,7 +68,9 @@ def admit(trial: Trial, twin: Twin, block_size: int, context_length: int) -> Pag
         forward = _with_triton(stock, layout, rehearsal, logits)
         is_stage = hasattr(twin.module, "stage_layers")  # whose incoming activations are at no fixed address
         replays = forward is not stock and not is_stage and _can_replay(forward, layout, rehearsal, logits)
-    return PagedModel(twin, layout, logits.shape[-1], forward, replays, stock.model.adapters.modules, embeds)
+    return PagedModel(
+        twin, layout, logits.shape[-1], forward, replays, stock.model.adapters.modules, embeds, stock.model.module
+    )
 
 
 def _own_logits(twin: Twin, rehearsal: Rehearsal) -> Tensor:
@@ -116,12 +120,18 @@ def _warn(consequence: str, error: Exception) -> None:
 
 
 def _run(
-    forward: Forward, recorded: graphs.Graphs | None, layout: CacheLayout, cache: list[Tensor], plan: Plan
+    forward: Forward,
+    recorded: graphs.Graphs | None,
+    layout: CacheLayout,
+    cache: list[Tensor],
+    plan: Plan,
+    module: nn.Module | None = None,
 ) -> tuple[Tensor, list[Tensor]]:
     if recorded is not None and recorded.covers(plan):
         return recorded.replay(plan), []
     packing = Packing(plan, layout.block_size)
-    logits, hidden = forward(packing.upload(layout.device), cache)
+    with showing(module, packing.sights):
+        logits, hidden = forward(packing.upload(layout.device), cache)
     return logits[: packing.num_wanted], [] if hidden is None else [hidden[rows] for rows in packing.pooled]
 
 
@@ -159,7 +169,8 @@ class PagedBackend:
     def run(self, plan: Plan) -> tuple[Tensor | None, list[Tensor]]:
         model, adapters = self._model, [chunk.adapter.packed for chunk in plan if chunk.adapter]
         self._adapters.update(adapters)
-        logits, hidden = _run(model.forward, self._wake(model, bool(adapters)), model.layout, self._cache, plan)
+        recorded = self._wake(model, bool(adapters))
+        logits, hidden = _run(model.forward, recorded, model.layout, self._cache, plan, model.module)
         return logits if len(logits) else None, hidden
 
     def pass_on(self, plan: Plan) -> Tensor:

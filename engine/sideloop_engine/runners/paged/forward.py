@@ -60,7 +60,7 @@ class StockForward:
             return attention(by_row[0], by_row[1], by_row[2], *next(layers), keywords.get("s_aux"))
 
         with self.model.adapters.applying(inputs, self.adapter_kernel):
-            return self.model(inputs.tokens, inputs.rows.positions, inputs.wanted, attend)
+            return self.model(inputs.tokens, inputs.places, inputs.wanted, attend)
 
 
 class Rehearsal:

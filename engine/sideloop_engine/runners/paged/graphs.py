@@ -113,6 +113,8 @@ class Graphs:
         )
 
     def covers(self, plan: Plan) -> bool:
+        if any(c.sight and (c.sight.embeddings or c.sight.places) for c in plan):
+            return False
         return len(plan) <= self._buckets[-1] and all(len(c.token_ids) == 1 and not c.pooled_rows for c in plan)
 
     def replay(self, plan: Plan) -> Tensor:

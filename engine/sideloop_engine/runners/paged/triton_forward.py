@@ -46,7 +46,7 @@ class LlamaForward:
     def _decode(self, inputs: Inputs, cache: Sequence[Tensor]) -> Tensor:
         model, rows = self.stock.module.model, inputs.rows
         residual, delta = model.embed_tokens(inputs.tokens), None
-        cos, sin = (angles[0] for angles in model.rotary_emb(residual, rows.positions[None]))
+        cos, sin = (angles[0] for angles in model.rotary_emb(residual, inputs.places[None]))
         for layer, layer_cache, attention in zip(model.layers, cache, self.attentions, strict=True):
             between_layers()
             attn, mlp, epsilon = layer.self_attn, layer.mlp, layer.input_layernorm.variance_epsilon

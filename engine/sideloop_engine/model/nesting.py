@@ -1,0 +1,15 @@
+"""The names of a language model's parts, when it lies within a vision model."""
+
+from __future__ import annotations
+
+import re
+
+# Each release of transformers has nested the language model in a way of its own.
+_NESTING = re.compile(r"^(model\.text_model|model\.language_model|language_model\.model)\.")
+_LANGUAGE = re.compile(r"model\.(layers|embed_tokens|norm)\.|lm_head\.")
+
+
+def language_name(name: str) -> str | None:
+    """What a tensor or a module is called in the language model alone. None if it is not part of that."""
+    plain = _NESTING.sub("model.", name).replace("language_model.lm_head", "lm_head")
+    return plain if plain != name or _LANGUAGE.match(name) else None

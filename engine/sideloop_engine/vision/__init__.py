@@ -1,0 +1,1 @@
+"""Images in prompts: reading them, finding their tokens, and turning them into embeddings."""

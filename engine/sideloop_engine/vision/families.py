@@ -1,0 +1,100 @@
+"""How each family of vision models spells an image in tokens, and calls its tower.
+
+A spelling follows from the image's size alone, so that a call need not wait for any pixel to be processed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ..errors import LoadError
+
+Inputs = Mapping[str, Any]
+
+
+class Spelling(NamedTuple):
+    text: str  # stands in for the one image token that a template writes
+    grid: tuple[int, int] | None = None  # rows and columns, if the tokens' positions follow them
+
+
+class Family:
+    axes: tuple[int, ...] = ()  # with three-axis positions, the axis of each rotary frequency
+
+    def __init__(self, config: Any, processor: Any, image_token: str) -> None:
+        """`processor` is the model's image processor."""
+        self._config, self._processor, self._token = config, processor, image_token
+
+    def spell(self, width: int, height: int) -> Spelling:
+        raise NotImplementedError
+
+    def pieces(self, inputs: Inputs) -> Iterator[Inputs]:
+        """The keywords of each call of `get_image_features` for one image."""
+        yield inputs
+
+
+class Idefics3(Family):
+    """And SmolVLM: square tiles in rows, and then the whole image as one more."""
+
+    def __init__(self, config: Any, processor: Any, image_token: str) -> None:
+        super().__init__(config, processor, image_token)
+        side, tile = processor.size["longest_edge"], processor.max_image_size["longest_edge"]
+        if processor.do_image_splitting and (side % tile or not processor.do_resize):
+            raise LoadError(f"Images must be resized to whole tiles, so size must be a multiple of {tile}, not {side}.")
+        self._tile = image_token * ((tile // config.vision_config.patch_size) ** 2 // config.scale_factor**2)
+
+    def spell(self, width: int, height: int) -> Spelling:
+        _, rows, columns = self._processor.get_number_of_image_patches(height, width, {})
+        edge, several = "<fake_token_around_image>", rows * columns > 1
+        lines = [
+            "".join(f"{edge}<row_{row + 1}_col_{column + 1}>{self._tile}" for column in range(columns)) + "\n"
+            for row in range(rows if several else 0)
+        ]
+        return Spelling("".join(lines) + "\n" * several + f"{edge}<global-img>{self._tile}{edge}")
+
+    def pieces(self, inputs: Inputs) -> Iterator[Inputs]:
+        # One tile's activations stay in the CPU's caches, and a cancel waits for one layer of one tile.
+        for tile in range(inputs["pixel_values"].shape[1]):
+            yield {name: values[:, tile : tile + 1] for name, values in inputs.items()}
+
+
+class Llava(Family):
+    def __init__(self, config: Any, processor: Any, image_token: str) -> None:
+        super().__init__(config, processor, image_token)
+        tower = config.vision_config
+        if tower.model_type not in ("clip_vision_model", "siglip_vision_model"):
+            raise LoadError(f"LLaVA is supported with a CLIP or SigLIP tower, and this one has {tower.model_type!r}.")
+        extra = (tower.model_type == "clip_vision_model") - (config.vision_feature_select_strategy == "default")
+        self._count = (tower.image_size // tower.patch_size) ** 2 + extra
+
+    def spell(self, width: int, height: int) -> Spelling:
+        if max(width, height) > 200 * min(width, height):  # its short side would be stretched to the tower's size
+            raise ValueError("its long side must be at most 200 times its short one")
+        return Spelling(self._token * self._count)
+
+
+class QwenVL(Family):
+    def __init__(self, config: Any, processor: Any, image_token: str) -> None:
+        super().__init__(config, processor, image_token)
+        sections = config.text_config.rope_parameters.get("mrope_section", (16, 24, 24))
+        self.axes = tuple(index % 3 for index, count in enumerate(sections) for _ in range(count))
+        if not processor.do_resize:
+            raise LoadError("Images must be resized to whole patches, so do_resize must be True.")
+
+    def spell(self, width: int, height: int) -> Spelling:
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+        cell, size = self._processor.patch_size * self._processor.merge_size, self._processor.size
+        height, width = smart_resize(height, width, cell, size["shortest_edge"], size["longest_edge"])
+        rows, columns = height // cell, width // cell
+        return Spelling(self._token * (rows * columns), (rows, columns))
+
+
+FAMILIES: dict[str, type[Family]] = {
+    "idefics3": Idefics3,
+    "smolvlm": Idefics3,
+    "llava": Llava,
+    "qwen2_vl": QwenVL,
+    "qwen2_5_vl": QwenVL,
+}
+SUPPORTED = "SmolVLM, Idefics3, LLaVA, Qwen2-VL and Qwen2.5-VL"

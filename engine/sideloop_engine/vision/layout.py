@@ -1,0 +1,104 @@
+"""Where a prompt's images lie among its tokens, and what that means for each chunk of it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..errors import InvalidRequestError
+from .families import Family
+from .picture import Picture
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Place = tuple[int, int, int]  # a rotary position on three axes: time, row and column
+
+
+@dataclass(frozen=True)
+class PlacedImage:
+    picture: Picture
+    digest: bytes
+    runs: tuple[range, ...]  # the positions that take its embeddings, in order
+    grid: tuple[int, int] | None
+    axes: tuple[int, ...]
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(map(len, self.runs))
+
+
+@dataclass(frozen=True)
+class Speller:
+    family: Family
+    token: str
+    token_id: int
+
+    def place(
+        self, tokens: Sequence[int], pictures: Sequence[Picture], encode: Callable[[str], list[int]]
+    ) -> tuple[list[int], tuple[PlacedImage, ...]]:
+        """Spell out each image token."""
+        if (found := tokens.count(self.token_id)) != len(pictures):
+            raise InvalidRequestError(
+                f"There are {len(pictures)} images, and the prompt has {found} of {self.token}. Raw text and token "
+                "ids need one for each image, and a chat template may show only a user's images."
+            )
+        spelled: list[int] = []
+        placed: list[PlacedImage] = []
+        for token in tokens:
+            if token != self.token_id:
+                spelled.append(token)
+                continue
+            picture = pictures[len(placed)]
+            try:
+                text, grid = self.family.spell(*picture.size)
+            except ValueError as error:
+                raise InvalidRequestError(
+                    "The model cannot take an image of {:,} by {:,}: {}.".format(*picture.size, error)
+                ) from None
+            runs = []
+            for value, group in itertools.groupby(encode(text)):
+                start = len(spelled)
+                spelled += group
+                runs += [range(start, len(spelled))] * (value == self.token_id)
+            placed.append(PlacedImage(picture, picture.digest, tuple(runs), grid, self.family.axes))
+        return spelled, tuple(placed)
+
+
+class Sight(NamedTuple):
+    """What images change for one chunk."""
+
+    embeddings: Sequence[tuple[int, NDArray[Any]]] = ()  # each a first row, and float32 rows in place of the tokens'
+    shift: int = 0  # from a row's position to its rotary position
+    places: Sequence[Place] = ()  # for the first rows, in place of that
+    axes: Sequence[int] = ()
+
+
+class Scene:
+    """A prompt's images with their embeddings."""
+
+    def __init__(self, images: Sequence[PlacedImage], embeddings: Mapping[bytes, NDArray[Any]]) -> None:
+        self._runs: list[tuple[range, NDArray[Any]]] = []
+        self._places: list[Place] = []  # up to the last image's end
+        self._shift, self._axes = 0, images[0].axes
+        for image in images:
+            starts = itertools.accumulate(map(len, image.runs), initial=0)
+            self._runs += [(run, embeddings[image.digest][n:]) for run, n in zip(image.runs, starts, strict=False)]
+            if image.grid:
+                self._add_grid(image.runs[0], *image.grid)
+
+    def _add_grid(self, run: range, rows: int, columns: int) -> None:
+        corner = run.start + self._shift
+        self._places += [(place, place, place) for place in range(len(self._places) + self._shift, corner)]
+        self._places += [(corner, corner + row, corner + column) for row in range(rows) for column in range(columns)]
+        self._shift = corner + max(rows, columns) - run.stop
+
+    def sight(self, start: int, end: int) -> Sight:
+        embeddings = [
+            (low - start, rows[low - run.start : high - run.start])
+            for run, rows in self._runs
+            if (low := max(start, run.start)) < (high := min(end, run.stop))
+        ]
+        return Sight(embeddings, self._shift, self._places[start:end], self._axes)

@@ -1,0 +1,99 @@
+"""A model's image processor and vision tower."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from numpy.typing import NDArray
+
+from .. import hardware
+from ..errors import LoadError
+from ..model.devices import choose_dtypes
+from ..model.pretrained import build_from_tensors
+from ..model.split import LanguageSource
+from ..model.twin import make_twin
+from ..options import LoadOptions
+from ..runners.base import Spawn
+from ..runners.eager.context import Place, hook_layers, set_own_thread_count
+from ..runners.eager.starvation import Starvation
+from .families import FAMILIES
+from .layout import Speller
+from .picture import Picture
+
+
+class Tower:
+    """Made in two steps, so that a bad processor is refused before a long download."""
+
+    def __init__(self, source: LanguageSource, tokenizer: Any, options: LoadOptions) -> None:
+        self._processor, self._options, config = _read_processor(source, options), options, source.whole_config
+        token = tokenizer.convert_ids_to_tokens(config.image_token_id)
+        if not token or tokenizer.backend_tokenizer.encode(2 * token, add_special_tokens=False).tokens != [token] * 2:
+            raise LoadError(f"The tokenizer of {source.name!r} lacks the image token, {config.image_token_id}.")
+        self._family = FAMILIES[config.model_type](config, self._processor, token)
+        self.speller = Speller(self._family, token, config.image_token_id)
+        stored = [source.read_json(f"{kind}_config.json") for kind in ("preprocessor", "processor")]
+        self.description = [*stored, options.mm_processor_kwargs]
+
+    def load(self, source: LanguageSource, device: torch.device) -> None:
+        # On a CPU, 16-bit products are slow, whatever the language model's weights are rounded to.
+        dtype = choose_dtypes(source, device, LoadOptions() if device.type == "cpu" else self._options)[-1]
+        assert dtype is not None
+        config = copy.deepcopy(source.whole_config)
+        text = config.text_config  # the class insists on a language model, so it gets one of no size
+        text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
+        if getattr(text, "layer_types", None):
+            text.layer_types = []
+        maker = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+        model = build_from_tensors(maker, source.files, config, dtype, source.tower_tensors())
+        self._model = make_twin(model, {}, (), device, None, cast_to=dtype, private=True).module
+        hook_layers(self._model)
+        self._place, self._dtype = Place(device), dtype
+        if self._place.stream is not None:
+            self._place.stream.wait_stream(torch.cuda.current_stream(device))
+
+    def start(self, spawn: Spawn) -> None:
+        """On the thread that will call `encode`."""
+        self._starvation = Starvation()
+        set_own_thread_count(self._options.num_threads or hardware.default_threads(), spawn)
+
+    def encode(self, picture: Picture, check_wanted: Callable[[], None]) -> NDArray[Any]:
+        """A float32 row for each of the image's tokens. `check_wanted` is called before each layer."""
+
+        def between_layers() -> None:
+            check_wanted()
+            if self._options.adapt_switch_interval:
+                self._starvation.look()
+
+        rows = []
+        try:
+            with self._place.running(between_layers):
+                inputs = self._processor(images=[picture.to_pil()], return_tensors="pt")
+                tensors = {
+                    name: value.to(self._place.device, self._dtype if value.is_floating_point() else None)
+                    for name, value in inputs.items()
+                    if name.startswith(("pixel_", "image_grid"))
+                }
+                for piece in self._family.pieces(tensors):
+                    features = self._model.get_image_features(**piece, return_dict=True).pooler_output
+                    rows += [part.reshape(-1, part.shape[-1]).float().cpu() for part in features]
+                embeddings: NDArray[Any] = torch.cat(rows).numpy()
+                return embeddings
+        finally:
+            self._starvation.rest()
+
+
+def _read_processor(source: LanguageSource, options: LoadOptions) -> Any:
+    settings = dict(options.mm_processor_kwargs or {})
+    try:
+        processor = transformers.AutoImageProcessor.from_pretrained(
+            source.files.folder, trust_remote_code=options.trust_remote_code, **copy.deepcopy(settings)
+        )
+    except Exception as error:
+        raise LoadError(f"The image processor of {source.name!r} could not be loaded: {error}") from error
+    if unknown := settings.keys() - processor.valid_kwargs.__annotations__.keys():
+        raise LoadError(f"mm_processor_kwargs has {min(unknown)!r}, which {type(processor).__name__} does not take.")
+    return processor
