@@ -197,14 +197,16 @@ def test_cancelling_aload_stops_its_work(tiny_folder, monkeypatch):
     finished = []
     reached, resume, read_config = threading.Event(), threading.Event(), loading.read_config
     monkeypatch.setattr(loading, "read_config", lambda *a: (reached.set(), resume.wait(DEADLINE), read_config(*a))[2])
-    monkeypatch.setattr("sideloop_engine.runners.compiling.compile_kernels", lambda *arguments: finished.append(arguments))
+    monkeypatch.setattr(
+        "sideloop_engine.runners.compiling.compile_kernels", lambda *arguments: finished.append(arguments)
+    )
     before = our_threads()
     with pytest.raises(asyncio.TimeoutError):
         asyncio.run(asyncio.wait_for(sideloop.aload(tiny_folder), 0.05))
     assert reached.wait(DEADLINE)
     resume.set()
     eventually(lambda: our_threads() <= before)
-    assert finished.__self__ == []
+    assert finished == []
 
 
 def test_a_timeout_reaches_a_future_that_nobody_asks(tiny):

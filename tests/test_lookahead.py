@@ -115,7 +115,7 @@ def test_guesses_lose_heart_when_they_fail_and_regain_it():
 def test_guessing_must_be_surer_the_more_sequences_share_a_step():
     pacer = Pacer(attention_parity=1000)
     pacer._quickest_step, pacer._work_per_second = 0.012, 1000
-    assert pacer.break_even(1) < 0.1 < 0.5 < pacer.break_even(16) < pacer.break_even(64) < 1
+    assert pacer.break_even(1, 1) < 0.1 < 0.5 < pacer.break_even(16, 16) < pacer.break_even(64, 64) < 1
 
 
 @pytest.mark.parametrize("option", [{"speculative": True}, {"quantization": "int8"}], ids=str)

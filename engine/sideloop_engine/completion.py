@@ -41,8 +41,8 @@ class Completion(Job):
 
     @property
     def room_ahead(self) -> int:
-        if self._guide or self._request.logits_processors or self.gap != 1:
-            return 0
+        if self._guide or self._request.logits_processors or self.gap != 1 or not self._output_ids:
+            return 0  # the first token comes alone, and so at once
         return self._stopping.max_tokens - len(self._output_ids) - 1
 
     @functools.cached_property

@@ -5,8 +5,10 @@ A draw depends only on the logits and the position, so neither changes a result.
 
 from __future__ import annotations
 
+import heapq
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from operator import itemgetter
 from typing import cast
 
 from .completion import Completion
@@ -16,7 +18,7 @@ from .plan import Plan
 from .scheduler import Scheduler
 
 _MAX_GUESSES = 11
-_MARGIN = 1.5  # by which a guess must be expected to pay, since its chance is only an estimate
+_MARGIN = 0.08  # by which a guess's chance must clear its cost, since both are estimates
 
 
 def look_ahead(jobs: Collection[Job], scheduler: Scheduler, pacer: Pacer) -> Plan | None:
@@ -27,9 +29,9 @@ def look_ahead(jobs: Collection[Job], scheduler: Scheduler, pacer: Pacer) -> Pla
         passes = 1  # one that must see each token would be left waiting
     guesses: dict[Job, list[int]] = {}
     if config.speculative:
-        guesses, expected = _guess(jobs, scheduler, _MARGIN * pacer.break_even(len(jobs)))
+        guesses, expected = _guess(jobs, scheduler, pacer)
         rows = len(jobs) + sum(map(len, guesses.values()))
-        if (len(jobs) + expected) / pacer.seconds(rows, 1) < passes * len(jobs) / pacer.seconds(len(jobs), passes):
+        if expected / pacer.seconds(rows) < passes * len(jobs) / pacer.seconds(len(jobs), passes):
             guesses = {}
     if guesses:
         return [cast(Completion, j).chunk_with_guesses(guesses[j]) if j in guesses else j.chunk(1) for j in jobs]
@@ -39,15 +41,23 @@ def look_ahead(jobs: Collection[Job], scheduler: Scheduler, pacer: Pacer) -> Pla
     return [cast(Completion, j).chunk_with_sequels(n) if n else j.chunk(1) for j, n in zip(jobs, counts, strict=True)]
 
 
-def _guess(jobs: Collection[Job], scheduler: Scheduler, least_chance: float) -> tuple[dict[Job, list[int]], float]:
-    """Each job's guesses, with blocks reserved for them, and how many of all should be right."""
-    spare_rows, guesses, expected = scheduler.config.max_logit_rows - len(jobs), {}, 0.0
-    for job in jobs:
-        if most := min(job.room_ahead, _MAX_GUESSES, spare_rows):
-            offered = itertools.islice(cast(Completion, job).guesser.guesses(), most)
-            likely = list(itertools.takewhile(lambda guess: guess[1] > least_chance, offered))
-            if likely := likely[: scheduler.reserve(job, len(likely))]:
-                guesses[job] = [token_id for token_id, _ in likely]
-                expected += sum(chance for _, chance in likely)
-                spare_rows -= len(likely)
+def _guess(jobs: Collection[Job], scheduler: Scheduler, pacer: Pacer) -> tuple[dict[Job, list[int]], float]:
+    """The guesses that pay, likeliest first and with blocks reserved, and the tokens to expect of the step."""
+
+    def offers(job: Completion) -> Iterator[tuple[float, int, Job]]:
+        for token_id, chance in itertools.islice(job.guesser.guesses(), min(job.room_ahead, _MAX_GUESSES)):
+            yield chance, token_id, job
+
+    guesses: dict[Job, list[int]] = {}
+    rows, expected = len(jobs), float(len(jobs))
+    if pacer.break_even(rows, expected) + _MARGIN >= 1:
+        return guesses, expected
+    everyone = [offers(cast(Completion, job)) for job in jobs if job.room_ahead]
+    for chance, token_id, job in heapq.merge(*everyone, key=itemgetter(0), reverse=True):
+        if rows >= scheduler.config.max_logit_rows or chance < pacer.break_even(rows, expected) + _MARGIN:
+            break
+        wanted = len(guesses.get(job, ())) + 1
+        if scheduler.reserve(job, wanted) == wanted:
+            guesses.setdefault(job, []).append(token_id)
+            rows, expected = rows + 1, expected + chance
     return guesses, expected

@@ -62,6 +62,21 @@ class LoadOptions:
     mm_processor_kwargs: dict[str, Any] | None = dataclasses.field(default=None, hash=False)
     """Settings of the image processor."""
 
+    @property
+    def fused_option(self) -> str | None:
+        """An option that only the fused runner has. It picks that runner, even where there is a GPU."""
+        return (
+            f"quantization={self.quantization!r}"
+            if self.quantization
+            else "speculative=True"
+            if self.speculative
+            else None
+        )
+
+    @property
+    def needs_fused(self) -> bool:
+        return self.runner == "fused" or self.fused_option is not None
+
     def with_defaults(self, max_num_seqs: int = 64, max_num_batched_tokens: int = 512) -> LoadOptions:
         return dataclasses.replace(
             self,

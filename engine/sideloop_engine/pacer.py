@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 
 from .plan import Plan
 from .sequence import Sequence
@@ -12,6 +13,7 @@ _TARGET_SECONDS = 0.2
 _UNWATCHED_STEPS, _LONGEST_UNWATCHED_SECONDS = 12, 0.8
 _MIN_PREFILL_TOKENS = 16  # fewer would take about as long, since the weights must be read either way
 _SHORTEST_WAIT = 1e-3  # below this, the engine's thread is not being kept from the GIL
+_WAIT_SMOOTHING = 1 / 16 if sys.platform == "win32" else 1 / 4
 _WAITS_PER_CALL, _LONGEST_CALL_SECONDS = 12, 0.1
 
 
@@ -36,14 +38,14 @@ class Pacer:
         dearest = self._work(max(sequence.num_computed for sequence in prefilling))
         return max(_MIN_PREFILL_TOKENS, int(left / dearest))
 
-    def seconds(self, rows: int, passes: int) -> float:
-        """Roughly, for a decoding step."""
-        fixed = max(1e-6, min(self._quickest_step, _TARGET_SECONDS))
-        return passes * (fixed + (rows - 1) * min(1 / self._work_per_second, fixed / 3)) + self._wait
+    def seconds(self, rows: int, passes: int = 1) -> float:
+        """Roughly, for a decoding step. Reading the weights and multiplying overlap, so the first rows cost little."""
+        reading = max(1e-6, min(self._quickest_step, _TARGET_SECONDS))
+        return passes * math.hypot(reading, rows * min(1 / self._work_per_second, reading / 3)) + max(self._wait, 0)
 
-    def break_even(self, num_decoding: int) -> float:
-        """How likely a further row must be to give a token, for the step to give more of them a second."""
-        return num_decoding * (self.seconds(num_decoding + 1, 1) / self.seconds(num_decoding, 1) - 1)
+    def break_even(self, rows: int, tokens: float) -> float:
+        """How likely one more row must be to give a token, for a step of this many to give more of them a second."""
+        return tokens * (self.seconds(rows + 1) / self.seconds(rows) - 1)
 
     def passes_worth_joining(self) -> int:
         """How many to make in one call, so that the wait to get the GIL back counts for little."""
@@ -55,7 +57,8 @@ class Pacer:
         passes = 1 + max(len(chunk.sequels) for chunk in plan)
         self._last_pass = max(seconds / passes, 1e-6)
         self._quickest_step = min(self._quickest_step, self._last_pass)
-        self._wait += (min(max(seconds - cpu_seconds, 0), _LONGEST_CALL_SECONDS) - self._wait) / 4
+        # Not clamped at zero: Windows counts CPU time in ticks, whose errors must cancel out.
+        self._wait += (min(seconds - cpu_seconds, _LONGEST_CALL_SECONDS) - self._wait) * _WAIT_SMOOTHING
         if passes == 1 and sum(len(chunk.token_ids) for chunk in plan) >= _MIN_PREFILL_TOKENS:
             work = sum(len(c.token_ids) * self._work(c.first_position + len(c.token_ids) / 2) for c in plan)
             measured = work / max(seconds, 1e-6)

@@ -31,7 +31,7 @@ def _load(model: object, options: LoadOptions, check_cancelled: CheckCancelled) 
 def _on_callers_gpu(model: object, options: LoadOptions) -> LoadOptions:
     """`torch.cuda.set_device` holds for one thread, and the work is done on another."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    from_files = isinstance(model, str | os.PathLike) and options.runner != "fused"
+    from_files = isinstance(model, str | os.PathLike) and not options.needs_fused
     if options.pipeline_parallel_size > 1:
         return options
     if (options.device == "cuda" or (options.device == "auto" and from_files)) and getattr(

@@ -18,12 +18,7 @@ _MAX_PASSES = 8
 def place(
     source: Source, options: LoadOptions, probe_tokens: list[int], check_cancelled: Callable[[], None]
 ) -> Placement:
-    # An option that only fused has picks it, even where there is a GPU.
-    asked = (
-        f"quantization={options.quantization!r}"
-        if options.quantization
-        else "speculative=True" * bool(options.speculative)
-    )
+    asked = options.fused_option
     if asked and (options.runner not in ("auto", "fused") or options.device not in ("auto", "cpu")):
         other = f"device={options.device!r}" if options.runner in ("auto", "fused") else f"runner={options.runner!r}"
         raise LoadError(f"{asked} needs the fused runner, on the CPU. Drop it, or {other}.")
@@ -31,7 +26,7 @@ def place(
     beats_mps = device.type == "mps" and options.device == "auto" and source.model is None
     if options.runner == "fused" and options.device not in ("auto", "cpu"):
         raise UnsupportedError("fused", f"it runs on the CPU, and device is {options.device!r}")
-    if asked or options.runner == "fused" or (options.runner == "auto" and (device.type == "cpu" or beats_mps)):
+    if options.needs_fused or (options.runner == "auto" and (device.type == "cpu" or beats_mps)):
         try:
             return _place_fused(source, options.with_defaults(), check_cancelled)
         except UnsupportedError as error:

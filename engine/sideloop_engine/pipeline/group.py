@@ -42,11 +42,14 @@ class Group:
         self._group: Any = None
         self._generations = itertools.count()
 
-    def join(self, seconds: float = _CONNECT_TIMEOUT.seconds) -> None:
+    def join(self) -> None:
         """Every stage must call this and `leave` at the same point among the plans."""
         if self._group is not None:
             return
-        store = distributed.PrefixStore(str(next(self._generations)), self._store)
+        generation = next(self._generations)
+        store = distributed.PrefixStore(str(generation), self._store)
+        if generation:  # from now on the driver keeps time, and it knows when the delay is its own
+            self._store.set_timeout(_NO_TIMEOUT)
         if self._backend == "nccl":
             options = distributed.ProcessGroupNCCL.Options()
             options._timeout = _NO_TIMEOUT
@@ -54,7 +57,7 @@ class Group:
         else:
             options = distributed.ProcessGroupGloo._Options()
             options._devices = [distributed.ProcessGroupGloo.create_device(hostname=self._host)]
-            options._timeout, options._threads = datetime.timedelta(seconds=seconds), 1
+            options._timeout, options._threads = _NO_TIMEOUT if generation else _CONNECT_TIMEOUT, 1
             self._group = distributed.ProcessGroupGloo(store, self._stage.number, self._stage.of, options)
 
     def leave(self) -> None:

@@ -113,10 +113,10 @@ class Links:
             while time.monotonic() < started + _BLAME_SECONDS:
                 self._poll()
             raise RunnerDiedError(complaint)
-        for link in self.links:
+        for link in sorted(self.links, key=lambda link: link.waits_for_input):  # a mute one is the likelier cause
             link.silence = link.silence + elapsed if link.num_answered < link.num_asked else 0.0
             if link.silence > patience:
-                fault = "is cut off from the stage before it" if link.waits_for_input else "is frozen or cut off"
+                fault = "is cut off from another stage" if link.waits_for_input else "is frozen or cut off"
                 raise RunnerDiedError(f"{link.name} {fault}: nothing came for {patience:g} seconds")
 
     def _poll(self, seconds: float = TICK_SECONDS) -> str | None:
@@ -150,8 +150,8 @@ class Links:
         if message["kind"] != "alive":
             link.replies.append(message)
             link.num_answered += 1
-        # Waiting for activations that the stage before has already sent is no sign of health.
-        link.waits_for_input = (
+        # Waiting for activations that the stage before has already sent, or for the group, is no sign of health.
+        link.waits_for_input = bool(message.get("joining")) or (
             bool(message.get("receiving")) and self.links[number - 1].num_answered > link.num_answered
         )
         if not link.waits_for_input:

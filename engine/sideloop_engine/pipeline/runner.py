@@ -67,8 +67,7 @@ class PipelineRunner(RunnerDefaults):
             self._leaving = None
         if not self._in_group:
             self._in_group = True
-            # Longer than our own patience, so that a frozen stage is blamed, and not those that wait for it.
-            self._tell_all({"kind": "join_group", "seconds": self._patience + 1})
+            self._tell_all({"kind": "join_group"})
 
     def _leave_group(self) -> None:
         self._in_group = False

@@ -69,7 +69,7 @@ def _choose_device(asked: str, options: LoadOptions) -> str:
     """torchrun numbers the workers of each host."""
     device = options.device.partition(":")[0] if asked == "auto" else asked
     if device == "auto":
-        device = "cuda" if torch.cuda.is_available() and options.runner != "fused" else "cpu"
+        device = "cuda" if torch.cuda.is_available() and not options.needs_fused else "cpu"
     return f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if device == "cuda" else device
 
 
@@ -124,7 +124,9 @@ def _obey(tie: Tie, runner: StageRunner, peers: group.Group) -> None:
             case "leave_group":
                 peers.leave()
             case "join_group":
-                peers.join(order["seconds"])
+                tie.joining = True
+                peers.join()
+                tie.joining = False
             case "sleep":
                 runner.sleep()
                 tie.send({"kind": "done"})

@@ -33,6 +33,7 @@ class Tie:
     def __init__(self, connection: socket.socket) -> None:
         self.host: str = connection.getsockname()[0]
         self.receiving = False  # the main thread waits for the stage before
+        self.joining = False  # or for all the others
         self._connection, self._sending, self._busy = connection, threading.Lock(), threading.Event()
         self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
         for target in (self._read, self._beat):
@@ -69,7 +70,7 @@ class Tie:
     def _beat(self) -> None:
         while self._busy.wait():
             time.sleep(_BEAT_SECONDS)
-            self.send({"kind": "alive", "receiving": self.receiving})
+            self.send({"kind": "alive", "receiving": self.receiving, "joining": self.joining})
 
 
 def _connect(address: str, seconds: float) -> socket.socket:

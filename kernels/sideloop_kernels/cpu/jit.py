@@ -36,6 +36,10 @@ def overloads(symbol: Callable[..., Any]) -> Callable[[Function], Function]:
     return cast(Callable[[Function], Function], overload(symbol, strict=False))
 
 
+def host_cpu() -> str:
+    return str(numba.config.CPU_NAME or llvmlite.binding.get_host_cpu_name())
+
+
 def host_features() -> str:
     """The instruction-set extensions that Numba compiles for, as LLVM's comma-separated flags."""
     chosen = numba.config.CPU_FEATURES
@@ -53,8 +57,7 @@ def _source_digest() -> str:
 
 @functools.cache
 def _host_digest() -> str:
-    cpu = numba.config.CPU_NAME or llvmlite.binding.get_host_cpu_name()
-    return _digest(f"{sys.version} {numba.__version__} {cpu} {host_features()}".encode())
+    return _digest(f"{sys.version} {numba.__version__} {host_cpu()} {host_features()}".encode())
 
 
 class Native:

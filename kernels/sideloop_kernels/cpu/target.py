@@ -6,7 +6,9 @@ import platform
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from .jit import host_features
+import llvmlite.binding as llvm
+
+from .jit import host_cpu, host_features
 
 
 class Shape(NamedTuple):
@@ -72,10 +74,32 @@ class Target:
         return self.machine == "aarch64" or "f16c" in self.features
 
 
+_BYTE_DOT_PRODUCT = """
+define i32 @dot(<16 x i8> %x, <16 x i8> %y) {
+  %wide_x = sext <16 x i8> %x to <16 x i32>
+  %wide_y = sext <16 x i8> %y to <16 x i32>
+  %products = mul <16 x i32> %wide_x, %wide_y
+  %sum = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %products)
+  ret i32 %sum
+}
+declare i32 @llvm.vector.reduce.add.v16i32(<16 x i32>)
+"""
+
+
+def has_sdot(triple: str, cpu: str, flags: str) -> bool:
+    """LLVM knows this from an Arm processor's name but does not list it among the features, so see what it emits."""
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu, flags, codemodel="small")
+    return "sdot" in machine.emit_assembly(llvm.parse_assembly(_BYTE_DOT_PRODUCT))
+
+
 def _host() -> Target:
-    # LLVM lists no features on Apple silicon, all of which has the dot product.
-    apple = ",+dotprod" if (platform.system(), platform.machine()) == ("Darwin", "arm64") else ""
-    return Target.of(platform.machine(), host_features() + apple)
+    target = Target.of(platform.machine(), flags := host_features())
+    if target.machine == "aarch64":
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        if has_sdot(llvm.get_process_triple(), host_cpu(), flags):
+            return Target(target.machine, target.features | {"dotprod"})
+    return target
 
 
 HOST = _host()
