@@ -32,6 +32,8 @@ def picture(seed: int) -> Image.Image:
 class Peer:
     def __init__(self, name: str, threads: int) -> None:
         torch.set_num_threads(threads)
+        transformers.utils.logging.disable_progress_bar()
+        transformers.utils.logging.set_verbosity_error()
         self._processor: Any = transformers.AutoProcessor.from_pretrained(name)
         self._model: Any = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
 

@@ -117,6 +117,8 @@ def test_gradio_keeps_text_as_text_and_folds_thinking(page, tmp_path, load):
         expect(page.get_by_test_id("bot").locator("strong")).to_have_text("bold")
         send(page, "word " * 5000)
         expect(page.get_by_text("The prompt is too long")).to_be_visible()
+        send(page, "Shorter")
+        eventually(lambda: any("Shorter" in tokenizer.decode(list(plan[0].token_ids)) for plan in gate.plans[:]))
 
 
 def test_gradio_answers_about_an_uploaded_picture(page, tmp_path, load):
@@ -150,6 +152,9 @@ def test_gradio_answers_about_an_uploaded_picture(page, tmp_path, load):
         upload("broken.png")
         send(page, "And this?")
         expect(page.get_by_text("broken.png) is damaged")).to_be_visible()
+        before = handle.stats().generated_tokens
+        send(page, "Never mind. What colour was the circle?")
+        eventually(lambda: handle.stats().generated_tokens > before, "a reply despite the refused upload")
 
 
 def test_eight_gradio_clients_run_at_once_with_their_own_histories(tiny_folder, load):

@@ -142,7 +142,7 @@ def test_public_names():
         *("load", "aload", "DEFAULT_MODEL", "Handle", "Stream", "RequestFuture", "SamplingParams", "Stats"),
         *("RequestOutput", "CompletionOutput", "Logprob", "RequestMetrics", "SideloopError", "InvalidRequestError"),
         *("RequestTimeoutError", "LoadError", "OverloadedError", "ClosedError", "EngineError"),
-        *("LoRARequest", "Score", "Classification", "ToolCall", "IncompleteOutputError", "run_worker"),
+        *("LoRARequest", "Score", "Classification", "ToolCall", "IncompleteOutputError", "run_worker", "Picture"),
     }
     fields = {field.name for field in dataclasses.fields(sideloop.SamplingParams)}
     assert fields == set(FIELD_CHECKS) <= set(Settings.__annotations__)

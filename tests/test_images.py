@@ -79,6 +79,7 @@ EXACT = {
     "data URL, wrapped and unpadded": lambda: "DATA:;base64," + base64.encodebytes(saved(CLEAN)).decode().strip("=\n"),
     "array": lambda: PIXELS,
     "array of int64": lambda: PIXELS.astype(np.int64),
+    "array of uint16": lambda: PIXELS.astype(np.uint16),
     "array of fractions": lambda: PIXELS / 255,
     "array with alpha": lambda: np.array(see_through()),
     "tensor, channels first": lambda: (torch.tensor(PIXELS).permute(2, 0, 1) / 255).requires_grad_(),
@@ -258,13 +259,28 @@ def test_the_other_services_and_gradio_read_no_path_either(seer, tmp_path):
         to_messages([], {"text": "Hi", "files": [str(path)]})
 
 
-def test_the_chat_page_fetches_no_url(seer, site):
+def test_the_chat_page_fetches_no_url_and_opens_no_path(seer, site, tmp_path):
+    CLEAN.save(path := tmp_path / "private.png")
     page = sideloop.gradio.chat_interface(seer)
-    api = page.launch(prevent_thread_lock=True, quiet=True)[1] + "gradio_api/call/chat"
+    api = page.launch(prevent_thread_lock=True, quiet=True)[1] + "gradio_api"
+
+    def send(event, *data):
+        httpx.post(f"{api}/queue/join", json={"data": data, "fn_index": event, "session_hash": "one"})
+        return httpx.get(f"{api}/queue/data", params={"session_hash": "one"}).text
+
     try:
-        file = {"path": f"{site[0]}/cat.png", "meta": {"_type": "gradio.FileData"}}
-        event = httpx.post(api, json={"data": [{"text": "Hi", "files": [file]}, None, "", 0, 1, 5]}).json()["event_id"]
-        assert "fetches no URL" in httpx.get(f"{api}/{event}").text
+        submit, sync = (next(i for i, f in page.fns.items() if f.inputs == [c]) for c in (page.textbox, page.chatbot))
+        assert '"success":true' in send(submit, {"text": "Hi", "files": []})  # which gives the session its own textbox
+        for meta in ({}, {"meta": {"_type": "gradio.FileData"}}):
+            assert "fetches no URL" in send(submit, {"text": "Hi", "files": [{"path": f"{site[0]}/cat.png", **meta}]})
+        part = {
+            "type": "component",
+            "component": "image",
+            "value": {"path": str(path)},
+            "constructor_args": {},
+            "props": {},
+        }
+        assert "only text and uploads" in send(sync, [{"role": "assistant", "content": [part]}])
     finally:
         page.close(verbose=False)
 

@@ -75,6 +75,7 @@ def test_every_feature_gives_what_one_stage_gives(family, settings, stages, name
         SCORED,
         SCORED | {"n": 3, "seed": 1, "top_p": 0.9, "frequency_penalty": 0.5, "logit_bias": {7: -float("inf")}},
         SCORED | {"prompt_logprobs": 3, "lora": tmp_path / "all"},
+        SCORED | {"max_tokens": 40, "allowed_token_ids": [20, 21]},  # it repeats itself, so guesses are tried
         {"json_schema": Pet, "logprobs": 1, "lora": tmp_path / "all"},
         SCORED | {"logits_processors": [lambda ids, logits: -logits], "min_tokens": 3},
     ]
@@ -160,6 +161,25 @@ def test_an_idle_pipeline_lies_still_and_does_not_time_out_and_a_frozen_worker_d
         with pytest.raises(sideloop.EngineError, match=r"stage 1 .* frozen.* 2 seconds"):
             stream.result()
     eventually(lambda: all(map(is_gone, workers)))
+
+
+@posix
+def test_stages_wait_for_a_slow_driver_to_regroup_and_one_that_froze_while_idle_is_named(
+    tiny_folder, load, monkeypatch
+):
+    staged = load(tiny_folder, pipeline_parallel_size=2, stage_timeout=2)
+    runner = runner_of(staged)
+    last = runner._links.links[-1]
+    send = last.send
+    monkeypatch.setattr(last, "send", lambda m, **k: (time.sleep(4 * (m["kind"] == "join_group")), send(m, **k)))
+    eventually(lambda: not runner._in_group)
+    assert staged.generate("Hi", max_tokens=3).finished
+    monkeypatch.setattr(last, "send", send)
+    eventually(lambda: not runner._in_group)
+    time.sleep(0.5)
+    workers_of(staged)[1].suspend()
+    with pytest.raises(sideloop.EngineError, match=r"stage 1 .* frozen"):
+        staged.generate("Hi")
 
 
 @posix

@@ -3,11 +3,12 @@
 import platform
 import re
 
+import llvmlite.binding as llvm
 import pytest
 
 from crossing import PROCESSORS, main_loop, target_of
 from sideloop_kernels.cpu.panels import BFLOAT16, FLOAT16, FLOAT32, GROUP, INT8
-from sideloop_kernels.cpu.target import HOST
+from sideloop_kernels.cpu.target import HOST, has_sdot
 from sideloop_kernels.cpu.tiles import shape_for
 from support import run_python
 
@@ -55,6 +56,13 @@ def test_a_byte_tile_uses_the_dot_product_and_its_integer_sums_stay_in_registers
 def test_no_tile_calls_a_routine_that_the_jit_lacks(processor):
     for storage in (FLOAT16, INT8):
         assert not count(r"call|bl\b", main_loop(processor, storage, 1, 4))
+
+
+def test_an_arm_processors_dot_product_is_found_from_its_name():
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    names = ("neoverse-n1", "cortex-a76", "apple-m1", "cortex-a72", "generic")
+    assert [name for name in names if has_sdot("aarch64-unknown-linux-gnu", name, "+neon")] == list(names[:3])
 
 
 @pytest.mark.skipif("avx2" not in HOST.features, reason=f"needs AVX2, and this is {platform.machine()} without it")

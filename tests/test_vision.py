@@ -8,11 +8,12 @@ import torch
 import transformers
 
 import sideloop
+from sideloop_engine import limits
 from sideloop_engine.pacer import Pacer
 from sideloop_engine.runners.eager.context import between_layers
 from support import DEADLINE, ENDLESS, Gate, eventually, is_idle, share
 from test_loading import refused
-from tiny import edit_json
+from tiny import TEMPLATE, edit_json
 from tiny_vision import SMOL_VLM, TinyVision, assert_matches_transformers, disc, noise, saved, turn
 
 SCORED = {"max_tokens": 10, "ignore_eos": True, "logprobs": 0}
@@ -150,6 +151,47 @@ def test_encoding_holds_up_nobody_and_can_be_stopped(qwen, load, monkeypatch):
     handle.close()
     with pytest.raises(sideloop.ClosedError):
         doomed.result()
+
+
+def test_a_large_image_is_encoded_in_slices_with_the_same_result(qwen, load, monkeypatch):
+    tower, picture = (
+        (handle := load(qwen.folder))._host.model().tower,
+        sideloop.Picture((48, 48), noise(48, 48).tobytes()),
+    )
+    handle.generate("Hi", images=picture, max_tokens=1)
+    whole, sliced = [], []
+    expected = tower.encode(picture, lambda: whole.append(1))
+    monkeypatch.setattr("sideloop_engine.vision.slicing._MULTIPLICATIONS", 1)
+    assert tower.encode(picture, lambda: sliced.append(1)) == pytest.approx(expected, abs=1e-5)
+    assert (
+        len(sliced) >= len(whole) + 2 * 12
+    )  # 144 patches in three slices: 10 linear layers, a convolution and attention
+
+
+def test_a_text_models_template_gets_the_image_token_in_its_text(tmp_path, load):
+    TinyVision(tmp_path, "llava")
+    edit_json(tmp_path / "chat_template.json", chat_template=TEMPLATE.replace("m.content", "m.content | trim"))
+    handle = load(tmp_path)
+    assert "user\nHi</s>" in handle.generate("Hi", max_tokens=1).prompt
+    assert "user\n<image>\nHi</s>" in handle.generate("Hi", images=noise(), max_tokens=1).prompt
+
+
+def test_size_overrules_qwens_stored_pixel_bounds(tmp_path, load):
+    TinyVision(tmp_path, "qwen2_vl")
+    edit_json(tmp_path / "preprocessor_config.json", min_pixels=256, max_pixels=2400)
+    choices = [None, {"max_pixels": 640}, {"size": {"shortest_edge": 256, "longest_edge": 640}}]
+    outputs = [load(tmp_path, mm_processor_kwargs=c).generate("Hi", images=noise(), max_tokens=1) for c in choices]
+    usual, by_pixels, by_size = (len(output.prompt_token_ids) for output in outputs)
+    assert by_size == by_pixels < usual
+
+
+def test_a_conversation_drops_old_turns_to_stay_within_the_limits_on_images(seer, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_IMAGES", 2)
+    chat = seer.conversation(max_tokens=1)
+    with pytest.warns(UserWarning, match="oldest"):
+        for seed in range(4):
+            chat.generate("Hi", images=noise(seed=seed))
+    assert chat.messages[-2]["content"][0]["image"].to_pil() == noise(seed=3)
 
 
 def test_a_tower_that_fails_fails_its_request_alone(seer, monkeypatch):

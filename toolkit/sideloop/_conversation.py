@@ -141,7 +141,8 @@ class Conversation:
         )
 
     def _reader(self, settings: Mapping[str, Any]) -> ImageReader:
-        return self.handle._images.reader(True if (allowed := settings.get("allow_local_images")) is None else allowed)
+        allowed = settings.get("allow_local_images")
+        return self.handle._images.reader(True if allowed is None else allowed, bounded=False)
 
     def _abandon_turn(self) -> _Turn | None:
         turn, self._turn = self._turn, None

@@ -6,15 +6,17 @@ import asyncio
 import inspect
 import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, Any
 
 import gradio as gr
+from gradio.events import Dependency
 from gradio.utils import get_upload_folder, is_in_or_equal, is_static_file
 
 from sideloop_engine.errors import InvalidRequestError, SideloopError
 from sideloop_engine.outputs import RequestOutput
-from sideloop_engine.text.messages import text_of
+from sideloop_engine.text.messages import normalize_messages, text_of
+from sideloop_engine.vision.reading import ImageReader
 
 from ._conversation import Conversation
 from ._escaping import defuse, escape, undefuse, unescape
@@ -59,9 +61,14 @@ def _parts(content: Any) -> list[dict[str, Any]]:
     raise InvalidRequestError("A message holds a component, and a model reads only text and images.")
 
 
+def _is_upload(path: Any) -> bool:
+    is_local = isinstance(path, str) and "://" not in path
+    return is_local and (is_in_or_equal(path, get_upload_folder()) or is_static_file(path))
+
+
 def _image_part(file: Any) -> dict[str, Any]:
     path = file.get("path") if isinstance(file, Mapping) else file
-    if not isinstance(path, str) or not (is_in_or_equal(path, get_upload_folder()) or is_static_file(path)):
+    if not _is_upload(path):
         raise InvalidRequestError("A message holds a file that was not uploaded to this page.")
     return {"type": "image", "path": path}
 
@@ -85,14 +92,30 @@ def to_messages(history: History, message: Any = None) -> list[dict[str, Any]]:
     return messages if message is None else [*messages, {"role": "user", "content": _content(message)}]
 
 
+def _read_images(messages: list[dict[str, Any]], reader: ImageReader) -> None:
+    """Decode a history's images, and leave out any that was refused when it was sent, or is too old for the limits."""
+    for message in reversed(messages):
+        if not isinstance(message["content"], str):
+            parts, message["content"] = message["content"], []
+            for part in parts:
+                with suppress(InvalidRequestError):
+                    is_image = part["type"] == "image"
+                    message["content"].append(
+                        {"type": "image", "image": reader.read("", part["path"])} if is_image else part
+                    )
+
+
 async def _outputs(
     handle: Handle, message: Any, history: History, settings: Mapping[str, Any]
 ) -> AsyncGenerator[RequestOutput]:
     # Async, because Gradio's Stop cancels an async generator at once, and closes a sync one late.
     def start() -> tuple[Conversation, Stream]:
-        conversation = handle.conversation(messages=to_messages(history), **settings)
+        reader, earlier, content = handle._images.reader(), to_messages(history), _content(message)
+        asked = normalize_messages([{"role": "user", "content": content}], None, reader)[0]["content"]
+        _read_images(earlier, reader)
+        conversation = handle.conversation(messages=earlier, **settings)
         conversation._warns = False  # the page says so instead
-        return conversation, conversation.stream(_content(message))
+        return conversation, conversation.stream(asked)
 
     try:
         # Decoding photos would hold up every other user. A stream that nobody takes is dropped, which cancels it.
@@ -134,16 +157,35 @@ def _map_user_text(messages: Any, change: Callable[[str], str]) -> Any:
     return [{**m, "content": changed(m["content"])} if m["role"] == "user" else m for m in messages or ()]
 
 
-def _refuse_urls(component: Any) -> None:
-    """Gradio would download any public URL that a client names as a file."""
-    move = component.async_move_resource_to_block_cache
+def _check_payload(value: Any) -> None:
+    """Gradio would download a URL that a client names as a file, and open a path that it names in a component."""
+    if isinstance(value, dict) and (
+        value.get("type") == "component" or ("path" in value and not _is_upload(value["path"]))
+    ):
+        raise gr.Error("This page takes only text and uploads, and fetches no URL.", print_exception=False)
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _check_payload(item)
 
-    async def move_uploads(path: Any) -> Any:
-        if str(path).lower().startswith(("http://", "https://")):
-            raise gr.Error("Upload the file itself: this page fetches no URL.", print_exception=False)
-        return await move(path)
 
-    component.async_move_resource_to_block_cache = move_uploads
+def _guard(page: Any) -> None:
+    """On the page, since its components are made anew for each session."""
+    preprocess = page.preprocess_data
+
+    async def checked(block_fn: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
+        _check_payload(inputs)
+        return await preprocess(block_fn, inputs, *arguments, **keywords)
+
+    page.preprocess_data = checked
+
+
+def _recover_from_errors(page: Any) -> None:
+    """Gradio locks the text box for a reply, and after an error would leave it locked."""
+    unlocked = gr.update(interactive=True, submit_btn=True, stop_btn=False)
+    for number, event in list(page.fns.items()):
+        if page.null_component in event.outputs:  # the events that call the chat function
+            Dependency(None, {"id": number}, number, event.fn).failure(
+                lambda: dict(unlocked), None, page.textbox, queue=False, api_visibility="undocumented"
+            )
 
 
 def _literal_chatbot() -> gr.Chatbot:
@@ -214,7 +256,7 @@ def chat_interface(handle: Handle, *, system: str = "", **defaults: Any) -> gr.C
     )
     with page:
         figures.render()  # type: ignore[no-untyped-call]
-    for component in page.blocks.values():
-        _refuse_urls(component)
+        _recover_from_errors(page)
+    _guard(page)
     page.queue(default_concurrency_limit=None)
     return page

@@ -55,8 +55,9 @@ def create_app(model: str = sideloop.DEFAULT_MODEL, **options: Any) -> FastAPI:
 
 
 async def _start(handle: sideloop.Handle, request: Request) -> sideloop.Stream:
-    """Off the loop, since an image may have to be fetched and decoded."""
-    return await asyncio.to_thread(wire.start, handle, await _read_body(request))
+    """Off the loop if an image may have to be fetched and decoded."""
+    body = await _read_body(request)
+    return await asyncio.to_thread(wire.start, handle, body) if handle.takes_images else wire.start(handle, body)
 
 
 async def _read_body(request: Request) -> bytes:

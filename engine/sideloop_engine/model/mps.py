@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 from typing import Any
 
 import torch
@@ -13,3 +14,13 @@ _lock = threading.RLock()
 
 def one_thread_at_a_time(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return _lock if device.type == "mps" else contextlib.nullcontext()
+
+
+def give_way(device: torch.device) -> None:
+    """Within `one_thread_at_a_time`: let a thread that waits have a turn."""
+    if device.type == "mps":
+        _lock.release()
+        try:
+            time.sleep(0.001)
+        finally:
+            _lock.acquire()

@@ -38,17 +38,20 @@ class LanguageSource(FileSource):
         return Checkpoint(self.name, {language_name(name) or name: tensor for name, tensor in tensors.items()})
 
     def build(self, dtype: torch.dtype) -> Any:
-        tensors = {name: tensor.mapped() for name, tensor in self.stored.tensors.items() if language_name(name)}
+        maps: dict[str, Any] = {}
+        tensors = {name: tensor.mapped(maps) for name, tensor in self.stored.tensors.items() if language_name(name)}
         maker = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
         return build_from_tensors(maker, self.files, copy.deepcopy(self.config), dtype, tensors)
 
     def tower_tensors(self) -> dict[str, Tensor]:
         """Under their stored names, for the whole model with no layers of language and one token."""
-        tensors = {}
+        tensors, maps = {}, dict[str, Any]()
         for name, tensor in read_checkpoint(self.files).tensors.items():
             own = language_name(name) or ""
             if not own.startswith("model.layers."):
-                tensors[name] = tensor.mapped()[:1] if "embed_tokens" in own or "lm_head" in own else tensor.mapped()
+                tensors[name] = (
+                    tensor.mapped(maps)[:1] if "embed_tokens" in own or "lm_head" in own else tensor.mapped(maps)
+                )
         return tensors
 
 

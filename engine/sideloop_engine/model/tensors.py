@@ -51,8 +51,8 @@ class Readable:
             content = self.read(first * row_bytes, min(per_slab, rows - first) * row_bytes)
             yield first, np.frombuffer(content, dtype).reshape(-1, *rest)
 
-    def mapped(self) -> torch.Tensor:
-        """The whole tensor, which takes memory only as it is read."""
+    def mapped(self, maps: dict[str, Any]) -> torch.Tensor:
+        """The whole tensor, which takes memory only as it is read. `maps` shares a file's map, which holds it open."""
         raise NotImplementedError
 
     def floats(self) -> NDArray[np.float32]:
@@ -68,10 +68,12 @@ class StoredTensor(Readable):
             file.seek(self.offset + start)
             return file.read(length)
 
-    def mapped(self) -> torch.Tensor:
+    def mapped(self, maps: dict[str, Any]) -> torch.Tensor:
         if self.dtype not in DTYPES:  # such as the position ids that old checkpoints hold
             return torch.empty(0, device="cpu")
-        values = np.memmap(self.origin, DTYPES[self.dtype], "c", self.offset, (math.prod(self.shape),))
+        if self.origin not in maps:
+            maps[self.origin] = np.memmap(self.origin, np.uint8, "c")
+        values = np.frombuffer(maps[self.origin], DTYPES[self.dtype], math.prod(self.shape), self.offset)
         return torch.from_numpy(values).view(getattr(torch, self.dtype)).view(self.shape)
 
 
@@ -86,7 +88,7 @@ class HeldTensor(Readable):
         dtype = "float32" if tensor.dtype == torch.float64 else str(tensor.dtype).removeprefix("torch.")
         return cls(origin, dtype, tuple(tensor.shape), tensor.detach())
 
-    def mapped(self) -> torch.Tensor:
+    def mapped(self, maps: dict[str, Any]) -> torch.Tensor:
         return self.tensor
 
     def read(self, start: int, length: int) -> NDArray[np.uint8]:

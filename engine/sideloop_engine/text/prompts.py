@@ -34,8 +34,8 @@ class PromptEncoder:
         # The template gets a function that does not hold `self`, so that no cycle keeps the tokenizer alive.
         self._encode: Encode = lambda text: backend.encode(text, add_special_tokens=False).ids
         self._images, self._speller = images, speller
-        image_token = speller.token if speller else None
-        self._template = ChatTemplate(tokenizer, self._encode, image_token) if tokenizer.chat_template else None
+        placeholder = speller.family.placeholder if speller else None
+        self._template = ChatTemplate(tokenizer, self._encode, placeholder) if tokenizer.chat_template else None
         sample = backend.encode("a")
         self._bos = sample.ids[: len(list(itertools.takewhile(bool, sample.special_tokens_mask)))]
 

@@ -35,17 +35,19 @@ def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, encode: Encode, image_token: str | None = None) -> None:
-        self._tokenizer, self._encode, self._image_token = tokenizer, encode, image_token
+    def __init__(self, tokenizer: Any, encode: Encode, image_placeholder: str | None = None) -> None:
+        self._tokenizer, self._encode, self._placeholder = tokenizer, encode, image_placeholder or ""
         self._secret = f"x{secrets.token_hex(12)}x"  # plain letters and digits, which pass through any filter
         self._reserved = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {"tools", "documents"}
         self._words = set(re.findall(r"\w+", str(tokenizer.chat_template)))
         self._strict: tuple[Tokenizer, dict[int | None, int]] | None = None
 
+        self._takes_parts = bool(image_placeholder) and self._shows_images()
+
         added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
         sample = self._sample_conversation()
         # Some models' turn markers are added tokens that are not flagged as special.
-        written = sample + self._sample_tool_use() + (image_token or "")
+        written = sample + self._sample_tool_use() + self._placeholder
         used = [token.content for token in added if token.content.strip() and token.content in written]
         self._controls = {token.content for token in added if token.special}.union(used) - {OPEN, CLOSE}
         self._control_pattern = _any_of(self._controls)
@@ -143,8 +145,20 @@ class ChatTemplate:
         return next((messages[i]["role"] for i, tag in tags.items() if tag not in shown), None)
 
     def _shaped(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Vision models' templates all take lists of parts, and some nothing else."""
-        return [m | {"content": parts_of(m["content"])} for m in messages] if self._image_token else messages
+        """Some vision models' templates take only lists of parts, and others are a text model's."""
+        if self._takes_parts:
+            return [m | {"content": parts_of(m["content"])} for m in messages]
+        return [
+            m | {"content": "".join(part.get("text", self._placeholder) for part in parts_of(m["content"]))}
+            for m in messages
+        ]
+
+    def _shows_images(self) -> bool:
+        turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": self._secret}]}
+        with contextlib.suppress(Exception):
+            text = str(self._tokenizer.apply_chat_template([turn], tokenize=False))
+            return self._secret in text and f"'{self._secret}'" not in text
+        return False
 
     def _apply(self, messages: list[dict[str, Any]], continue_final: bool, variables: Mapping[str, Any]) -> str:
         return str(

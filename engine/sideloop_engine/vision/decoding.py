@@ -85,7 +85,7 @@ def from_array(name: str, given: Any, check_size: CheckSize) -> Picture:
     if array.dtype != np.uint8:
         low, high = array.min(), array.max()
         is_fraction = array.dtype.kind in "bf" and high <= 1.001
-        full = 1 if is_fraction else 65535 if array.dtype == np.uint16 else 255
+        full = 1 if is_fraction else 65535 if array.dtype == np.uint16 and high > 255 else 255
         if not -0.001 <= low <= high <= full + 0.001:
             raise InvalidRequestError(
                 f"{name} has values from {low:g} to {high:g}. Pass pixels from 0 to 255, or from 0.0 to 1.0, "

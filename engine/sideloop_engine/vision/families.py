@@ -19,11 +19,13 @@ class Spelling(NamedTuple):
 
 
 class Family:
+    _PLACEHOLDER = "{}"
     axes: tuple[int, ...] = ()  # with three-axis positions, the axis of each rotary frequency
 
     def __init__(self, config: Any, processor: Any, image_token: str) -> None:
         """`processor` is the model's image processor."""
-        self._config, self._processor, self._token = config, processor, image_token
+        self._processor, self._token = processor, image_token
+        self.placeholder = self._PLACEHOLDER.format(image_token)  # what its own chat template writes for an image
 
     def spell(self, width: int, height: int) -> Spelling:
         raise NotImplementedError
@@ -59,6 +61,8 @@ class Idefics3(Family):
 
 
 class Llava(Family):
+    _PLACEHOLDER = "{}\n"
+
     def __init__(self, config: Any, processor: Any, image_token: str) -> None:
         super().__init__(config, processor, image_token)
         tower = config.vision_config
@@ -74,6 +78,8 @@ class Llava(Family):
 
 
 class QwenVL(Family):
+    _PLACEHOLDER = "<|vision_start|>{}<|vision_end|>"
+
     def __init__(self, config: Any, processor: Any, image_token: str) -> None:
         super().__init__(config, processor, image_token)
         sections = config.text_config.rope_parameters.get("mrope_section", (16, 24, 24))

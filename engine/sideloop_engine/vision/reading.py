@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import limits
 from ..checks import brief, check
-from ..errors import InvalidRequestError
+from ..errors import InvalidRequestError, PromptTooLongError
 from .fetching import fetch, read_data_url
 from .picture import Picture
 
@@ -23,15 +23,16 @@ class ImagePolicy:
     refusal: str | None = "this model reads only text"  # why it takes no images
     domains: tuple[str, ...] = ()
 
-    def reader(self, allow_local_images: object = True) -> ImageReader:
-        return ImageReader(self, check.flag("allow_local_images", allow_local_images))
+    def reader(self, allow_local_images: object = True, *, bounded: bool = True) -> ImageReader:
+        """A history need not be `bounded` as a whole, since only what fits of it becomes a prompt."""
+        return ImageReader(self, check.flag("allow_local_images", allow_local_images), bounded)
 
 
 class ImageReader:
     """For one prompt, since it keeps count."""
 
-    def __init__(self, policy: ImagePolicy, reads_paths: bool) -> None:
-        self._policy, self._reads_paths = policy, reads_paths
+    def __init__(self, policy: ImagePolicy, reads_paths: bool, bounded: bool) -> None:
+        self._policy, self._reads_paths, self._bounded = policy, reads_paths, bounded
         self._count = self._pixels = 0
 
     def check_wanted(self, name: str) -> None:
@@ -77,18 +78,18 @@ class ImageReader:
         check.refuse(name, source, _FORMS)
 
     def _check_count(self, more: int) -> None:
-        if self._count + more > limits.MAX_IMAGES:
-            raise InvalidRequestError(f"The prompt has more than {limits.MAX_IMAGES} images, which is the limit.")
+        if self._count * self._bounded + more > limits.MAX_IMAGES:
+            raise PromptTooLongError(f"The prompt has more than {limits.MAX_IMAGES} images, which is the limit.")
 
     def _check_size(self, name: str, width: int, height: int) -> None:
-        self._pixels += width * height
         if not 0 < width * height <= limits.MAX_IMAGE_PIXELS:
             raise InvalidRequestError(
                 f"{name} is {width:,} by {height:,}, and an image must have from 1 to {limits.MAX_IMAGE_PIXELS:,} "
                 "pixels. Resize it."
             )
-        if self._pixels > limits.MAX_PROMPT_PIXELS:
-            raise InvalidRequestError(
+        self._pixels += width * height
+        if self._bounded and self._pixels > limits.MAX_PROMPT_PIXELS:
+            raise PromptTooLongError(
                 f"The prompt's images have over {limits.MAX_PROMPT_PIXELS:,} pixels together. Scale them down."
             )
 

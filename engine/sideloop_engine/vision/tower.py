@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from .. import hardware
 from ..errors import LoadError
 from ..model.devices import choose_dtypes
+from ..model.mps import give_way
 from ..model.pretrained import build_from_tensors
 from ..model.split import LanguageSource
 from ..model.twin import make_twin
@@ -23,6 +25,7 @@ from ..runners.eager.starvation import Starvation
 from .families import FAMILIES
 from .layout import Speller
 from .picture import Picture
+from .slicing import Slicing
 
 
 class Tower:
@@ -61,17 +64,18 @@ class Tower:
         set_own_thread_count(self._options.num_threads or hardware.default_threads(), spawn)
 
     def encode(self, picture: Picture, check_wanted: Callable[[], None]) -> NDArray[Any]:
-        """A float32 row for each of the image's tokens. `check_wanted` is called before each layer."""
+        """A float32 row for each of the image's tokens. `check_wanted` is called often."""
 
         def between_layers() -> None:
             check_wanted()
+            give_way(self._place.device)
             if self._options.adapt_switch_interval:
                 self._starvation.look()
 
-        rows = []
+        rows, inputs = [], self._processor(images=[picture.to_pil()], return_tensors="pt")
+        slicing = Slicing(between_layers) if self._place.device.type == "cpu" else contextlib.nullcontext()
         try:
-            with self._place.running(between_layers):
-                inputs = self._processor(images=[picture.to_pil()], return_tensors="pt")
+            with self._place.running(between_layers), slicing:
                 tensors = {
                     name: value.to(self._place.device, self._dtype if value.is_floating_point() else None)
                     for name, value in inputs.items()
@@ -88,6 +92,8 @@ class Tower:
 
 def _read_processor(source: LanguageSource, options: LoadOptions) -> Any:
     settings = dict(options.mm_processor_kwargs or {})
+    if "size" in settings and source.whole_config.model_type.startswith("qwen2"):
+        settings = {"min_pixels": None, "max_pixels": None} | settings  # the stored ones would overrule it
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(
             source.files.folder, trust_remote_code=options.trust_remote_code, **copy.deepcopy(settings)
