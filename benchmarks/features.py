@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     transformers.utils.logging.disable_progress_bar()
-    with sideloop.load(arguments.model, runner=arguments.runner) as handle:
+    with sideloop.load(arguments.model, runner=arguments.runner, speculative=False) as handle:
         model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model)
         handle.load_lora("a", peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")))
         del model

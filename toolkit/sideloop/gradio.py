@@ -6,20 +6,19 @@ import asyncio
 import inspect
 import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
 import gradio as gr
-from gradio.events import Dependency
-from gradio.utils import get_upload_folder, is_in_or_equal, is_static_file
 
-from sideloop_engine.errors import InvalidRequestError, SideloopError
+from sideloop_engine.errors import SideloopError
 from sideloop_engine.outputs import RequestOutput
-from sideloop_engine.text.messages import normalize_messages, text_of
-from sideloop_engine.vision.reading import ImageReader
+from sideloop_engine.text.messages import normalize_messages
 
 from ._conversation import Conversation
-from ._escaping import defuse, escape, undefuse, unescape
+from ._escaping import escape, unescape
+from ._gradio_content import decode_history, read_content
+from ._gradio_page import guard, literal_chatbot, recover_from_errors
 from ._handle import Handle
 from ._stream import Stream
 
@@ -48,36 +47,6 @@ def to_markdown(output: RequestOutput) -> str:
     return f"{opening}<summary>Thinking</summary>\n\n{thinking}\n\n</details>\n\n{answer}"
 
 
-def _parts(content: Any) -> list[dict[str, Any]]:
-    """Pages send lists of parts, gradio_client sends bare strings, and multimodal boxes send {"text", "files"}."""
-    if isinstance(content, str | None):
-        return [{"type": "text", "text": content}] if content else []
-    if isinstance(content, list):
-        return [part for item in content for part in _parts(item)]
-    if isinstance(content, Mapping) and ("file" in content or "path" in content):
-        return [_image_part(content.get("file", content))]
-    if isinstance(content, Mapping) and isinstance(content.get("text"), str):
-        return [*map(_image_part, content.get("files") or ()), *_parts(content["text"])]
-    raise InvalidRequestError("A message holds a component, and a model reads only text and images.")
-
-
-def _is_upload(path: Any) -> bool:
-    is_local = isinstance(path, str) and "://" not in path
-    return is_local and (is_in_or_equal(path, get_upload_folder()) or is_static_file(path))
-
-
-def _image_part(file: Any) -> dict[str, Any]:
-    path = file.get("path") if isinstance(file, Mapping) else file
-    if not _is_upload(path):
-        raise InvalidRequestError("A message holds a file that was not uploaded to this page.")
-    return {"type": "image", "path": path}
-
-
-def _content(content: Any) -> Any:
-    parts = _parts(content)
-    return parts if any(part["type"] == "image" for part in parts) else text_of(parts)
-
-
 def to_messages(history: History, message: Any = None) -> list[dict[str, Any]]:
     """A Chatbot's history and the new message, as messages for a handle. It undoes `to_markdown`, less the thinking."""
     messages = []
@@ -85,24 +54,11 @@ def to_messages(history: History, message: Any = None) -> list[dict[str, Any]]:
         turn = entry if isinstance(entry, Mapping) else vars(entry)
         if (turn.get("metadata") or {}).get("title"):  # Gradio's own form of thinking
             continue
-        content = _content(turn["content"])
+        content = read_content(turn["content"])
         if turn["role"] == "assistant" and isinstance(content, str):
             content = unescape(_THINKING.sub("", content.removeprefix(_MARGIN)))
         messages.append({"role": turn["role"], "content": content})
-    return messages if message is None else [*messages, {"role": "user", "content": _content(message)}]
-
-
-def _read_images(messages: list[dict[str, Any]], reader: ImageReader) -> None:
-    """Decode a history's images, and leave out any that was refused when it was sent, or is too old for the limits."""
-    for message in reversed(messages):
-        if not isinstance(message["content"], str):
-            parts, message["content"] = message["content"], []
-            for part in parts:
-                with suppress(InvalidRequestError):
-                    is_image = part["type"] == "image"
-                    message["content"].append(
-                        {"type": "image", "image": reader.read("", part["path"])} if is_image else part
-                    )
+    return messages if message is None else [*messages, {"role": "user", "content": read_content(message)}]
 
 
 async def _outputs(
@@ -110,9 +66,9 @@ async def _outputs(
 ) -> AsyncGenerator[RequestOutput]:
     # Async, because Gradio's Stop cancels an async generator at once, and closes a sync one late.
     def start() -> tuple[Conversation, Stream]:
-        reader, earlier, content = handle._images.reader(), to_messages(history), _content(message)
+        reader, earlier, content = handle._images.reader(), to_messages(history), read_content(message)
         asked = normalize_messages([{"role": "user", "content": content}], None, reader)[0]["content"]
-        _read_images(earlier, reader)
+        decode_history(earlier, reader)
         conversation = handle.conversation(messages=earlier, **settings)
         conversation._warns = False  # the page says so instead
         return conversation, conversation.stream(asked)
@@ -145,64 +101,6 @@ def chat_fn(handle: Handle, **defaults: Any) -> Callable[[Any, History], AsyncIt
                 yield to_markdown(output)
 
     return chat
-
-
-def _map_user_text(messages: Any, change: Callable[[str], str]) -> Any:
-    def changed(content: Any) -> list[Any]:
-        items = content if isinstance(content, list) else [content]
-        files = [item for item in items if isinstance(item, Mapping) and ("file" in item or "path" in item)]
-        text = text_of(_parts([item for item in items if item not in files]))
-        return files + [{"type": "text", "text": change(text)}] * bool(text or not files)
-
-    return [{**m, "content": changed(m["content"])} if m["role"] == "user" else m for m in messages or ()]
-
-
-def _check_payload(value: Any) -> None:
-    """Gradio would download a URL that a client names as a file, and open a path that it names in a component."""
-    if isinstance(value, dict) and (
-        value.get("type") == "component" or ("path" in value and not _is_upload(value["path"]))
-    ):
-        raise gr.Error("This page takes only text and uploads, and fetches no URL.", print_exception=False)
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _check_payload(item)
-
-
-def _guard(page: Any) -> None:
-    """On the page, since its components are made anew for each session."""
-    preprocess = page.preprocess_data
-
-    async def checked(block_fn: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
-        _check_payload(inputs)
-        return await preprocess(block_fn, inputs, *arguments, **keywords)
-
-    page.preprocess_data = checked
-
-
-def _recover_from_errors(page: Any) -> None:
-    """Gradio locks the text box for a reply, and after an error would leave it locked."""
-    unlocked = gr.update(interactive=True, submit_btn=True, stop_btn=False)
-    for number, event in list(page.fns.items()):
-        if page.null_component in event.outputs:  # the events that call the chat function
-            Dependency(None, {"id": number}, number, event.fn).failure(
-                lambda: dict(unlocked), None, page.textbox, queue=False, api_visibility="undocumented"
-            )
-
-
-def _literal_chatbot() -> gr.Chatbot:
-    """A Chatbot on which the user's own tags and images stay text too."""
-    chatbot = gr.Chatbot(
-        show_label=False,
-        scale=1,
-        min_height=320,
-        height="58vh",
-        latex_delimiters=[],
-        buttons=["copy"],
-        allow_tags=False,
-    )
-    show, read = chatbot.postprocess, chatbot.preprocess
-    chatbot.postprocess = lambda value: show(_map_user_text(value, defuse))  # type: ignore[method-assign]
-    chatbot.preprocess = lambda payload: _map_user_text(read(payload), undefuse)  # type: ignore[method-assign]
-    return chatbot
 
 
 def chat_interface(handle: Handle, *, system: str = "", **defaults: Any) -> gr.ChatInterface:
@@ -240,7 +138,7 @@ def chat_interface(handle: Handle, *, system: str = "", **defaults: Any) -> gr.C
         chat,
         multimodal=handle.takes_images,
         textbox=box,
-        chatbot=_literal_chatbot(),
+        chatbot=literal_chatbot(),
         additional_inputs=list(controls),
         additional_inputs_accordion=gr.Accordion("Settings", open=False, render=False),
         additional_outputs=[figures],
@@ -256,7 +154,7 @@ def chat_interface(handle: Handle, *, system: str = "", **defaults: Any) -> gr.C
     )
     with page:
         figures.render()  # type: ignore[no-untyped-call]
-        _recover_from_errors(page)
-    _guard(page)
+        recover_from_errors(page)
+    guard(page)
     page.queue(default_concurrency_limit=None)
     return page

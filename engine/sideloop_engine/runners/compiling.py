@@ -12,7 +12,7 @@ def compile_kernels(check_cancelled: Callable[[], None], storages: Collection[in
     """Those of a whole step on matrices stored in these ways, or without any, those of sampling alone."""
     functions = catalog.for_step(storages) if storages else catalog.SAMPLING
     if any(function.needs_compiling() for function in functions):
-        notice = "sideloop: compiling CPU kernels for this machine. This happens once, and takes about 10 seconds."
+        notice = "sideloop: compiling CPU kernels for this machine. This happens once, and takes about 30 seconds."
         print(notice, file=sys.stderr, flush=True)
     for function in functions:
         check_cancelled()
