@@ -65,13 +65,9 @@ class LoadOptions:
     @property
     def fused_option(self) -> str | None:
         """An option that only the fused runner has. It picks that runner, even where there is a GPU."""
-        return (
-            f"quantization={self.quantization!r}"
-            if self.quantization
-            else "speculative=True"
-            if self.speculative
-            else None
-        )
+        if self.quantization:
+            return f"quantization={self.quantization!r}"
+        return "speculative=True" if self.speculative else None
 
     @property
     def needs_fused(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from gradio.utils import get_upload_folder, is_in_or_equal, is_static_file
 
 from sideloop_engine.errors import InvalidRequestError
-from sideloop_engine.text.messages import text_of
+from sideloop_engine.text.messages import content_of
 from sideloop_engine.vision.reading import ImageReader
 
 
@@ -19,11 +19,15 @@ def read_parts(content: Any) -> list[dict[str, Any]]:
         return [{"type": "text", "text": content}] if content else []
     if isinstance(content, list):
         return [part for item in content for part in read_parts(item)]
-    if isinstance(content, Mapping) and ("file" in content or "path" in content):
+    if is_file(content):
         return [_image_part(content.get("file", content))]
     if isinstance(content, Mapping) and isinstance(content.get("text"), str):
         return [*map(_image_part, content.get("files") or ()), *read_parts(content["text"])]
     raise InvalidRequestError("A message holds a component, and a model reads only text and images.")
+
+
+def is_file(content: Any) -> bool:
+    return isinstance(content, Mapping) and ("file" in content or "path" in content)
 
 
 def is_upload(path: Any) -> bool:
@@ -39,8 +43,7 @@ def _image_part(file: Any) -> dict[str, Any]:
 
 
 def read_content(content: Any) -> Any:
-    parts = read_parts(content)
-    return parts if any(part["type"] == "image" for part in parts) else text_of(parts)
+    return content_of(read_parts(content))
 
 
 def decode_history(messages: list[dict[str, Any]], reader: ImageReader) -> None:

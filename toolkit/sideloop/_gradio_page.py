@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import gradio as gr
@@ -11,14 +11,14 @@ from gradio.events import Dependency
 from sideloop_engine.text.messages import text_of
 
 from ._escaping import defuse, undefuse
-from ._gradio_content import is_upload, read_parts
+from ._gradio_content import is_file, is_upload, read_parts
 
 
 def _map_user_text(messages: Any, change: Callable[[str], str]) -> Any:
     def changed(content: Any) -> list[Any]:
         items = content if isinstance(content, list) else [content]
-        files = [item for item in items if isinstance(item, Mapping) and ("file" in item or "path" in item)]
-        text = text_of(read_parts([item for item in items if item not in files]))
+        files = [item for item in items if is_file(item)]
+        text = text_of(read_parts([item for item in items if not is_file(item)]))
         return files + [{"type": "text", "text": change(text)}] * bool(text or not files)
 
     return [{**m, "content": changed(m["content"])} if m["role"] == "user" else m for m in messages or ()]

@@ -49,9 +49,8 @@ class LanguageSource(FileSource):
         for name, tensor in read_checkpoint(self.files).tensors.items():
             own = language_name(name) or ""
             if not own.startswith("model.layers."):
-                tensors[name] = (
-                    tensor.mapped(maps)[:1] if "embed_tokens" in own or "lm_head" in own else tensor.mapped(maps)
-                )
+                whole = tensor.mapped(maps)
+                tensors[name] = whole[:1] if "embed_tokens" in own or "lm_head" in own else whole
         return tensors
 
 

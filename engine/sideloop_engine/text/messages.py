@@ -41,6 +41,11 @@ def parts_of(content: Any) -> list[dict[str, Any]]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
 
 
+def content_of(parts: list[dict[str, Any]]) -> Any:
+    """One string, unless a part is an image."""
+    return parts if any(part["type"] == "image" for part in parts) else text_of(parts)
+
+
 def text_of(content: Any) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content or ())
 
@@ -73,8 +78,7 @@ def _message(name: str, message: object, reader: ImageReader) -> Message:
     if not isinstance(role, str) or not _ROLE.fullmatch(role):
         check.refuse(f"{name}['role']", role, "one word, such as 'user', 'assistant' or 'system'")
     if isinstance(content, list | tuple):
-        content = [_part(f"{name}['content'][{i}]", part, reader) for i, part in enumerate(content)]
-        content = content if any(part["type"] == "image" for part in content) else text_of(content)
+        content = content_of([_part(f"{name}['content'][{i}]", part, reader) for i, part in enumerate(content)])
     elif content is None and message.get("tool_calls"):
         content = ""
     elif not isinstance(content, str):

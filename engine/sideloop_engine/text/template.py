@@ -146,6 +146,8 @@ class ChatTemplate:
 
     def _shaped(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Some vision models' templates take only lists of parts, and others are a text model's."""
+        if not self._placeholder:
+            return messages
         if self._takes_parts:
             return [m | {"content": parts_of(m["content"])} for m in messages]
         return [

@@ -20,7 +20,7 @@ Place = tuple[int, int, int]  # a rotary position on three axes: time, row and c
 @dataclass(frozen=True)
 class PlacedImage:
     picture: Picture
-    digest: bytes
+    digest: bytes  # the picture's, taken here so that the caller's thread does the hashing
     runs: tuple[range, ...]  # the positions that take its embeddings, in order
     grid: tuple[int, int] | None
     axes: tuple[int, ...]
