@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import datetime
 import os
 import pickle
 import secrets
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from functools import partial
 
 import numpy as np
 import psutil
@@ -20,7 +22,8 @@ import torch
 
 import sideloop
 import sweep
-from sideloop_engine.pipeline import wire
+from sideloop_engine.pipeline import group, wire
+from sideloop_engine.pipeline.serving import _foresee
 from sideloop_engine.stage import Stage
 from support import DEADLINE, ENDLESS, SMOL, eventually, inject, is_idle, random_tokens, run_python, runner_of, serving
 from test_loading import refused
@@ -261,6 +264,24 @@ def test_every_layer_goes_to_exactly_one_stage():
                 shares = [Stage(number, count).layers(layers, head_cost) for number in range(count)]
                 assert all(shares)
                 assert [layer for share in shares for layer in share] == list(range(layers))
+
+
+def test_activations_travel_as_soon_as_their_plan_arrives():
+    store, cpu = group.host_store("127.0.0.1"), torch.device("cpu")
+    stores = [store, group.join_store("127.0.0.1", store.port)]
+    first, last = (group.Group(stores[number], Stage(number, 2), "gloo", "127.0.0.1", cpu) for number in range(2))
+    foresee = partial(_foresee, torch.empty(4), last)
+    sent = [torch.rand(rows, 4) for rows in (3, 1)]
+    orders = [foresee({"kind": "join_group"}), *(foresee({"kind": "plan", "chunks": [[[0] * len(x)]]}) for x in sent)]
+    first.join()
+    for tensor in sent:
+        first.send(tensor)
+    for _ in sent:  # while the last stage has not yet turned to any of its orders
+        first._sends.popleft()[0].wait(datetime.timedelta(seconds=DEADLINE))
+    torch.testing.assert_close([order["wait"]() for order in orders[1:]], sent, rtol=0, atol=0)
+    for peers in (first, last):
+        peers.leave()
+        peers._forerunner.shutdown()
 
 
 def free_address():

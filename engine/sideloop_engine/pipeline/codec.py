@@ -32,6 +32,10 @@ def pack_plan(plan: Plan) -> list[Any]:
     ]
 
 
+def count_rows(chunks: list[Any]) -> int:
+    return sum(len(tokens) for tokens, *_ in chunks)
+
+
 def pack_questions(plan: Plan) -> list[Any]:
     """What the last stage needs besides."""
     return [

@@ -5,7 +5,9 @@ from __future__ import annotations
 import datetime
 import itertools
 from collections import deque
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed
@@ -15,6 +17,7 @@ from ..stage import Stage
 from . import wire
 
 distributed: Any = torch.distributed
+_T = TypeVar("_T")
 _CONNECT_TIMEOUT = datetime.timedelta(seconds=30)
 _NO_TIMEOUT = datetime.timedelta(days=20)  # the driver judges whether a stage is stuck
 
@@ -41,6 +44,14 @@ class Group:
         self._sends: deque[tuple[Any, Tensor]] = deque()
         self._group: Any = None
         self._generations = itertools.count()
+        self._forerunner = ThreadPoolExecutor(1)
+
+    def ahead(self, action: Callable[[], _T]) -> Callable[[], _T]:
+        """Start an action, after the earlier ones, while the stage still computes. The call returned waits for it.
+
+        NCCL is not safe from two threads, so there the action is left for that call.
+        """
+        return self._forerunner.submit(action).result if self._backend == "gloo" else action
 
     def join(self) -> None:
         """Every stage must call this and `leave` at the same point among the plans."""

@@ -7,6 +7,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import psutil
@@ -57,6 +58,7 @@ def serve(tie: Tie, order: Message, device: str, num_threads: int | None, trust_
     store = store or group.join_store(*order["store"])
     peers = group.Group(store, stage, order["backend"], tie.host, torch.device(runner.device))
     peers.join()
+    tie.foresee = partial(_foresee, runner.takes, peers)
     tie.send({"kind": "connected"})
     _obey(tie, runner, peers)
 
@@ -109,6 +111,23 @@ def _describe(placement: Placement, runner: StageRunner) -> Message:
     }
 
 
+def _foresee(takes: torch.Tensor | None, peers: group.Group, order: Message) -> Message:
+    """Start an order's work in the group as soon as it arrives, and add the wait for that work.
+
+    gloo sends nothing until it is asked to, so activations would otherwise not travel while this stage computes.
+    The driver leaves or joins the group only when it has had every plan's reply.
+    """
+    match order["kind"]:
+        case "plan" if takes is not None:
+            shape = [codec.count_rows(order["chunks"]), *takes.shape]
+            order["wait"] = peers.ahead(partial(peers.receive, shape, takes.dtype))
+        case "leave_group":
+            order["wait"] = peers.ahead(peers.leave)
+        case "join_group":
+            order["wait"] = peers.ahead(peers.join)
+    return order
+
+
 def _obey(tie: Tie, runner: StageRunner, peers: group.Group) -> None:
     adapters: dict[str, Adapter] = {}
     while True:
@@ -122,10 +141,10 @@ def _obey(tie: Tie, runner: StageRunner, peers: group.Group) -> None:
             case "forget_adapter":
                 del adapters[order["name"]]
             case "leave_group":
-                peers.leave()
+                order["wait"]()
             case "join_group":
                 tie.joining = True
-                peers.join()
+                order["wait"]()
                 tie.joining = False
             case "sleep":
                 runner.sleep()
@@ -134,10 +153,10 @@ def _obey(tie: Tie, runner: StageRunner, peers: group.Group) -> None:
 
 def _run(tie: Tie, runner: StageRunner, peers: group.Group, order: Message, adapters: dict[str, Adapter]) -> Message:
     plan = codec.unpack_plan(order["chunks"], order.get("questions"), adapters)
-    rows, incoming, reply = sum(len(chunk.token_ids) for chunk in plan), None, cast(Message, {"kind": "done"})
+    rows, incoming, reply = codec.count_rows(order["chunks"]), None, cast(Message, {"kind": "done"})
     if runner.takes is not None:
         tie.receiving = True
-        incoming = peers.receive([rows, *runner.takes.shape], runner.takes.dtype)
+        incoming = order["wait"]()
         tie.receiving = False
     try:
         results, outgoing = runner.run_stage(plan, incoming)

@@ -11,6 +11,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from ..errors import LoadError
@@ -34,6 +35,7 @@ class Tie:
         self.host: str = connection.getsockname()[0]
         self.receiving = False  # the main thread waits for the stage before
         self.joining = False  # or for all the others
+        self.foresee: Callable[[Message], Message] = lambda order: order  # on the reading thread, so it must not block
         self._connection, self._sending, self._busy = connection, threading.Lock(), threading.Event()
         self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
         for target in (self._read, self._beat):
@@ -57,7 +59,7 @@ class Tie:
                 for message in messages:
                     if message["kind"] == "refused":
                         _leave(1, f"The driver refused this worker: {message['reason']}.")
-                    self._orders.put(message)
+                    self._orders.put(self.foresee(message))
                 if not messages and time.monotonic() > heard + _BEAT_SECONDS:  # a large message on a slow link
                     self.send({"kind": "alive"})
                     heard = time.monotonic()
