@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -116,6 +117,17 @@ def test_guessing_must_be_surer_the_more_sequences_share_a_step():
     pacer = Pacer(attention_parity=1000)
     pacer._quickest_step, pacer._work_per_second = 0.012, 1000
     assert pacer.break_even(1, 1) < 0.1 < 0.5 < pacer.break_even(16, 16) < pacer.break_even(64, 64) < 1
+
+
+@pytest.mark.parametrize("computes_here", [True, False])
+def test_time_off_the_cpu_makes_guesses_cheap_only_where_it_is_a_wait_for_the_gil(computes_here):
+    idle, waiting = (Pacer(1000, computes_here=computes_here) for _ in range(2))
+    plan = [SimpleNamespace(token_ids=[5], sequels=())]
+    for _ in range(20):
+        idle.observe(plan, 0.05, cpu_seconds=0.05)
+        waiting.observe(plan, 0.05, cpu_seconds=0.001)
+    assert (waiting.break_even(8, 8) < idle.break_even(8, 8)) == computes_here
+    assert (waiting.passes_worth_joining() > 1) == computes_here
 
 
 @pytest.mark.parametrize("option", [{"speculative": True}, {"quantization": "int8"}], ids=str)

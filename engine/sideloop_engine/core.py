@@ -42,7 +42,7 @@ class EngineCore:
         self.requests: dict[Mailbox, list[Job]] = {}
         self._runner, self._vocabulary = runner, vocabulary
         self.alarms = runner.alarms
-        self._pacer = Pacer(runner.attention_parity)
+        self._pacer = Pacer(runner.attention_parity, computes_here=runner.depth == 1)
         self._arrivals = itertools.count()
         self._flights: deque[_Flight] = deque()
         self._retries: deque[tuple[Job, int]] = deque()

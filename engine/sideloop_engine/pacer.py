@@ -20,8 +20,9 @@ _WAITS_PER_CALL, _LONGEST_CALL_SECONDS = 12, 0.1
 class Pacer:
     """Learns how much work fits in a step. One unit of work is one token with no context."""
 
-    def __init__(self, attention_parity: float) -> None:
-        self._attention_parity = attention_parity
+    def __init__(self, attention_parity: float, *, computes_here: bool = True) -> None:
+        """Where others compute, the thread's time off the CPU is the work itself, and no wait for the GIL."""
+        self._attention_parity, self._computes_here = attention_parity, computes_here
         self._work_per_second = 2 * _MIN_PREFILL_TOKENS / _TARGET_SECONDS
         self._quickest_step = math.inf
         self._last_pass = math.inf  # seconds
@@ -57,8 +58,9 @@ class Pacer:
         passes = 1 + max(len(chunk.sequels) for chunk in plan)
         self._last_pass = max(seconds / passes, 1e-6)
         self._quickest_step = min(self._quickest_step, self._last_pass)
-        # Not clamped at zero: Windows counts CPU time in ticks, whose errors must cancel out.
-        self._wait += (min(seconds - cpu_seconds, _LONGEST_CALL_SECONDS) - self._wait) * _WAIT_SMOOTHING
+        if self._computes_here:
+            # Not clamped at zero: Windows counts CPU time in ticks, whose errors must cancel out.
+            self._wait += (min(seconds - cpu_seconds, _LONGEST_CALL_SECONDS) - self._wait) * _WAIT_SMOOTHING
         if passes == 1 and sum(len(chunk.token_ids) for chunk in plan) >= _MIN_PREFILL_TOKENS:
             work = sum(len(c.token_ids) * self._work(c.first_position + len(c.token_ids) / 2) for c in plan)
             measured = work / max(seconds, 1e-6)
