@@ -23,12 +23,13 @@ BYTE_PRODUCTS = {
 }
 
 
-def tallest_tile(processor, storage):
+def tallest_tile(processor, storage, panels=2):
     """Its number of sums, its loop, and how often that moves a vector to or from the stack."""
     shape = shape_for(target_of(processor), storage)
-    loop = main_loop(processor, storage, shape.rows, 2)
+    rows = shape.rows if panels == 2 else shape.most_rows(panels)
+    loop = main_loop(processor, storage, rows, panels)
     spills = sum(bool(re.search(r"%rsp|\[sp", line) and re.search(r"mm\d|\b[qv]\d", line)) for line in loop)
-    return shape.rows * shape.width(shape.rows, 2), loop, spills
+    return rows * shape.width(rows, panels), loop, spills
 
 
 def count(pattern, loop):
@@ -36,9 +37,9 @@ def count(pattern, loop):
 
 
 @pytest.mark.parametrize("storage", [FLOAT32, BFLOAT16, FLOAT16])
-@pytest.mark.parametrize("processor", FLOAT_PRODUCTS)
-def test_a_float_tile_uses_the_full_width_and_stays_in_registers(processor, storage):
-    sums, loop, spills = tallest_tile(processor, storage)
+@pytest.mark.parametrize(("processor", "panels"), [*((name, 2) for name in FLOAT_PRODUCTS), ("AVX-512", 4)])
+def test_a_float_tile_uses_the_full_width_and_stays_in_registers(processor, panels, storage):
+    sums, loop, spills = tallest_tile(processor, storage, panels)
     pattern, per_vector = FLOAT_PRODUCTS[processor]
     assert count(pattern, loop) == sums * per_vector * (1 if storage == FLOAT32 else 2)
     assert spills == 0

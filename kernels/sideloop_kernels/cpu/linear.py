@@ -19,7 +19,8 @@ from .vectors import LANES
 _ROWS_PER_TASK = 96  # their inputs stay in the L2 cache while panels stream past
 _BYTES_PER_TASK = 512 * 1024  # long enough to stream well, short enough to share evenly
 _FEWEST_PAIRS = 3  # in a task, for there to be several streams
-_AHEAD = (1024, LINE_BYTES)  # how far to prefetch
+# How far to prefetch in each stream. With only two, each must reach further to keep memory busy.
+_AHEAD, _PAIR_AHEAD = (1024, LINE_BYTES), (3072, LINE_BYTES)
 
 
 class _Linear(NamedTuple):
@@ -60,10 +61,7 @@ def _linear_kernel(storage: int) -> Native:
             panel = stream(4, panel)
         half, tiles = (end_panel - panel) // 2, (count + tall - 1) // tall
         for p in range(panel, panel + half):
-            panels, ahead = (
-                (a.panels + p * panel_floats, LINE_BYTES, half * a.panel_bytes),
-                _AHEAD,
-            )
+            panels, ahead = (a.panels + p * panel_floats, LINE_BYTES, half * a.panel_bytes), _PAIR_AHEAD
             for tile in range(tiles):
                 row, end_row = first + tile * count // tiles, first + (tile + 1) * count // tiles
                 x = (a.x + row * a.x_stride, a.x_step)

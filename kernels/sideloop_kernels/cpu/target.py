@@ -41,7 +41,7 @@ class Target:
     def float_tile(self) -> Shape:
         """The sums take three quarters of the registers, which leaves the rest for operands."""
         if "avx512f" in self.features:
-            return Shape(12, 12, 4, 2)
+            return Shape(12, 12, 5, 2)
         if "avx" in self.features or self.machine == "aarch64":
             return Shape(6, 2, 1)
         return Shape(2, 1, 0)
