@@ -281,7 +281,6 @@ def test_activations_travel_as_soon_as_their_plan_arrives():
     torch.testing.assert_close([order["wait"]() for order in orders[1:]], sent, rtol=0, atol=0)
     for peers in (first, last):
         peers.leave()
-        peers._forerunner.shutdown()
 
 
 def free_address():
@@ -317,6 +316,39 @@ def test_workers_join_by_torchrun_and_strangers_are_turned_away(tiny, tiny_folde
             finally:
                 launcher.terminate()
     assert not (tmp_path / "ran").exists()
+
+
+@posix
+@pytest.mark.parametrize("caller", ["a thread that outlives the main one", "a prompt that catches interrupts"])
+def test_run_worker_takes_its_process_along(caller, tiny_folder, caplog):
+    address, interrupted = free_address(), "interrupts" in caller
+    code = """
+import signal, sys, threading, time, sideloop
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if "thread" in sys.argv[2]:
+    threading.Thread(target=sideloop.run_worker, args=[sys.argv[1]]).start()
+    sys.stdin.read()
+    sys.exit()
+try:
+    sideloop.run_worker(sys.argv[1])
+except KeyboardInterrupt:
+    time.sleep(300)
+"""
+    with subprocess.Popen([sys.executable, "-c", code, address, caller], stdin=subprocess.PIPE) as worker:
+        try:
+            with sideloop.load(
+                tiny_folder, pipeline_parallel_size=2, pipeline_address=address, local_stages=1
+            ) as staged:
+                worker.stdin.close()
+                eventually(lambda: not runner_of(staged)._in_group)
+                assert staged.generate("Hi", max_tokens=3).finished
+                if interrupted:
+                    worker.send_signal(signal.SIGINT)
+                    eventually(lambda: "stage 1 (127.0.0.1) is gone" in caplog.text)
+            assert worker.wait(DEADLINE) == (130 if interrupted else 0)
+            assert ("has stopped" in caplog.text) == interrupted
+        finally:
+            worker.kill()
 
 
 @pytest.fixture

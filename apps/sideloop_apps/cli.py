@@ -39,10 +39,13 @@ _LOAD_FLAGS: _Flags = {
     "pipeline_parallel_size": (int, "the number of processes that share the model's layers"),
     "pipeline_address": (str, "HOST:PORT, at which `sideloop worker` processes join"),
     "local_stages": (int, "with an address, how many stages to start on this host"),
+    "stage_timeout": (float, "seconds of silence after which a stage counts as frozen or cut off (default: 10)"),
 }
 _WORKER_FLAGS: _Flags = {
     "stage": (int, "which stage to be (default: by torchrun's rank, or the first that is free)"),
-    **{name: _LOAD_FLAGS[name] for name in ("device", "num_threads", "trust_remote_code")},
+    "device": (str, "auto, cpu, cuda or cuda:N (default: the driver's kind, at torchrun's local rank)"),
+    "num_threads": (int, "compute threads (default: the driver's, or this worker's share of the cores)"),
+    "trust_remote_code": _LOAD_FLAGS["trust_remote_code"],
     "wait": (float, "seconds to keep trying to reach the driver (default: 600)"),
 }
 _REQUEST_FLAGS: _Flags = {

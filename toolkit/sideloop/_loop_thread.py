@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import selectors
 import time
 from collections.abc import Callable
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from sideloop_engine.vision.tower import Tower
 
 CLOSED = Ending(error_type=ClosedError, message="The handle is closed. Call sideloop.load for a new one.")
+_logger = logging.getLogger("sideloop")
 
 
 class LoopThread:
@@ -87,6 +89,8 @@ class LoopThread:
             ending = _death(error)
         finally:
             self._finish(ending)
+        if (first := self.engine.ending.value) and first.error_type is EngineError:  # nobody may have been waiting
+            _logger.error("%s", first.message)
 
     def _encode_images(self, tower: Tower) -> None:
         role.hand_off = self.courier.post

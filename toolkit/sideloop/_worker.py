@@ -18,7 +18,10 @@ def run_worker(
     trust_remote_code: bool = False,
     wait: float = 600,
 ) -> NoReturn:
-    """Join the driver at "HOST:PORT", trying for `wait` seconds. This process ends when the driver's handle does."""
+    """Join the driver at "HOST:PORT", trying for `wait` seconds.
+
+    Once it has joined, this process ends when the driver's handle does, or at an interrupt.
+    """
     from sideloop_engine.pipeline.worker import run
 
     check = Checker(LoadError)

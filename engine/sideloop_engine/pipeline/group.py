@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import datetime
 import itertools
+import queue
+import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import torch
@@ -44,14 +46,28 @@ class Group:
         self._sends: deque[tuple[Any, Tensor]] = deque()
         self._group: Any = None
         self._generations = itertools.count()
-        self._forerunner = ThreadPoolExecutor(1)
+        # Not an executor, which takes no more work once Python's main thread has ended.
+        self._actions: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        threading.Thread(target=self._run_ahead, daemon=True).start()
 
     def ahead(self, action: Callable[[], _T]) -> Callable[[], _T]:
         """Start an action, after the earlier ones, while the stage still computes. The call returned waits for it.
 
         NCCL is not safe from two threads, so there the action is left for that call.
         """
-        return self._forerunner.submit(action).result if self._backend == "gloo" else action
+        if self._backend != "gloo":
+            return action
+        future: Future[_T] = Future()
+        self._actions.put((action, future))
+        return future.result
+
+    def _run_ahead(self) -> None:
+        while True:
+            action, future = self._actions.get()
+            try:
+                future.set_result(action())
+            except Exception as error:
+                future.set_exception(error)
 
     def join(self) -> None:
         """Every stage must call this and `leave` at the same point among the plans."""

@@ -65,7 +65,7 @@ class Tie:
                     heard = time.monotonic()
         except ConnectionResetError:
             pass
-        except (OSError, ValueError) as error:
+        except Exception as error:  # whatever it is, nobody else would notice the driver leave
             _leave(1, f"The connection to the driver was lost: {error}")
         _leave(0)
 
@@ -95,7 +95,15 @@ def run(
 ) -> NoReturn:
     tie, rank = Tie(_connect(address, wait)), os.environ.get("RANK", "")
     hello = {"kind": "hello", "protocol": wire.PROTOCOL, "stage": stage, "token": os.environ.get(wire.TOKEN_VARIABLE)}
-    tie.send(hello | {"rank": int(rank) if rank.isdecimal() else None})
+    try:
+        tie.send(hello | {"rank": int(rank) if rank.isdecimal() else None})
+        _serve(tie, device, num_threads, trust_remote_code)
+    except BaseException:  # if the caller caught it and lived on, the tie would go on saying that we are alive
+        _leave(130, "The worker was interrupted.")
+    _leave(1)
+
+
+def _serve(tie: Tie, device: str, num_threads: int | None, trust_remote_code: bool) -> None:
     order = tie.next_order()
     try:
         from .serving import serve
@@ -103,10 +111,10 @@ def run(
         serve(tie, order, device, num_threads, trust_remote_code)
     except Exception as error:
         reason = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
-        print(f"sideloop: {reason}", file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):
+            print(f"sideloop: {reason}", file=sys.stderr, flush=True)
         tie.send({"kind": "broken", "reason": f"failed: {reason.rstrip('.')}"})
     time.sleep(10)  # the driver closes the connection first, once it knows which stage to blame
-    _leave(1)
 
 
 def run_local() -> NoReturn:
