@@ -91,6 +91,41 @@ def test_gradio_streams_and_stop_or_a_closed_tab_frees_the_request(page, smol):
         eventually(lambda: is_idle(smol))
 
 
+def test_gradio_frees_the_request_of_a_tab_that_closes_before_it_listens(page, smol):
+    page.add_init_script("""
+        const send = fetch, never = new Promise(() => {});
+        window.fetch = (to, ...rest) => `${to.url ?? to}`.includes("/queue/data") ? never : send(to, ...rest);
+    """)
+    with chat_page(smol, ignore_eos=True, max_tokens=8000) as url:
+        with page.expect_response("**/heartbeat/*"):
+            page.goto(url)
+        send(page, "Why is the sky blue?")
+        eventually(lambda: smol.stats().running)
+        assert not [address for address in page.requested if "/queue/data" in address]
+        before = smol.stats().generated_tokens
+        page.close()
+        eventually(lambda: is_idle(smol))
+        assert smol.stats().generated_tokens - before < 4000
+
+
+def test_gradio_keeps_replying_to_a_tab_that_only_lost_its_heartbeat(page, smol):
+    page.add_init_script("""
+        const send = fetch, heart = window.heart = new AbortController();
+        window.fetch = (to, options) =>
+            send(to, `${to.url ?? to}`.includes("/heartbeat/") ? {...options, signal: heart.signal} : options);
+    """)
+    with chat_page(smol, ignore_eos=True, max_tokens=400) as url:
+        with page.expect_response("**/heartbeat/*"):
+            page.goto(url)
+        before = smol.stats().generated_tokens
+        send(page, "Why is the sky blue?")
+        expect(page.locator("#figures")).to_contain_text("tokens/s")
+        with page.expect_event("requestfailed", lambda request: "/heartbeat/" in request.url):
+            page.evaluate("heart.abort()")
+        eventually(lambda: is_idle(smol))
+        assert smol.stats().generated_tokens - before == 400
+
+
 def test_gradio_keeps_text_as_text_and_folds_thinking(page, tmp_path, load):
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(["<think>", "</think>"])

@@ -6,12 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 import gradio as gr
+from gradio.context import LocalContext
 from gradio.events import Dependency
 
 from sideloop_engine.text.messages import text_of
 
 from ._escaping import defuse, undefuse
 from ._gradio_content import is_file, is_upload, read_parts
+
+_UNREAD_UPDATES = 50  # two seconds of a reply
 
 
 def _map_user_text(messages: Any, change: Callable[[str], str]) -> Any:
@@ -43,6 +46,21 @@ def guard(page: Any) -> None:
         return await preprocess(block_fn, inputs, *arguments, **keywords)
 
     page.preprocess_data = checked
+
+
+def tab_is_gone() -> bool:
+    """Gradio never ends the job of a tab that closed after it asked and before it began to listen.
+
+    Both signs are needed: a proxy may cut a live tab's heartbeat, and an API client may read late.
+    """
+    page: Any = LocalContext.blocks.get(None)
+    request: Any = LocalContext.request.get(None)
+    try:
+        heartbeat_ended = page.state_holder.session_data[request.session_hash].is_closed
+        unread = page._queue.pending_messages_per_session[request.session_hash].qsize()
+    except (AttributeError, KeyError):  # called outside a page's queue
+        return False
+    return bool(heartbeat_ended and unread >= _UNREAD_UPDATES)
 
 
 def recover_from_errors(page: Any) -> None:

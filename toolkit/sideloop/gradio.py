@@ -18,7 +18,7 @@ from sideloop_engine.text.messages import normalize_messages
 from ._conversation import Conversation
 from ._escaping import escape, unescape
 from ._gradio_content import decode_history, read_content
-from ._gradio_page import guard, literal_chatbot, recover_from_errors
+from ._gradio_page import guard, literal_chatbot, recover_from_errors, tab_is_gone
 from ._handle import Handle
 from ._stream import Stream
 
@@ -83,6 +83,8 @@ async def _outputs(
                 if output.finished:
                     break
                 yield output
+                if tab_is_gone():
+                    return
                 await asyncio.sleep(_UPDATE_SECONDS)
             yield await stream
         if conversation.num_dropped:
