@@ -62,8 +62,11 @@ def assert_same(staged, whole, exact):
     ("family", "settings", "stages", "name"),
     [
         ("qwen2", {"tie_word_embeddings": True, **WINDOWED}, 3, "fused"),
+        ("qwen2", {}, 2, "fused"),
         ("qwen2", {}, 2, "paged"),
-        ("gemma2", {"head_dim": 16, "sliding_window": 8}, 3, "paged"),  # scales its embeddings, which are tied
+        ("qwen2", {}, 3, "paged"),
+        ("gemma2", {"head_dim": 16, "sliding_window": 8}, 2, "paged"),  # scales its embeddings, which are tied
+        ("gemma2", {"head_dim": 16, "sliding_window": 8}, 3, "paged"),
     ],
     ids=lambda value: "" if isinstance(value, dict) else str(value),
 )  # fmt: skip
@@ -118,7 +121,7 @@ def test_every_feature_gives_what_one_stage_gives(family, settings, stages, name
 
 
 @posix
-@pytest.mark.parametrize(("name", "stages"), [("fused", 2), ("fused", 3), ("paged", 2)])
+@pytest.mark.parametrize(("name", "stages"), [("fused", 2), ("fused", 3), ("paged", 2), ("paged", 3)])
 def test_smollm_with_plans_in_flight_and_then_a_killed_worker(smol, load, name, stages):
     staged, in_flight = load(SMOL, runner=name, pipeline_parallel_size=stages), []
     first = runner_of(staged)._links.links[0]
