@@ -1,29 +1,36 @@
 """Every kind of caller at once, with random cancels and injected faults, checked against solo answers.
 
-`python tests/chaos.py` runs 100,000 requests. The seed fixes the requests and the faults, though not the
+`python tests/chaos.py` runs 100,000 requests, and then loads and closes 2,000 handles on each runner and with a vision
+tower, all beside busy processes. The seed fixes the requests and the faults, though not the
 interleaving of threads.
 """
 
 import argparse
 import asyncio
 import concurrent.futures
+import contextlib
 import dataclasses
 import faulthandler
 import gc
 import os
 import random
+import subprocess
+import sys
 import tempfile
 import threading
 import time
 from collections import Counter
+from pathlib import Path
 
 import psutil
+import transformers
 import trio
 
 import sideloop
 from sideloop_engine.plan import ChunkResult
 from support import DEADLINE, eventually, is_idle, our_threads, random_tokens, runner_of
 from tiny import save_model
+from tiny_vision import TinyVision, noise
 
 try:
     from uvloop import run as run_uvloop
@@ -82,7 +89,7 @@ class Caller:
         self.handle, self.rng, self.victims = handle, rng, victims
 
     def call(self, prompt, settings):
-        timeout = self.rng.choice([None] * 6 + [1e9, self.rng.uniform(0, 0.03)])
+        timeout = self.rng.choice([None] * 6 + [1e9, self.rng.uniform(0, 0.03), self.rng.uniform(2e-5, 1e-3)])
         settings = settings | {"priority": self.rng.randint(0, 2), "timeout": timeout}
         way = self.rng.choice([self.read, self.poll, self.future, self.drop, self.on_asyncio, self.on_trio])
         try:
@@ -205,15 +212,56 @@ def run(folder, requests, seed, callers=24, rounds=1, report=print, runner="auto
     return outcomes
 
 
+def churn(folder, count, runner="auto", **settings):
+    """Load, ask and close, over and over. Every other handle is closed in mid-reply."""
+    threads_before, answers = our_threads(), set()
+    for number in range(count):
+        with sideloop.load(folder, runner=runner, max_model_len=256) as handle:
+            answers.add(tuple(handle.submit("Hi", max_tokens=2, **settings).result(DEADLINE).token_ids))
+            unfinished = [handle.submit("Hi", ignore_eos=True, **settings) for _ in range(number % 2)]
+        assert not concurrent.futures.wait(unfinished, DEADLINE).not_done
+    assert len(answers) == 1
+    eventually(lambda: our_threads() <= threads_before, "no thread left")
+
+
+@contextlib.contextmanager
+def busy_processes(count):
+    """They take the cores away at any moment, which opens the narrowest races. Each ends when its parent does."""
+    code = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(10**5))"
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", code])).kill)
+        yield
+
+
+@contextlib.contextmanager
+def watched(what, seconds):
+    faulthandler.dump_traceback_later(600 + seconds, exit=True)  # a hang shows every stack
+    started = time.monotonic()
+    yield
+    rss = psutil.Process().memory_info().rss / 1e6
+    print(
+        f"{what}: no hang and no wrong answer in {time.monotonic() - started:.0f} s, {rss:.0f} MB resident", flush=True
+    )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=100_000)
+    parser.add_argument("--loads", type=int, default=2000)
+    parser.add_argument("--busy", type=int, default=max(1, os.cpu_count() // 2), help="how many busy processes")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--runner", default="auto")
+    parser.add_argument("--runner", default="auto", help="for the requests")
     arguments = parser.parse_args()
-    faulthandler.dump_traceback_later(600 + arguments.requests / 20, exit=True)  # a hang shows every stack
-    started = time.monotonic()
-    with tempfile.TemporaryDirectory() as scratch:
+    transformers.utils.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as scratch, busy_processes(arguments.busy):
         model = save_model(os.path.join(scratch, "model"))
-        totals = run(model, arguments.requests, arguments.seed, rounds=10, runner=arguments.runner)
-    print(f"No hang and no wrong answer in {time.monotonic() - started:.0f} s: {dict(totals)}")
+        if arguments.requests:
+            with watched(f"{arguments.requests:,} requests", arguments.requests / 10):
+                print(dict(run(model, arguments.requests, arguments.seed, rounds=10, runner=arguments.runner)))
+        for name in ("fused", "paged", "native") if arguments.loads else ():
+            with watched(f"{arguments.loads:,} loads on {name}", 2 * arguments.loads):
+                churn(model, arguments.loads, name)
+        if arguments.loads:
+            with watched(f"{arguments.loads:,} loads of a vision model", 2 * arguments.loads):
+                churn(TinyVision(Path(scratch, "vision"), "llava").folder, arguments.loads, images=noise())

@@ -1,10 +1,17 @@
 import shutil
+import signal
 
 import hypothesis
 import pytest
 import transformers
 
 import sideloop
+from hang_guard import (  # noqa: F401
+    pytest_configure_node,
+    pytest_handlecrashitem,
+    pytest_timeout_cancel_timer,
+    pytest_timeout_set_timer,
+)
 from sideloop_engine.options import parse_options
 from support import SMOL, eventually, is_idle, our_threads, share, shared_handles
 from tiny import save_model
@@ -12,6 +19,8 @@ from tiny import save_model
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
 transformers.utils.logging.disable_progress_bar()
+# A shell starts a background job with Ctrl-C ignored, and the processes that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

@@ -5,18 +5,19 @@ from __future__ import annotations
 import heapq
 import itertools
 import logging
+import math
 import time
 import weakref
-from _queue import Empty, SimpleQueue  # the C queue: re-entrant, and left alone by gevent
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
 from sideloop_engine.errors import RequestTimeoutError
 from sideloop_engine.mailbox import Ending, Mailbox
+from sideloop_engine.sleeper import Sleeper
 
 from ._threads import role
 
-_LONGEST_SLEEP_SECONDS = 3600
 _logger = logging.getLogger("sideloop")
 
 Job = Callable[[], None]
@@ -26,7 +27,8 @@ class Courier:
     """`run` is the thread's body, and it alone touches the deadlines. Any thread may call the other methods."""
 
     def __init__(self) -> None:
-        self._jobs: SimpleQueue[Job] = SimpleQueue()
+        self._jobs: deque[Job] = deque()
+        self._sleeper = Sleeper()
         self._stopping = self._stopped = False
         self._deadlines: list[tuple[float, int, float, weakref.ref[Mailbox]]] = []  # a heap
         self._prune_at = 64
@@ -34,7 +36,8 @@ class Courier:
 
     def post(self, job: Job) -> None:
         """Have a job run exactly once: by the courier, or by the caller if the courier has gone."""
-        self._jobs.put(job)
+        self._jobs.append(job)
+        self._sleeper.wake()
         if self._stopped:
             self._run_leftovers()
 
@@ -49,15 +52,17 @@ class Courier:
         role.hand_off = self.post
         try:
             while not self._stopping:
-                self._run_next(self._expire())
+                seconds_to_deadline = self._expire()
+                if not self._run_next():
+                    self._sleeper.sleep(seconds_to_deadline)
         finally:
             self._stopped = True
             self._run_leftovers()
 
-    def _run_next(self, timeout: float | None) -> bool:
+    def _run_next(self) -> bool:
         try:
-            job = self._jobs.get(timeout=timeout)
-        except Empty:
+            job = self._jobs.popleft()
+        except IndexError:
             return False
         try:
             job()
@@ -66,7 +71,7 @@ class Courier:
         return True
 
     def _run_leftovers(self) -> None:
-        while self._run_next(0):
+        while self._run_next():
             pass
 
     def _add_deadline(self, deadline: float, seconds: float, mailbox: weakref.ref[Mailbox]) -> None:
@@ -75,12 +80,12 @@ class Courier:
             self._prune_at = 2 * len(self._deadlines) + 64
         heapq.heappush(self._deadlines, (deadline, next(self._order), seconds, mailbox))
 
-    def _expire(self) -> float | None:
+    def _expire(self) -> float:
         """End the requests that are overdue, and return the time to the next deadline."""
         while self._deadlines:
             left = self._deadlines[0][0] - time.monotonic()
             if left > 0:
-                return min(left, _LONGEST_SLEEP_SECONDS)
+                return left
             _, _, seconds, reference = heapq.heappop(self._deadlines)
             if (mailbox := reference()) and not mailbox.ending.is_set():
                 message = (
@@ -88,4 +93,4 @@ class Courier:
                     "Its text so far is in .partial; raise timeout, or lower max_tokens."
                 )
                 mailbox.ending.set(Ending(error_type=RequestTimeoutError, message=message))
-        return None
+        return math.inf

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import _thread
 import contextvars
-import sys
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+
+from sideloop_engine.sleeper import gevent_is_active, unpatched
 
 
 class _Role(threading.local):
@@ -19,22 +18,13 @@ class _Role(threading.local):
 role = _Role()
 
 
-def gevent_is_active() -> bool:
-    monkey = sys.modules.get("gevent.monkey")
-    return monkey is not None and bool(monkey.is_module_patched("threading"))
-
-
-def _unpatched(name: str) -> Any:
-    return sys.modules["gevent.monkey"].get_original("_thread", name) if gevent_is_active() else getattr(_thread, name)
-
-
 def on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
 def start_detached(target: Callable[[], None]) -> None:
     """Start a bare thread. Unlike `Thread`, this takes no lock and does not wait for the thread to begin."""
-    _unpatched("start_new_thread")(target, ())
+    unpatched("start_new_thread")(target, ())
 
 
 class Thread:
@@ -43,7 +33,7 @@ class Thread:
     def __init__(self, name: str, target: Callable[[], None], *, greenlet_under_gevent: bool = False) -> None:
         self._native_id: int | None = None
         self._target: Callable[[], None] | None = target
-        self._running = _unpatched("allocate_lock")()
+        self._running = unpatched("allocate_lock")()
         self._running.acquire()
         self._thread: threading.Thread | None = None
         if gevent_is_active() and not greenlet_under_gevent:

@@ -8,8 +8,9 @@ from __future__ import annotations
 import os
 import sys
 import time
-from _queue import Empty, SimpleQueue  # the C queue, which gevent leaves alone
-from contextlib import suppress
+from _queue import SimpleQueue  # the C queue, which gevent leaves alone
+
+from ...sleeper import Sleeper
 
 _SHORT_INTERVAL = 1e-5
 _NAP_SECONDS = 1e-4  # long enough for a thread that wants the GIL to take it
@@ -63,7 +64,7 @@ class Starvation:
     def __init__(self) -> None:
         self.starved = False
         self._next_look = 0.0
-        self._empty: SimpleQueue[None] = SimpleQueue()
+        self._sleeper = Sleeper()
 
     def look(self) -> None:
         """Call this often. It costs a nap now and then."""
@@ -80,6 +81,5 @@ class Starvation:
 
     def _kept_waiting(self) -> bool:
         started = time.perf_counter()
-        with suppress(Empty):
-            self._empty.get(timeout=_NAP_SECONDS)
+        self._sleeper.sleep(_NAP_SECONDS)
         return time.perf_counter() - started > _NAP_SECONDS + 0.9 * sys.getswitchinterval()
