@@ -4,13 +4,44 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test soak lint bench bench-eager bench-features bench-pipeline bench-server bench-vision sweep latency gpu-test gpu-bench clean
+PYTEST := -m pytest -n $(WORKERS) --dist loadfile
+PYTHONS := 3.10 3.11 3.12 3.13 3.14
+
+.PHONY: run test test-slow test-versions check-pins soak lint clean
+.PHONY: bench bench-eager bench-features bench-load bench-pipeline bench-server bench-vision sweep latency gpu-test gpu-bench
 
 run: $(INSTALLED)
 	$(BIN)/sideloop chat $(MODEL)
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile $(ARGS)
+	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(INSTALLED)
+	$(BIN)/python $(PYTEST) -m slow $(ARGS)
+
+# Each is a Python version, with the pins or with the lowest releases that pyproject.toml allows.
+VERSIONS ?= $(firstword $(PYTHONS))-pinned $(lastword $(PYTHONS))-pinned $(firstword $(PYTHONS))-lowest
+test-versions: $(addprefix test-on-,$(VERSIONS))
+
+test-on-%: $(INSTALLED)
+	$(BIN)/uv venv --quiet --clear --seed --python $(firstword $(subst -, ,$*)) $(VENV)/$*
+	$(BIN)/uv pip install --quiet --python $(VENV)/$* -e ".[dev]" $(if $(findstring lowest,$*),-c $(LOWEST),-c constraints.txt)
+	$(VENV)/$*/bin/python $(PYTEST) -m "not slow" $(ARGS)
+
+# Only what users install is held down. The tools of the tests take whatever suits that.
+LOWEST := $(VENV)/lowest.txt
+test-on-$(firstword $(PYTHONS))-lowest: $(LOWEST)
+$(LOWEST): $(INSTALLED)
+	$(BIN)/uv pip compile --quiet --no-config pyproject.toml --extra flask --extra grpc --extra peft \
+		--resolution lowest-direct --python-version $(firstword $(PYTHONS)) > $@
+
+# uv reads none of pip's settings, so no local build of torch can hide what PyPI's own requires.
+PLATFORMS ?= x86_64-manylinux_2_28 aarch64-apple-darwin windows
+check-pins: $(INSTALLED)
+	for version in $(PYTHONS); do for platform in $(PLATFORMS); do \
+		MACOSX_DEPLOYMENT_TARGET=14.0 $(BIN)/uv pip compile --quiet --no-config pyproject.toml --extra dev -c constraints.txt \
+			--python-version $$version --python-platform $$platform > /dev/null || exit 1; \
+	done; done
 
 soak: $(INSTALLED)
 	$(BIN)/python tests/chaos.py $(ARGS)
@@ -31,6 +62,9 @@ bench-eager: $(INSTALLED)
 
 bench-features: $(INSTALLED)
 	$(BIN)/python benchmarks/features.py $(ARGS)
+
+bench-load: $(INSTALLED)
+	$(BIN)/python benchmarks/load.py $(ARGS)
 
 bench-pipeline: $(INSTALLED)
 	$(BIN)/python benchmarks/pipeline.py $(ARGS)
@@ -55,9 +89,10 @@ gpu-test:
 gpu-bench:
 	PYTHONPATH=toolkit:engine:kernels $(PYTHON) benchmarks/gpu.py $(ARGS)
 
+# Compiling every module ahead would take longer than the rest of the install.
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m pip install --no-compile -c constraints.txt -e ".[dev]"
 	touch $@
 
 clean:

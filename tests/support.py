@@ -12,6 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 import torch
 import transformers
 
@@ -20,6 +21,11 @@ import sideloop
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEADLINE = 60  # far above any honest wait: it only catches hangs
 ENDLESS = {"ignore_eos": True, "max_tokens": 10**6}
+
+
+def slow(*values):
+    """A parameter set that runs under `make test-slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 shared_handles = []

@@ -59,6 +59,7 @@ def test_chunked_attention(tmp_path, load):
 
 
 @pytest.mark.parametrize(("name", "runner"), [("distilbert/distilgpt2", "auto"), (SMOL, "paged"), (SMOL, "native")])
+@pytest.mark.slow
 def test_real_weights(name, runner, load):
     handle, model = load(name, runner=runner), reference_model(name)
     assert handle.runner == runner.replace("auto", "paged")
@@ -300,6 +301,7 @@ class Bag(transformers.PreTrainedModel, transformers.GenerationMixin):
 """
 
 
+@pytest.mark.slow
 def test_remote_code_and_the_offline_cache(tmp_path):
     (tmp_path / "bag.py").write_text(REMOTE_CODE)
     code = """

@@ -193,6 +193,7 @@ def test_a_version_1_row_still_opens(tiny, tmp_path):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a file size limit")
+@pytest.mark.slow
 def test_a_full_disk_loses_nothing_earlier(tiny, tiny_folder, tmp_path):
     code = f"""
         import resource, sys, sideloop

@@ -91,6 +91,7 @@ def test_gradio_streams_and_stop_or_a_closed_tab_frees_the_request(page, smol):
         eventually(lambda: is_idle(smol))
 
 
+@pytest.mark.slow
 def test_gradio_frees_the_request_of_a_tab_that_closes_before_it_listens(page, smol):
     page.add_init_script("""
         const send = fetch, never = new Promise(() => {});
@@ -108,6 +109,7 @@ def test_gradio_frees_the_request_of_a_tab_that_closes_before_it_listens(page, s
         assert smol.stats().generated_tokens - before < 4000
 
 
+@pytest.mark.slow
 def test_gradio_keeps_replying_to_a_tab_that_only_lost_its_heartbeat(page, smol):
     page.add_init_script("""
         const send = fetch, heart = window.heart = new AbortController();
@@ -156,6 +158,7 @@ def test_gradio_keeps_text_as_text_and_folds_thinking(page, tmp_path, load):
         eventually(lambda: any("Shorter" in tokenizer.decode(list(plan[0].token_ids)) for plan in gate.plans[:]))
 
 
+@pytest.mark.slow
 def test_gradio_answers_about_an_uploaded_picture(page, tmp_path, load):
     def ask(question, answer, count):
         send(page, question)
@@ -192,6 +195,7 @@ def test_gradio_answers_about_an_uploaded_picture(page, tmp_path, load):
         eventually(lambda: handle.stats().generated_tokens > before, "a reply despite the refused upload")
 
 
+@pytest.mark.slow
 def test_eight_gradio_clients_run_at_once_with_their_own_histories(tiny_folder, load):
     handle = load(tiny_folder)
     with chat_page(handle, allowed_token_ids=[70], max_tokens=400) as url:
@@ -214,6 +218,7 @@ def test_eight_gradio_clients_run_at_once_with_their_own_histories(tiny_folder, 
             client.close()
 
 
+@pytest.mark.slow
 def test_the_chat_command_with_a_login(page, tmp_path):
     command = [sys.executable, "-u", "-m", "sideloop_apps", "chat", SMOL, "--auth", "ada:secret"]
     with serving(command, r"http://127\.0\.0\.1:\d+", tmp_path / "log") as (_, url):
@@ -228,6 +233,7 @@ def test_the_chat_command_with_a_login(page, tmp_path):
         snap(page, "gradio")
 
 
+@pytest.mark.slow
 def test_jupyterlab(page, tmp_path):
     sources = [
         f"import sideloop, time\nhandle = sideloop.load({SMOL!r})",

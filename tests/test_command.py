@@ -36,6 +36,7 @@ def test_an_error_is_one_line(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installed_package_runs_outside_the_checkout(source, tiny, tiny_folder, tmp_path):
     def check(*command, **options):
         done = subprocess.run([*map(str, command)], capture_output=True, cwd=tmp_path, **options)

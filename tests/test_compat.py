@@ -58,6 +58,7 @@ def expected_text(tiny, prompt):
     return tiny.generate(prompt, raw=True, max_tokens=16, **GREEDY).text
 
 
+@pytest.mark.slow
 def test_the_sync_engine_with_a_pipeline(tiny, tiny_folder):
     args = EngineArgs(str(tiny_folder))
     args.pipeline_parallel_size = 2

@@ -106,6 +106,7 @@ def test_logits_are_bit_identical_after_preemption(solo, caching, load):
     assert any(len(c.token_ids) > 1 and len(c.draw.history) > c.draw.prompt_length for c in chunks), "none preempted"
 
 
+@pytest.mark.slow
 def test_smollm_is_bit_identical_in_a_crowd(smol, load):
     settings = {"max_tokens": 12, "logprobs": 200}
     prompts = [f"Tell me about the number {'very ' * count}large." for count in range(0, 40, 5)]

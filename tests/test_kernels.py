@@ -168,6 +168,7 @@ def test_float16_is_exact_on_a_cpu_without_conversion_instructions(tmp_path):
     assert done.stdout == "True\n", done.stderr
 
 
+@pytest.mark.slow
 def test_the_disk_cache_is_reused_and_rebuilds_itself(tmp_path):
     package = shutil.copytree(
         Path(sideloop_kernels.__file__).parent, tmp_path / "sideloop_kernels", ignore=shutil.ignore_patterns("*.nb?")

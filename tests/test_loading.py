@@ -128,6 +128,7 @@ def test_missing_and_gated_hub_models(tmp_path):
     assert "'org/gated' is gated" in gated
 
 
+@pytest.mark.slow
 def test_a_download_shows_progress_and_then_works_offline_and_on_a_stalled_network(tmp_path, tiny):
     code = f"import sideloop; print(sideloop.load({SMOL!r}).generate('Hi', max_tokens=3))"
     online = run_python(code, env={"HF_HOME": str(tmp_path)})

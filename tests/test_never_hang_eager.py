@@ -42,9 +42,19 @@ for module, names in {
         "test_close_frees_threads_and_memory_despite_old_streams_and_tracebacks",
         "test_a_dropped_handle_shuts_down_once_its_requests_end",
     ],
-    test_process: ["test_a_forked_child_serves_with_the_parents_weights", "test_a_good_guest"],
 }.items():
     globals().update({name: getattr(module, name) for name in names})
+
+
+@pytest.mark.slow
+@test_process.posix
+def test_a_forked_child_serves_with_the_parents_weights(script):  # noqa: F811
+    test_process.test_a_forked_child_serves_with_the_parents_weights(script)
+
+
+@pytest.mark.slow
+def test_a_good_guest(script):  # noqa: F811
+    test_process.test_a_good_guest(script)
 
 
 def test_a_short_storm(tiny_folder, runner):
@@ -53,6 +63,7 @@ def test_a_short_storm(tiny_folder, runner):
     assert {"finished", "timed out", "abandoned"} <= set(outcomes)
 
 
+@pytest.mark.slow
 def test_exit_and_close_give_up_a_step_between_layers(script):  # noqa: F811
     printed = script("""
         import transformers

@@ -7,7 +7,7 @@ import nbformat
 import pytest
 
 import sideloop
-from support import SMOL
+from support import SMOL, slow
 
 NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
 EXPECTED = {
@@ -22,7 +22,11 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [path if path.stem == "quickstart" else slow(path) for path in sorted(NOTEBOOKS.glob("*.ipynb"))],
+    ids=lambda path: path.stem,
+)
 def test_notebook(path, tmp_path):
     notebook = nbformat.reads(path.read_text().replace(sideloop.DEFAULT_MODEL, SMOL), as_version=4)
     nbclient.NotebookClient(notebook, timeout=240, resources={"metadata": {"path": tmp_path}}).execute()

@@ -25,7 +25,19 @@ import sweep
 from sideloop_engine.pipeline import group, wire
 from sideloop_engine.pipeline.serving import _foresee
 from sideloop_engine.stage import Stage
-from support import DEADLINE, ENDLESS, SMOL, eventually, inject, is_idle, random_tokens, run_python, runner_of, serving
+from support import (
+    DEADLINE,
+    ENDLESS,
+    SMOL,
+    eventually,
+    inject,
+    is_idle,
+    random_tokens,
+    run_python,
+    runner_of,
+    serving,
+    slow,
+)
 from test_loading import refused
 from test_lora import adapt
 from test_structure import Pet
@@ -62,11 +74,11 @@ def assert_same(staged, whole, exact):
     ("family", "settings", "stages", "name"),
     [
         ("qwen2", {"tie_word_embeddings": True, **WINDOWED}, 3, "fused"),
-        ("qwen2", {}, 2, "fused"),
-        ("qwen2", {}, 2, "paged"),
-        ("qwen2", {}, 3, "paged"),
+        slow("qwen2", {}, 2, "fused"),
+        slow("qwen2", {}, 2, "paged"),
+        slow("qwen2", {}, 3, "paged"),
         ("gemma2", {"head_dim": 16, "sliding_window": 8}, 2, "paged"),  # scales its embeddings, which are tied
-        ("gemma2", {"head_dim": 16, "sliding_window": 8}, 3, "paged"),
+        slow("gemma2", {"head_dim": 16, "sliding_window": 8}, 3, "paged"),
     ],
     ids=lambda value: "" if isinstance(value, dict) else str(value),
 )  # fmt: skip
@@ -122,6 +134,7 @@ def test_every_feature_gives_what_one_stage_gives(family, settings, stages, name
 
 @posix
 @pytest.mark.parametrize(("name", "stages"), [("fused", 2), ("fused", 3), ("paged", 2), ("paged", 3)])
+@pytest.mark.slow
 def test_smollm_with_plans_in_flight_and_then_a_killed_worker(smol, load, name, stages):
     staged, in_flight = load(SMOL, runner=name, pipeline_parallel_size=stages), []
     first = runner_of(staged)._links.links[0]
@@ -170,6 +183,7 @@ def test_an_idle_pipeline_lies_still_and_does_not_time_out_and_a_frozen_worker_d
 
 
 @posix
+@pytest.mark.slow
 def test_stages_wait_for_a_slow_driver_to_regroup_and_one_that_froze_while_idle_is_named(
     tiny_folder, load, monkeypatch
 ):
@@ -189,6 +203,7 @@ def test_stages_wait_for_a_slow_driver_to_regroup_and_one_that_froze_while_idle_
 
 
 @posix
+@pytest.mark.slow
 def test_a_script_needs_no_guard_keeps_its_own_group_and_leaves_no_worker_behind(tiny_folder, tmp_path):
     script = tmp_path / "unguarded.py"
     script.write_text(
@@ -223,6 +238,7 @@ def test_a_script_needs_no_guard_keeps_its_own_group_and_leaves_no_worker_behind
             child.kill()
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_start_is_named(tiny_folder, folder, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("PYTHONHASHSEED", "nonsense")
@@ -291,6 +307,7 @@ def free_address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
+@pytest.mark.slow
 def test_workers_join_by_torchrun_and_strangers_are_turned_away(tiny, tiny_folder, tmp_path):
     class MakesAFolder:
         def __reduce__(self):
@@ -323,6 +340,7 @@ def test_workers_join_by_torchrun_and_strangers_are_turned_away(tiny, tiny_folde
 
 @posix
 @pytest.mark.parametrize("caller", ["a thread that outlives the main one", "a prompt that catches interrupts"])
+@pytest.mark.slow
 def test_run_worker_takes_its_process_along(caller, tiny_folder, caplog):
     address, interrupted = free_address(), "interrupts" in caller
     code = """
@@ -380,6 +398,7 @@ def two_hosts():
             subprocess.run(["ip", "netns", "del", name], capture_output=True)
 
 
+@pytest.mark.slow
 def test_two_hosts_and_a_link_that_is_cut_in_mid_reply(tiny, tiny_folder, two_hosts):
     near, far, cut = two_hosts
     code = f"""

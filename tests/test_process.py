@@ -94,6 +94,7 @@ def test_ctrl_c_stops_each_kind_of_wait_and_the_next_call_is_right(script):
 
 @posix
 @pytest.mark.parametrize("stage", ["importing", "compiling"])
+@pytest.mark.slow
 def test_ctrl_c_during_load_ends_the_command_quietly(tiny_folder, tmp_path, stage):
     code = f"""
         import sys, threading, time
@@ -116,6 +117,7 @@ def test_ctrl_c_during_load_ends_the_command_quietly(tiny_folder, tmp_path, stag
 
 
 @posix
+@pytest.mark.slow
 def test_a_script_that_ends_mid_generation_exits_cleanly_20_times(script):
     # Each child is a whole script's life and a real interpreter exit. Forking only saves the imports.
     printed = script("""
@@ -257,6 +259,7 @@ def test_a_good_guest(script):
     assert printed == ["True", "[]", "idle"]
 
 
+@pytest.mark.slow
 def test_the_users_threads_may_use_torch_the_tokenizer_and_other_loads_meanwhile(script):
     printed = script("""
         def load_and_ask(_):

@@ -68,6 +68,7 @@ def test_an_arm_processors_dot_product_is_found_from_its_name():
 
 @pytest.mark.skipif("avx2" not in HOST.features, reason=f"needs AVX2, and this is {platform.machine()} without it")
 @pytest.mark.parametrize("processor", ["SSE2", "AVX2"])
+@pytest.mark.slow
 def test_the_kernels_are_right_on_narrower_processors(processor, tmp_path):
     _, cpu, features = PROCESSORS[processor]
     settings = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}

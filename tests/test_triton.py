@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from support import run_python
+from support import run_python, slow
 
 triton = pytest.importorskip("triton")
 
@@ -24,15 +24,28 @@ from sideloop_kernels.paging import Attention  # noqa: E402
 SHARED_MEMORY = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 have less than sm_80 itself
 
 
-def test_the_gpu_tests_pass_under_the_interpreter(tmp_path):
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("selection", [slow(""), "test_the_self_check_passes_and or (matches_transformers and llama)"])
+def test_the_gpu_tests_pass_under_the_interpreter(tmp_path, selection):
     report = tmp_path / "report.xml"
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--junitxml={report}", "tests/gpu"],
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "no:cacheprovider",
+            f"--junitxml={report}",
+            "tests/gpu",
+            "-k",
+            selection,
+        ],
         cwd=Path(__file__).parents[1],
         env={**os.environ, "TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,
-        timeout=280,
+        timeout=880,
     )
     assert run.returncode == 0, run.stdout + run.stderr
     cases = list(ElementTree.parse(report).iter("testcase"))
@@ -137,6 +150,7 @@ def test_supports(size, dtype, capability, supported):
     assert cuda.supports(Attention(8, 2, size, 64, 0.1), dtype, capability) == supported
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_offline_and_without_gradio():
     code = """
         import runpy, sys

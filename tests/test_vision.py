@@ -75,6 +75,7 @@ def test_any_size_is_spelled_as_the_processor_spells_it(family, tmp_path, load):
         assert handle.generate(messages, max_tokens=1).prompt_token_ids == expected
 
 
+@pytest.mark.slow
 def test_smolvlm_matches_transformers_and_sees(load):
     small = {"size": {"longest_edge": 1024}}
     handle, messages = (
