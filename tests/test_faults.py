@@ -245,7 +245,7 @@ def test_a_huge_string_is_refused_before_all_of_it_is_tokenized(tiny_folder, loa
     prompts = handle._host.model().prompts
     encode = prompts._encode
     prompts._encode = prompts._template._encode = lambda text: (sizes.append(len(text)), encode(text))[1]
-    for words in (10**6, 10**7):
+    for words in (10**5, 10**6, 10**7):
         with pytest.raises(sideloop.InvalidRequestError, match="too long"):
             handle.stream("word " * words, raw=raw)
     assert 0 < sum(sizes) < 20_000

@@ -12,6 +12,7 @@ import zlib
 import httpx
 import numpy as np
 import openai
+import pillow_heif
 import pytest
 import torch
 from PIL import Image
@@ -49,6 +50,12 @@ def read(source):
 def turned(orientation, undo):
     (exif := Image.Exif())[0x0112] = orientation
     return saved(CLEAN.transpose(undo), "JPEG", exif=exif, quality=95)
+
+
+def heic(image, orientation=1):
+    (exif := Image.Exif())[0x0112] = orientation
+    pillow_heif.from_pillow(image).save(file := io.BytesIO(), quality=90, exif=exif.tobytes())
+    return file.getvalue()
 
 
 def see_through():
@@ -89,6 +96,8 @@ LOSSY = {
     "JPEG turned right": lambda: turned(8, Image.Transpose.ROTATE_270),
     "JPEG mirrored": lambda: turned(2, Image.Transpose.FLIP_LEFT_RIGHT),
     "JPEG that PIL has opened": lambda: Image.open(io.BytesIO(turned(3, Image.Transpose.ROTATE_180))),
+    "a phone's HEIC": lambda: heic(CLEAN),
+    "HEIC turned left": lambda: heic(CLEAN.transpose(Image.Transpose.ROTATE_90), orientation=6),
     "CMYK JPEG": lambda: saved(CLEAN.convert("CMYK"), "JPEG", quality=95),
     "JPEG with damaged EXIF": lambda: saved(CLEAN, "JPEG", exif=b"Exif\0\0nonsense", quality=95),
 }

@@ -96,6 +96,7 @@ def test_other_architectures(family, targets, tmp_path, load, runner):
     assert_serves(load(folder), adapt(folder, tmp_path / "adapter", target_modules=targets), lora=tmp_path / "adapter")
 
 
+@pytest.mark.slow
 def test_smollm(tmp_path, load):
     model = adapt(SMOL, tmp_path, r=16, lora_alpha=4)
     assert_matches_transformers(model, load(SMOL).generate("Why is the sky blue?", lora=tmp_path, **SCORED))
@@ -154,7 +155,7 @@ def test_an_adapter_loaded_as_the_model_is_the_default(base, tmp_path, load, sou
         *(({name: value}, name) for name, value in {
             "use_dora": True, "lora_bias": True, "bias": "all", "modules_to_save": ["norm"], "peft_type": "IA3",
             "init_lora_weights": "pissa", "layer_replication": [[0, 1]], "trainable_token_indices": [1],
-            "alora_invocation_tokens": [1], "target_parameters": ["w"], "task_type": "SEQ_CLS", "from_the_future": 1,
+            "alora_invocation_tokens": [1], "target_parameters": ["w"], "task_type": "SEQ_CLS", "use_the_future": True,
         }.items()),
         ({"r": 8}, "rank 8"),
         ({"target_modules": ["c_attn"]}, "matches no module"),

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NoReturn
 
-from .errors import InvalidRequestError, SideloopError
+from .errors import InvalidRequestError, SideloopError, UnknownKeywordError
 
 
 def brief(value: object) -> str:
@@ -28,7 +28,7 @@ def check_keywords(given: Iterable[str], known: Collection[str], advice: Mapping
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
             guess = f"Did you mean {close[0]!r}?" if close else f"The keywords are: {', '.join(sorted(known))}."
-            raise TypeError(f"Unknown keyword {brief(name)}. {advice.get(name, guess)}")
+            raise UnknownKeywordError(f"Unknown keyword {brief(name)}. {advice.get(name, guess)}")
 
 
 @dataclass(frozen=True)

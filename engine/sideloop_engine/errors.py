@@ -20,6 +20,10 @@ class PromptTooLongError(InvalidRequestError):
     """The prompt does not fit the context."""
 
 
+class UnknownKeywordError(InvalidRequestError, TypeError):
+    """A TypeError, as for any Python call, that a server can tell from a fault of its own."""
+
+
 class RequestTimeoutError(SideloopError, TimeoutError):
     """The request outran its `timeout`. `partial` holds what it had produced."""
 

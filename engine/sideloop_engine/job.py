@@ -20,7 +20,8 @@ class Job(Sequence):
         self, token_ids: Iterable[int], mailbox: Mailbox, index: int, arrival: int, vocabulary: Vocabulary
     ) -> None:
         self._adapter = mailbox.adapter
-        super().__init__(token_ids, mailbox.request.priority, arrival, self._adapter.identity if self._adapter else b"")
+        cache_key = (self._adapter.identity if self._adapter else b"") + mailbox.cache_salt
+        super().__init__(token_ids, mailbox.request.priority, arrival, cache_key)
         self.mailbox, self.index, self.progress = mailbox, index, Progress()
         self.watched, self._vocabulary = mailbox.streamed, vocabulary
         images = mailbox.request.prompt.images

@@ -1,6 +1,8 @@
 """Bounds on one request, set far above real use. They keep a refusal quick and a step short."""
 
 MAX_PROMPT_CHARACTERS = 2**24
+MAX_CHARACTERS_PER_TOKEN = 16  # of the context, for a prompt of over ALWAYS_TOKENIZED_CHARACTERS
+ALWAYS_TOKENIZED_CHARACTERS = 2**20
 MAX_MESSAGES = 10_000
 MAX_COMPLETIONS = 256
 MAX_STOP_STRINGS = 64
@@ -14,6 +16,8 @@ MAX_GRAMMAR_DEPTH = 64
 MAX_CHAINED_DEPTH = 800  # of all definitions or rules, since llguidance may recurse through each in turn
 MAX_REGEX_CHARACTERS = 4096  # the time to compile one grows with the square of its length
 MAX_LARK_CHARACTERS = 2**15
+MAX_REPEATS = 100_000
+MAX_OPTIONAL_PROPERTIES = 2400  # of one object: each is four of the 10,000 choices that the parser holds at a time
 MAX_IMAGES = 64
 MAX_IMAGE_PIXELS = 2**26
 MAX_PROMPT_PIXELS = 2**28

@@ -69,6 +69,7 @@ class Mailbox:
         self.prompt_logprobs: list[dict[int, Logprob]] = []  # from the second token on; only ever appended to
         self._call_prefix = f"call_{secrets.token_hex(6)}" if request.prompt.tools else ""
         self.process_id = os.getpid()
+        self.cache_salt = b""  # set before it is submitted; only requests with the same one share blocks
         self.streamed = False  # set before it is submitted
         self.started: Latch[bool] = Latch()  # it has been in a step
         self.ending: Latch[Ending] = Latch()

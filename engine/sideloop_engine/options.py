@@ -45,7 +45,7 @@ class LoadOptions:
     gpu_memory_utilization: float | None = None
     """The share of the device's memory for weights and cache. On a CPU, that is the machine's memory."""
     enable_prefix_caching: bool | None = None
-    """By default on, if the runner has it."""
+    """By default on, if the runner has it and no forward hook of the user's is on the model."""
     adapt_switch_interval: bool = True
     quantization: str | None = None
     speculative: bool | None = None

@@ -13,6 +13,7 @@ from typing import Any
 from . import limits
 from .checks import brief, check, check_keywords
 from .errors import InvalidRequestError
+from .plain import as_list
 from .structure.schemas import is_pydantic, read_schema
 
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
@@ -111,7 +112,7 @@ class SamplingParams:
 
 
 def _items(name: str, value: Any, limit: int, wanted: str) -> Any:
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = as_list(value)
     if not isinstance(value, list | tuple | set | frozenset | range):
         check.refuse(name, value, wanted)
     if len(value) > limit:

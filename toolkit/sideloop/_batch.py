@@ -18,7 +18,7 @@ from sideloop_engine.params import SamplingParams
 
 from ._checkpoint import Checkpoint
 from ._courier import Courier
-from ._rows import Outcome, RowMaker
+from ._rows import Outcome, RowMaker, error_of
 from ._threads import start_for_caller
 from ._waiting import Condition, wait, wait_async
 
@@ -90,6 +90,7 @@ class Batch:
         self._process_id = os.getpid()
 
         self._completed: list[tuple[int, Outcome]] = []
+        self._errors: dict[int, Exception] = {}
         self._running: dict[Mailbox, tuple[int, str, Mapping[str, Any]]] = {}
         self._num_read = 0
         self._fed = False
@@ -107,8 +108,8 @@ class Batch:
 
     @property
     def errors(self) -> dict[int, Exception]:
-        """The failures so far, by position."""
-        return dict(sorted((i, outcome) for i, outcome in self._completed[:] if isinstance(outcome, Exception)))
+        """The failures so far, by position. JSON that was cut short, or that its class refuses, is one too."""
+        return dict(sorted(self._errors.copy().items()))
 
     def cancel(self) -> None:
         """Stop the running rows and start no more. What has finished is kept."""
@@ -125,8 +126,8 @@ class Batch:
         self._wait(self._done.is_set)
         if not return_exceptions:
             self._raise_if_broken()
-            if errors := self.errors:
-                raise errors[min(errors)].with_traceback(None)
+            if failed := {i: outcome for i, outcome in self._completed[:] if isinstance(outcome, Exception)}:
+                raise failed[min(failed)].with_traceback(None)
         outcomes, count = dict(self._completed[:]), self._num_read + (self._failure is not None)
         return [outcomes.get(position, self._failure) for position in range(self._length or count)]
 
@@ -138,7 +139,8 @@ class Batch:
         """Wait for the end, and return a DataFrame on the input's index."""
         import pandas
 
-        return pandas.DataFrame(self._maker.table(self.results(return_exceptions=True)), index=self._index)
+        outcomes = self.results(return_exceptions=True)
+        return pandas.DataFrame(self._maker.table(outcomes, self._errors), index=self._index)
 
     def __repr__(self) -> str:
         state = "cancelled" if self._cancelled.is_set() else "done" if self.done else "running"
@@ -237,6 +239,8 @@ class Batch:
             self._record(position, self._maker.outcome(output, settings))
 
     def _record(self, position: int, outcome: Outcome) -> None:
+        if (error := error_of(outcome)) is not None:
+            self._errors[position] = error
         self._completed.append((position, outcome))
         self._row_recorded.notify()
         with contextlib.suppress(Exception):  # a display error must not stop the batch

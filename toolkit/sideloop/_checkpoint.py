@@ -14,6 +14,7 @@ from typing import Any
 
 from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.outputs import RequestOutput
+from sideloop_engine.plain import as_json
 
 _FORMAT, _VERSION = "sideloop-batch", 1
 _HEADER = json.dumps({"format": _FORMAT, "version": _VERSION}).encode() + b"\n"
@@ -28,16 +29,16 @@ def _parse(line: bytes) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return dict(value)
-    return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, range) else repr(value)
+    with contextlib.suppress(TypeError):
+        return as_json(value)
+    return list(value) if isinstance(value, range) else repr(value)
 
 
 class Checkpoint:
     """Opened on the caller's thread, after which one thread calls `next_key` and `find`, and another `save`."""
 
     def __init__(self, path: str | os.PathLike[str], model_fingerprint: str) -> None:
-        self._path, self._model = Path(path).expanduser(), model_fingerprint
+        self._path, self._model = Path(path).expanduser().absolute(), model_fingerprint
         self._offsets: dict[str, int] = {}
         self._occurrences: Counter[str] = Counter()
         self._warned = self._torn = False

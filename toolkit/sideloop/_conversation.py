@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import copy
+import functools
 import itertools
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from sideloop_engine.checks import check
 from sideloop_engine.errors import InvalidRequestError, PromptTooLongError
 from sideloop_engine.mailbox import Mailbox
 from sideloop_engine.outputs import RequestOutput
 from sideloop_engine.params import SamplingParams
-from sideloop_engine.request import DEFAULT_MAX_TOKENS
+from sideloop_engine.plain import as_dict, as_list, is_null
+from sideloop_engine.request import DEFAULT_MAX_TOKENS, Prompt
 from sideloop_engine.structure.tool_calls import ToolFormat, Tools
-from sideloop_engine.text.messages import attach, normalize_messages, text_of
+from sideloop_engine.text.messages import attach, normalize_messages, parts_of, text_of
 from sideloop_engine.vision.reading import ImageReader
 
+from . import _requests
 from ._settings import check_settings
+from ._starting import Prepared
 from ._stream import Stream
 
 if TYPE_CHECKING:
@@ -32,10 +39,12 @@ Message = dict[str, Any]
 Content = str | Sequence[Mapping[str, Any]]
 
 
-class _Turn(NamedTuple):
-    mailbox: Mailbox  # not the Stream, so that dropping that still cancels
-    messages: list[Message]
-    num_dropped: int
+@dataclass
+class _Turn:
+    messages: list[Message]  # the history, and once the turn is prepared, what of it fits, with the new messages
+    content: Any
+    num_dropped: int = 0
+    mailbox: Mailbox | None = None  # once it has started. Not the Stream, so that dropping that still cancels
 
 
 class Conversation:
@@ -51,7 +60,7 @@ class Conversation:
             )
         self.handle = handle
         self.settings: dict[str, Any] = dict(settings)
-        self._messages = copy.deepcopy(normalize_messages(list(messages or ()), system, self._reader(self.settings)))
+        self._messages = copy.deepcopy(self._normalized(messages, system))
         self._num_dropped = 0
         self._warns = True
         self._turn: _Turn | None = None
@@ -65,7 +74,7 @@ class Conversation:
     @messages.setter
     def messages(self, messages: Sequence[Any]) -> None:
         self._abandon_turn()
-        self._messages = normalize_messages(list(messages), None, self._reader(self.settings))
+        self._messages = self._normalized(messages, None)
 
     @property
     def num_dropped(self) -> int:
@@ -75,24 +84,17 @@ class Conversation:
 
     def stream(self, content: Content, params: SamplingParams | None = None, **settings: Unpack[Settings]) -> Stream:
         """Add a user turn, or a list of `tool` messages, and stream the reply."""
-        history = self.messages
-        if self._turn is not None:
-            raise InvalidRequestError("The previous turn is still running. Wait for its stream, or cancel it.")
-        given = self.settings | check_settings(params, settings)
-        reader = self._reader(given)
-        pictures = reader.read_all(given.pop("images", None))
-        if not isinstance(content, str | list | tuple) or not (content or (pictures and content == "")):
-            check.refuse("A turn", content, "a string that is not empty, or a list of parts")
-        are_messages = not isinstance(content, str) and all(isinstance(c, Mapping) and "role" in c for c in content)
-        added = list(content) if are_messages else [{"role": "user", "content": content}]
-        attach(whole := normalize_messages([*history, *added], None, reader), pictures)
-        kept = self._fit(whole, given)
-        stream = self.handle.stream(kept, **given)
-        dropped = len(whole) - len(kept)
-        if dropped and self._warns:
-            warnings.warn(f"The context is full, so the oldest {dropped} messages are dropped.", stacklevel=2)
-        self._turn = _Turn(stream._mailbox, kept, dropped)
-        return stream
+        with self._next_turn(content) as turn:
+            prepare = partial(self._prepare, turn, content, params, settings)
+            return self._begin(turn, self.handle._starter.start(prepare, Stream))
+
+    async def astream(
+        self, content: Content, params: SamplingParams | None = None, **settings: Unpack[Settings]
+    ) -> Stream:
+        """Like `stream`, but the event loop runs on while the turn is prepared."""
+        with self._next_turn(content) as turn:
+            prepare = partial(self._prepare, turn, content, params, settings)
+            return self._begin(turn, await self.handle._starter.astart(prepare, Stream))
 
     def generate(
         self, content: Content, params: SamplingParams | None = None, **settings: Unpack[Settings]
@@ -103,14 +105,15 @@ class Conversation:
     async def agenerate(
         self, content: Content, params: SamplingParams | None = None, **settings: Unpack[Settings]
     ) -> RequestOutput:
-        with self.stream(content, params, **settings) as stream:
+        with await self.astream(content, params, **settings) as stream:
             return await stream
 
     def undo(self) -> str | None:
         """Remove the last turn, running or not, and return its user message. None if there is no turn."""
         messages = self.messages
         if turn := self._abandon_turn():
-            return text_of(turn.messages[-1]["content"])
+            parts = [as_dict(part) for part in parts_of(as_list(turn.content))]
+            return text_of([part for part in parts if isinstance(part, Mapping)])
         if not (starts := _turn_starts(messages)):
             return None
         asked = messages[starts[-1]]["content"]
@@ -140,19 +143,59 @@ class Conversation:
             for message in self.messages
         )
 
+    def _normalized(self, messages: Any, system: str | None) -> list[Message]:
+        listed = [] if is_null(messages) else list(as_list(messages))
+        return normalize_messages(listed, None if is_null(system) else system, self._reader(self.settings))
+
     def _reader(self, settings: Mapping[str, Any]) -> ImageReader:
         allowed = settings.get("allow_local_images")
         return self.handle._images.reader(True if allowed is None else allowed, bounded=False)
 
+    @contextlib.contextmanager
+    def _next_turn(self, content: Content) -> Iterator[_Turn]:
+        history = self.messages
+        if self._turn is not None:
+            raise InvalidRequestError("The previous turn is still running. Wait for its stream, or cancel it.")
+        turn = _Turn(list(history), content)
+        try:
+            self._turn = turn
+            yield turn
+        finally:
+            if self._turn is turn and turn.mailbox is None:
+                self._turn = None
+
+    def _prepare(self, turn: _Turn, content: Any, params: object, settings: Any, started: float) -> Prepared:
+        """This may run on another thread, so it changes nothing but `turn`."""
+        given = check_settings(None, self.settings | check_settings(params, settings))
+        reader, content = self._reader(given), as_list(content)
+        pictures = reader.read_all(given.pop("images", None))
+        if not isinstance(content, str | list | tuple) or not (content or (pictures and content == "")):
+            check.refuse("A turn", content, "a string that is not empty, or a list of parts")
+        entries = [] if isinstance(content, str) else list(map(as_dict, content))
+        are_messages = bool(entries) and all(isinstance(entry, Mapping) and "role" in entry for entry in entries)
+        added = entries if are_messages else [{"role": "user", "content": content}]
+        attach(whole := normalize_messages([*turn.messages, *added], None, reader), pictures)
+        turn.messages, encoded = self._fit(whole, given)
+        turn.num_dropped, turn.content = len(whole) - len(turn.messages), whole[-1]["content"]
+        return self.handle._starter.prepare(partial(_requests.generation, encoded), given, started, streamed=True)
+
+    def _begin(self, turn: _Turn, stream: Stream) -> Stream:
+        turn.mailbox = stream._mailbox
+        if self._turn is not turn:  # undone while it was prepared
+            stream.cancel()
+        elif turn.num_dropped and self._warns:
+            warnings.warn(f"The context is full, so the oldest {turn.num_dropped} messages are dropped.", stacklevel=3)
+        return stream
+
     def _abandon_turn(self) -> _Turn | None:
         turn, self._turn = self._turn, None
-        if turn is not None:
+        if turn is not None and turn.mailbox is not None:
             turn.mailbox.cancel()
         return turn
 
     def _settle(self) -> None:
         turn = self._turn
-        if turn is None or not turn.mailbox.ending.is_set():
+        if turn is None or turn.mailbox is None or not turn.mailbox.ending.is_set():
             return
         output = turn.mailbox.output()
         if not turn.mailbox.error() and (output.text or output.tool_calls or output.finish_reason != "abort"):
@@ -160,22 +203,24 @@ class Conversation:
             self._num_dropped += turn.num_dropped
         self._turn = None
 
-    def _fit(self, messages: list[Message], settings: Mapping[str, Any]) -> list[Message]:
+    def _fit(self, messages: list[Message], settings: Mapping[str, Any]) -> tuple[list[Message], Prompt]:
         """Drop whole turns from the start until there is room for a reply. System messages before them stay."""
         context, starts = self.handle.max_model_len, _turn_starts(messages)
 
-        def without(turns: int) -> list[Message]:
-            return messages[: starts[0]] + messages[starts[turns] :]
+        @functools.cache
+        def without(turns: int) -> tuple[list[Message], Prompt]:
+            kept = messages[: starts[0]] + messages[starts[turns] :] if turns else messages
+            return kept, self.handle._encode(kept, settings)
 
         def length(turns: int) -> int:
             try:
-                return len(self.handle._encode(without(turns), settings).token_ids)
+                return len(without(turns)[1].token_ids)
             except PromptTooLongError:
                 return context
 
         limit = context - max(1, min(settings.get("max_tokens") or DEFAULT_MAX_TOKENS, context // 4))
         if len(starts) <= 1 or length(0) <= limit:
-            return messages
+            return without(0)
         # A drop spoils the prefix cache, so cut only every `context` characters, about a quarter of the context.
         # These places stay put as a history grows, which serves callers who pass the whole of it each time.
         sizes = [0, *itertools.accumulate(len(text_of(message["content"])) for message in messages)]

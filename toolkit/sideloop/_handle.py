@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import itertools
-import math
 import os
-import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from sideloop_engine.checks import brief, check
-from sideloop_engine.errors import InvalidRequestError, SideloopError
-from sideloop_engine.mailbox import Mailbox
+from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.outputs import Classification, RequestOutput, Score, Stats
 from sideloop_engine.params import SamplingParams
 
 from . import _readings, _requests, _rerun
 from ._batch import Batch
 from ._conversation import Conversation
-from ._errand import Errand, OverdueError
+from ._errand import Errand
 from ._future import RequestFuture
-from ._host import Host, leave_quietly_at_exit
+from ._host import Host
 from ._rows import RowMaker
 from ._settings import PromptSettings, QueueSettings, Settings, check_settings, sampling_params
+from ._starting import NOT_UPDATED, Prepared, Starter
 from ._stream import Stream
 from ._waiting import wait, wait_async
 
@@ -38,15 +34,10 @@ if TYPE_CHECKING:
 
     from sideloop_engine.model.loading import LoadedModel
     from sideloop_engine.request import Prompt as EncodedPrompt
-    from sideloop_engine.request import Request
 
-    MakeRequest = Callable[[LoadedModel, str, Mapping[str, Any]], Request]  # from the model, an id and the settings
     Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any] | NDArray[Any] | Tensor
 
-Reader = TypeVar("Reader")
-
 _CLOSE_WAIT_SECONDS = 10
-_NOT_UPDATED = "The weights could not be updated."
 
 
 class Handle:
@@ -64,34 +55,40 @@ class Handle:
         self.max_model_len = model.rules.context_length
         self.takes_images, self._images = model.tower is not None, model.images
         self._host = Host(model)
-        self._request_numbers = itertools.count(1)
+        self._starter = Starter(self._host)
         self._user_tokenizer: dict[None, Any] = {}
         weakref.finalize(self, self._host.drain).atexit = False
 
-    def stream(self, prompt: Prompt, params: SamplingParams | None = None, **settings: Unpack[Settings]) -> Stream:
+    def stream(self, /, prompt: Prompt, params: SamplingParams | None = None, **settings: Unpack[Settings]) -> Stream:
         """Start a request, and return its text as it comes, for `for` or `async for`."""
-        return self._generate(prompt, params, settings, Stream, streamed=True)
+        return self._starter.start(self._generation(prompt, params, settings, streamed=True), Stream)
+
+    async def astream(
+        self, /, prompt: Prompt, params: SamplingParams | None = None, **settings: Unpack[Settings]
+    ) -> Stream:
+        """Like `stream`, but the event loop runs on while the prompt is tokenized or its images are decoded."""
+        return await self._starter.astart(self._generation(prompt, params, settings, streamed=True), Stream)
 
     def generate(
         self, prompt: Prompt, params: SamplingParams | None = None, **settings: Unpack[Settings]
     ) -> RequestOutput:
         """Run a request to its end."""
-        with self._generate(prompt, params, settings, Stream) as stream:
+        with self._starter.start(self._generation(prompt, params, settings), Stream) as stream:
             return stream.result()
 
     async def agenerate(
         self, prompt: Prompt, params: SamplingParams | None = None, **settings: Unpack[Settings]
     ) -> RequestOutput:
         """Run a request to its end, on asyncio or trio."""
-        with self._generate(prompt, params, settings, Stream) as stream:
+        with await self._starter.astart(self._generation(prompt, params, settings), Stream) as stream:
             return await stream
 
     def submit(
         self, prompt: Prompt, params: SamplingParams | None = None, **settings: Unpack[Settings]
     ) -> RequestFuture:
         """Start a request, and return a future for its result."""
-        return self._generate(
-            prompt, params, settings, lambda box: RequestFuture(box, self._host.loop_thread().courier)
+        return self._starter.start(
+            self._generation(prompt, params, settings), lambda box: RequestFuture(box, self._host.loop_thread().courier)
         )
 
     def batch(
@@ -112,32 +109,32 @@ class Handle:
 
     def score(self, prompt: Prompt, continuations: Iterable[Any], **settings: Unpack[PromptSettings]) -> list[Score]:
         """How likely each continuation, a string or token ids, is after the prompt."""
-        return _readings.run(_readings.score(self, prompt, continuations, settings))
+        return _readings.score(prompt, continuations, settings).run(self._starter)
 
     async def ascore(
         self, prompt: Prompt, continuations: Iterable[Any], **settings: Unpack[PromptSettings]
     ) -> list[Score]:
-        return await _readings.arun(_readings.score(self, prompt, continuations, settings))
+        return await _readings.score(prompt, continuations, settings).arun(self._starter)
 
     def classify(self, prompt: Prompt, labels: Iterable[str], **settings: Unpack[PromptSettings]) -> Classification:
         """Which of the labels is the likeliest whole reply."""
-        return _readings.run(_readings.classify(self, prompt, labels, settings))
+        return _readings.classify(prompt, labels, settings).run(self._starter)
 
     async def aclassify(
         self, prompt: Prompt, labels: Iterable[str], **settings: Unpack[PromptSettings]
     ) -> Classification:
-        return await _readings.arun(_readings.classify(self, prompt, labels, settings))
+        return await _readings.classify(prompt, labels, settings).arun(self._starter)
 
     def embed(
         self, texts: Iterable[Any], *, pooling: str = "mean", normalize: bool = False, **settings: Unpack[QueueSettings]
     ) -> NDArray[Any]:
         """A float32 row for each text: the "mean" of its final hidden states, or the "last" of them."""
-        return _readings.run(_readings.embed(self, texts, pooling, normalize, settings))
+        return _readings.embed(texts, pooling, normalize, settings).run(self._starter)
 
     async def aembed(
         self, texts: Iterable[Any], *, pooling: str = "mean", normalize: bool = False, **settings: Unpack[QueueSettings]
     ) -> NDArray[Any]:
-        return await _readings.arun(_readings.embed(self, texts, pooling, normalize, settings))
+        return await _readings.embed(texts, pooling, normalize, settings).arun(self._starter)
 
     def load_lora(self, name: str, source: str | os.PathLike[str] | Module) -> None:
         """Read an adapter from a PEFT folder, the Hub or a live PEFT model, for `lora=name`."""
@@ -166,7 +163,7 @@ class Handle:
         """Serve the live model as it is now, or another model or a state dict. Your tensors are never written to."""
         current = self._host.model().weights
         current.is_stale()  # on a GPU, this waits for the optimizer step that the caller has queued
-        Errand(partial(current.update, weights), _NOT_UPDATED).result(ending=self._host.loop_thread().engine.ending)
+        Errand(partial(current.update, weights), NOT_UPDATED).result(ending=self._host.loop_thread().engine.ending)
         _rerun.forget(self)
 
     def sleep(self, timeout: float | None = None) -> None:
@@ -243,52 +240,14 @@ class Handle:
             check.refuse("The adapter's name", name, "a string that is not empty")
         return Errand(partial(self._host.model().adapters.load, source, name), _requests.ADAPTER_NOT_LOADED)
 
-    def _generate(
-        self,
-        prompt: Prompt,
-        params: object,
-        settings: Mapping[str, Any],
-        reader: Callable[[Mailbox], Reader],
-        streamed: bool = False,
-    ) -> Reader:
-        return self._start(partial(_requests.generation, prompt), check_settings(params, settings), reader, streamed)
-
-    def _start(
-        self, make: MakeRequest, given: Mapping[str, Any], reader: Callable[[Mailbox], Reader], streamed: bool = False
-    ) -> Reader:
-        """The one way in which a request reaches the engine."""
-        started, timeout = time.monotonic(), given.get("timeout", math.inf)
-        mailbox = None
-        try:
-            thread = self._host.loop_thread()
-            thread.engine.check_open()
-            request_id = str(given.get("request_id", f"{os.getpid():x}-{next(self._request_numbers)}"))
-            request = make(self._host.model(), request_id, given)
-            mailbox = Mailbox(request)
-            mailbox.streamed = streamed
-            result = reader(mailbox)
-            with contextlib.suppress(OverdueError):  # it then times out without having run
-                finish = partial(Errand.result, deadline=started + timeout, ending=thread.engine.ending)
-                self._refresh_weights(finish)
-                mailbox.adapter = _requests.find_adapter(self._host.model(), given.get("lora"), finish)
-                thread.engine.submit(mailbox)
-            if timeout < math.inf:
-                thread.courier.time_out(mailbox, timeout, started)
-            return result
-        except BaseException as error:
-            if mailbox is not None:  # an interrupt must not leave a request that nobody holds
-                mailbox.cancel()
-            if isinstance(error, SideloopError):
-                leave_quietly_at_exit()
-            raise
-
-    def _refresh_weights(self, finish: Callable[[Errand[Any]], Any] = Errand.result) -> None:
-        weights = self._host.model().weights
-        if weights.is_stale():
-            finish(Errand(weights.refresh, _NOT_UPDATED))
+    def _generation(
+        self, prompt: Prompt, params: object, settings: Mapping[str, Any], streamed: bool = False
+    ) -> Callable[[float], Prepared]:
+        make = partial(_requests.generation, prompt)
+        return lambda started: self._starter.prepare(make, check_settings(params, settings), started, streamed)
 
     def _fingerprint(self) -> str:
-        self._refresh_weights()
+        self._starter.refresh_weights()
         return self._host.model().weights.fingerprint()
 
     def _resolved(self, settings: Mapping[str, Any]) -> SamplingParams:

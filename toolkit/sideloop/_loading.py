@@ -13,6 +13,7 @@ from sideloop_engine.options import LoadOptions, parse_options
 from . import _rerun
 from ._errand import CheckCancelled, Errand
 from ._handle import Handle
+from ._preparing import import_backends
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -25,6 +26,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 def _load(model: object, options: LoadOptions, check_cancelled: CheckCancelled) -> LoadedModel:
     from sideloop_engine.model.loading import load_model
 
+    import_backends()
     return load_model(model, options, check_cancelled)
 
 

@@ -1,78 +1,99 @@
-"""`score`, `classify` and `embed`. Each is written once, as a generator of the streams that it waits for."""
+"""`score`, `classify` and `embed`. Each is written once, as the requests to make and what to make of their results."""
 
 from __future__ import annotations
 
+import operator
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from sideloop_engine.checks import check
-from sideloop_engine.outputs import Classification, RequestOutput, Score
+from sideloop_engine.mailbox import Mailbox
+from sideloop_engine.outputs import Classification, Score
 
 from . import _requests
+from ._preparing import off_the_loop
 from ._settings import PromptSettings, QueueSettings, check_settings
+from ._starting import Prepared, Starter
 from ._stream import Stream
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from ._handle import Handle
+    from ._starting import MakeRequest
 
 T = TypeVar("T")
-Reading = Generator[Stream, RequestOutput, T]
 
 _TEXTS_PER_REQUEST = 512
 
 
-def run(reading: Reading[T]) -> T:
-    try:
-        stream = next(reading)
-        while True:
-            stream = reading.send(stream.result())
-    except StopIteration as end:
-        return end.value  # type: ignore[no-any-return]
+class Reading(Generic[T]):
+    """Requests that run one after another, within one timeout. `take` reads each, and `join` makes one result."""
+
+    def __init__(
+        self,
+        makers: list[MakeRequest],
+        given: Mapping[str, Any],
+        take: Callable[[Mailbox], Any],
+        join: Callable[[list[Any]], T] = operator.itemgetter(0),
+    ) -> None:
+        self._makers, self._given, self._take, self._join = makers, given, take, join
+        self._started = time.monotonic()
+
+    def run(self, starter: Starter) -> T:
+        parts = []
+        for make in self._makers:
+            with starter.start(partial(self._prepare, starter, make), Stream) as stream:
+                stream.result()
+            parts.append(self._take(stream._mailbox))
+        return self._join(parts)
+
+    async def arun(self, starter: Starter) -> T:
+        parts = []
+        for make in self._makers:
+            with await starter.astart(partial(self._prepare, starter, make), Stream) as stream:
+                await stream
+            parts.append(await off_the_loop(partial(self._take, stream._mailbox)))
+        return self._join(parts)
+
+    def _prepare(self, starter: Starter, make: MakeRequest, now: float) -> Prepared:
+        given = dict(self._given)
+        if "timeout" in given and make is not self._makers[0]:
+            given["timeout"] = max(0.0, given["timeout"] - (now - self._started))
+        return starter.prepare(make, given, now)
 
 
-async def arun(reading: Reading[T]) -> T:
-    try:
-        stream = next(reading)
-        while True:
-            stream = reading.send(await stream)
-    except StopIteration as end:
-        return end.value  # type: ignore[no-any-return]
-
-
-def score(handle: Handle, prompt: object, continuations: Any, settings: Mapping[str, Any]) -> Reading[list[Score]]:
+def score(prompt: object, continuations: Any, settings: Mapping[str, Any]) -> Reading[list[Score]]:
     given = check_settings(None, settings, PromptSettings)
     continuations = _requests.listed("continuations", continuations, "a list of strings, or of lists of token ids")
-    output = yield handle._start(partial(_requests.scoring, prompt, continuations), given, Stream)
-    return _requests.scores(continuations, output)
+    make = partial(_requests.scoring, prompt, continuations)
+    return Reading([make], given, lambda mailbox: _requests.scores(continuations, mailbox.output()))
 
 
-def classify(handle: Handle, prompt: object, labels: Any, settings: Mapping[str, Any]) -> Reading[Classification]:
+def classify(prompt: object, labels: Any, settings: Mapping[str, Any]) -> Reading[Classification]:
     given, labels = check_settings(None, settings, PromptSettings), _requests.check_labels(labels)
-    output = yield handle._start(partial(_requests.classifying, prompt, labels), given, Stream)
-    return _requests.classification(labels, output)
+    make = partial(_requests.classifying, prompt, labels)
+    return Reading([make], given, lambda mailbox: _requests.classification(labels, mailbox.output()))
 
 
-def embed(
-    handle: Handle, texts: Any, pooling: str, normalize: bool, settings: Mapping[str, Any]
-) -> Reading[NDArray[Any]]:
+def embed(texts: Any, pooling: str, normalize: bool, settings: Mapping[str, Any]) -> Reading[NDArray[Any]]:
     import numpy as np
 
     given, normalize = check_settings(None, settings, QueueSettings), check.flag("normalize", normalize)
     if pooling not in ("mean", "last"):
         check.refuse("pooling", pooling, "'mean' or 'last'")
-    texts, rows = _requests.listed("texts", texts, "a list of texts, even for one", float("inf")), []
-    if not texts:
+    if not (texts := _requests.listed("texts", texts, "a list of texts, even for one", float("inf"))):
         check.refuse("texts", texts, "a list with at least one text")
-    for first in range(0, len(texts), _TEXTS_PER_REQUEST):
-        started, part = time.monotonic(), texts[first : first + _TEXTS_PER_REQUEST]
-        stream = handle._start(partial(_requests.embedding, part, first, pooling), given, Stream)
-        yield stream
-        rows.append(np.array([progress.pooled for progress in stream._mailbox.view()[0]], np.float32))
-        if "timeout" in given:
-            given["timeout"] = max(0.0, given["timeout"] - (time.monotonic() - started))
-    result = np.concatenate(rows)
-    return result / np.linalg.norm(result, axis=1, keepdims=True).clip(1e-30) if normalize else result
+    firsts = range(0, len(texts), _TEXTS_PER_REQUEST)
+    makers: list[MakeRequest] = [
+        partial(_requests.embedding, texts[first : first + _TEXTS_PER_REQUEST], first, pooling) for first in firsts
+    ]
+    return Reading(makers, given, partial(_pooled, normalize), np.concatenate)
+
+
+def _pooled(normalize: bool, mailbox: Mailbox) -> NDArray[Any]:
+    import numpy as np
+
+    rows = np.array([progress.pooled for progress in mailbox.view()[0]], np.float32)
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-30) if normalize else rows

@@ -15,6 +15,7 @@ from sideloop_engine.checks import check
 from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.outputs import Classification, RequestOutput, Score
 from sideloop_engine.params import CONSTRAINTS
+from sideloop_engine.plain import as_list
 from sideloop_engine.request import Prompt, Request
 from sideloop_engine.structure.schemas import is_pydantic
 
@@ -31,6 +32,8 @@ Given = Mapping[str, Any]
 
 
 def encode(model: LoadedModel, prompt: object, given: Given) -> Prompt:
+    if isinstance(prompt, Prompt):  # a conversation has encoded it, to see whether it fits
+        return prompt
     return model.prompts.encode(prompt, **{name: given[name] for name in PROMPT_KEYWORDS if name in given})
 
 
@@ -59,7 +62,7 @@ def generation(prompt: object, model: LoadedModel, request_id: str, given: Given
 def listed(name: str, items: Any, wanted: str, limit: float = limits.MAX_CONTINUATIONS) -> list[Any]:
     if isinstance(items, str | bytes | Mapping) or not hasattr(items, "__iter__") or hasattr(type(items), "columns"):
         check.refuse(name, items, wanted)
-    if len(items := list(items)) > limit:
+    if len(items := list(as_list(items))) > limit:
         raise InvalidRequestError(f"{name} has {len(items):,} entries, and the limit is {limit:,}.")
     return items  # type: ignore[no-any-return]
 

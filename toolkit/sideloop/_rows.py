@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.mailbox import Mailbox
 from sideloop_engine.outputs import Classification, RequestOutput
 from sideloop_engine.params import CONSTRAINTS
+from sideloop_engine.plain import as_dict, as_list
 from sideloop_engine.structure.schemas import read_schema
 from sideloop_engine.structure.tools import describe_tools
 from sideloop_engine.text.messages import normalize_messages
@@ -41,7 +43,9 @@ class RowMaker:
         )
         # What is wrong with these is wrong with every row, so the call itself should say so.
         model = handle._host.model()
-        _requests.find_adapter(model, self._settings.get("lora"))
+        _requests.find_adapter(model, lora := self._settings.get("lora"))
+        if isinstance(lora, str | os.PathLike) and lora not in model.adapters.named and os.path.isdir(lora):
+            self._settings["lora"] = os.path.abspath(lora)  # later rows may start in another working directory
         if "images" in self._settings:
             self._settings["images"] = self._reader(handle).read_all(self._settings["images"])
         if kind := next((kind for kind in CONSTRAINTS if kind in self._settings), None):
@@ -52,10 +56,9 @@ class RowMaker:
 
     def with_pictures(self, handle: Handle, prompt: Any) -> Any:
         """The prompt with its images decoded, so that a checkpoint knows them by their pixels."""
-        are_messages = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
-        return (
-            normalize_messages(prompt, None, self._reader(handle)) if handle.takes_images and are_messages else prompt
-        )
+        listed = as_list(prompt) if handle.takes_images else []
+        are_messages = isinstance(listed, list | tuple) and listed and isinstance(as_dict(listed[0]), Mapping)
+        return normalize_messages(listed, None, self._reader(handle)) if are_messages else prompt
 
     def settings(self, params: object) -> dict[str, Any]:
         return check_settings(params, self._settings)
@@ -66,7 +69,7 @@ class RowMaker:
             if self._labels
             else partial(_requests.generation, prompt)
         )
-        return handle._start(make, settings, lambda mailbox: mailbox)
+        return handle._starter.start(partial(handle._starter.prepare, make, settings), lambda mailbox: mailbox)
 
     def by_content(self, handle: Handle, settings: Mapping[str, Any]) -> dict[str, Any]:
         """The settings for a checkpoint's key, with each class, function and adapter replaced by what it holds now."""
@@ -90,25 +93,36 @@ class RowMaker:
             completion.json_type = _requests.json_type(settings)
         return _requests.classification(self._labels, output) if self._labels else output
 
-    def table(self, outcomes: list[Outcome | None]) -> dict[str, list[Any]]:
+    def table(self, outcomes: list[Outcome | None], errors: Mapping[int, Exception]) -> dict[str, list[Any]]:
         """The columns of `to_pandas`."""
         outputs = [outcome for outcome in outcomes if isinstance(outcome, RequestOutput)]
         names = ["label", "probability", "probs"] if self._labels else ["text", "finish_reason"]
         names += ["parsed"] * ("json_schema" in self._settings or any(o.outputs[0].json_type for o in outputs))
         names += ["tool_calls"] * ("tools" in self._settings)
-        records = list(map(_record, outcomes))
-        return {name: [record.get(name) for record in records] for name in (*names, "error")}
+        records = [_record(outcome, position in errors) for position, outcome in enumerate(outcomes)]
+        failures = [o if isinstance(o, Exception) else errors.get(position) for position, o in enumerate(outcomes)]
+        columns = {name: [record.get(name) for record in records] for name in names}
+        return columns | {
+            "error": [None if error is None else f"{type(error).__name__}: {error}" for error in failures]
+        }
 
 
-def _record(outcome: Outcome | None) -> dict[str, Any]:
+def error_of(outcome: Outcome) -> Exception | None:
+    """Why a row has no usable answer: it failed, or its JSON was cut short or refused by its class."""
+    try:
+        if isinstance(outcome, RequestOutput):
+            outcome.parsed  # noqa: B018
+    except Exception as error:
+        return error.with_traceback(None)
+    return outcome if isinstance(outcome, Exception) else None
+
+
+def _record(outcome: Outcome | None, has_error: bool) -> dict[str, Any]:
     if outcome is None:
         return {"finish_reason": "abort"}
     if isinstance(outcome, Exception):
-        return {"finish_reason": "error", "error": f"{type(outcome).__name__}: {outcome}"}
+        return {"finish_reason": "error"}
     if isinstance(outcome, Classification):
         return {"label": outcome.label, "probability": outcome.probs[outcome.label], "probs": outcome.probs}
     record = {"text": outcome.text, "finish_reason": outcome.finish_reason, "tool_calls": outcome.tool_calls}
-    try:
-        return record | {"parsed": outcome.parsed}
-    except ValueError as error:  # cut short, or refused by one of the class's own validators
-        return record | {"error": _record(error)["error"]}
+    return record if has_error else record | {"parsed": outcome.parsed}

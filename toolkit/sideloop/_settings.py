@@ -10,6 +10,7 @@ from sideloop_engine.adapters import LoRARequest
 from sideloop_engine.checks import check, check_keywords
 from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.params import FIELD_CHECKS, KEYWORD_ADVICE, SamplingParams
+from sideloop_engine.plain import is_null
 
 PROMPT_KEYWORDS = (
     "raw",
@@ -86,7 +87,8 @@ def check_settings(params: object, settings: Mapping[str, Any], kind: type = Set
                 "Use `from sideloop import SamplingParams`, or pass this one to sideloop.compat's classes."
             )
         check.refuse("The second argument", params, "a sideloop.SamplingParams")
-    given = (params.given() if params else {}) | {name: value for name, value in settings.items() if value is not None}
+    unset = {name for name, value in settings.items() if value is None or (name in PROMPT_KEYWORDS and is_null(value))}
+    given = (params.given() if params else {}) | {name: value for name, value in settings.items() if name not in unset}
     if "timeout" in given:
         given["timeout"] = check.number("timeout", given["timeout"], lambda s: s >= 0, "of seconds, at least 0")
     if "priority" in given:

@@ -11,7 +11,6 @@ import contextlib
 import math
 import signal
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -19,13 +18,13 @@ from typing import Any
 
 from sideloop_engine.errors import EngineError
 from sideloop_engine.latch import Listeners
+from sideloop_engine.sleeper import Sleeper, gevent_is_active
 
-from ._threads import gevent_is_active, on_main_thread, role
+from ._threads import on_main_thread, role
 
 # An interrupt may reach neither a blocked lock (on Windows, or when the signal lands on another thread)
 # nor a sleeping Jupyter loop, until that thread next runs Python.
 _TICK_SECONDS = 0.05
-_LONGEST_SLEEP_SECONDS = 3600
 
 _interrupted_runs: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -71,54 +70,42 @@ def wait(ready: Condition, sources: Sequence[Listeners], timeout: float | None =
         return False
     refuse_on_own_thread()
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-    tick = _TICK_SECONDS if gevent_is_active() or on_main_thread() else _LONGEST_SLEEP_SECONDS
-    with _greenlet_sleeper() if gevent_is_active() else _thread_sleeper() as (sleep, wake), _listening(sources, wake):
+    tick = _TICK_SECONDS if gevent_is_active() or on_main_thread() else math.inf
+    sleeper = _GreenletSleeper() if gevent_is_active() else Sleeper()
+    with _listening(sources, sleeper.wake):
         while not ready():
             left = deadline - time.monotonic()
             if left <= 0:
                 return False
-            sleep(min(left, tick))
+            sleeper.sleep(min(left, tick))
             _pass_on_deferred_interrupt()
     return True
 
 
-@contextlib.contextmanager
-def _thread_sleeper() -> Iterator[tuple[Callable[[float], object], Waker]]:
-    gate = threading.Lock()  # a bare lock, since releasing one never blocks and any thread may do it
-    gate.acquire()
+class _GreenletSleeper:
+    """Like `Sleeper`, but it blocks one greenlet alone."""
 
-    def wake() -> None:
-        with contextlib.suppress(RuntimeError):  # already woken
-            gate.release()
+    def __init__(self) -> None:
+        import gevent.event
 
-    yield lambda seconds: gate.acquire(timeout=seconds), wake
+        self._woken, self._loop = gevent.event.Event(), gevent.get_hub().loop
 
+    def sleep(self, seconds: float) -> None:
+        self._woken.wait(seconds)
+        self._woken.clear()
 
-@contextlib.contextmanager
-def _greenlet_sleeper() -> Iterator[tuple[Callable[[float], object], Waker]]:
-    import gevent.event
-
-    woken = gevent.event.Event()
-    loop = gevent.get_hub().loop
-
-    def sleep(seconds: float) -> None:
-        woken.wait(seconds)
-        woken.clear()
-
-    def wake() -> None:
+    def wake(self) -> None:
         with contextlib.suppress(Exception):  # the hub has gone
-            loop.run_callback_threadsafe(woken.set)
-
-    yield sleep, wake
+            self._loop.run_callback_threadsafe(self._woken.set)
 
 
 async def wait_async(ready: Condition, sources: Sequence[Listeners]) -> None:
     """Like `wait`, on the asyncio or trio loop that is running now."""
     if ready():  # yield all the same, or a slow reader could never be cancelled
-        await (sys.modules["trio"].lowlevel.checkpoint() if _in_trio_task() else asyncio.sleep(0))
+        await (sys.modules["trio"].lowlevel.checkpoint() if in_trio_task() else asyncio.sleep(0))
     while not ready():
         refuse_on_own_thread()
-        sleep, wake_loop = _trio_sleeper() if _in_trio_task() else _asyncio_sleeper()
+        sleep, wake_loop = _trio_sleeper() if in_trio_task() else _asyncio_sleeper()
         with _listening(sources, _once_off_the_engine(wake_loop)):
             if not ready():
                 await sleep()
@@ -140,7 +127,7 @@ def _once_off_the_engine(wake_loop: Callable[[], object]) -> Waker:
     return wake
 
 
-def _in_trio_task() -> bool:
+def in_trio_task() -> bool:
     if "trio" in sys.modules:
         with contextlib.suppress(RuntimeError, AttributeError):  # not in trio, or another thread is importing it
             return bool(sys.modules["trio"].lowlevel.current_task())
@@ -157,7 +144,7 @@ def _asyncio_sleeper() -> tuple[Callable[[], Awaitable[object]], Callable[[], ob
     loop, woken = asyncio.get_running_loop(), asyncio.Event()
 
     async def sleep() -> None:
-        with _jupyter_ticker.keeping_awake(loop):
+        with keeping_jupyter_awake():
             await woken.wait()
 
     return sleep, lambda: loop.call_soon_threadsafe(woken.set)
@@ -171,8 +158,9 @@ class _Ticker:
         self._loop: asyncio.AbstractEventLoop | None = None
 
     @contextlib.contextmanager
-    def keeping_awake(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
-        if "ipykernel" not in sys.modules or not on_main_thread():
+    def keeping_awake(self) -> Iterator[None]:
+        loop = asyncio._get_running_loop()
+        if "ipykernel" not in sys.modules or loop is None or not on_main_thread():
             yield
             return
         self._waiters += 1
@@ -192,4 +180,4 @@ class _Ticker:
                 self._loop = None
 
 
-_jupyter_ticker = _Ticker()
+keeping_jupyter_awake = _Ticker().keeping_awake

@@ -20,7 +20,7 @@ from ._escaping import escape, unescape
 from ._gradio_content import decode_history, read_content
 from ._gradio_page import guard, literal_chatbot, recover_from_errors, tab_is_gone
 from ._handle import Handle
-from ._stream import Stream
+from ._preparing import off_the_loop
 
 if TYPE_CHECKING:
     from collections.abc import AsyncGenerator
@@ -65,18 +65,17 @@ async def _outputs(
     handle: Handle, message: Any, history: History, settings: Mapping[str, Any]
 ) -> AsyncGenerator[RequestOutput]:
     # Async, because Gradio's Stop cancels an async generator at once, and closes a sync one late.
-    def start() -> tuple[Conversation, Stream]:
+    def read_page() -> tuple[Conversation, Any]:
         reader, earlier, content = handle._images.reader(), to_messages(history), read_content(message)
         asked = normalize_messages([{"role": "user", "content": content}], None, reader)[0]["content"]
         decode_history(earlier, reader)
         conversation = handle.conversation(messages=earlier, **settings)
         conversation._warns = False  # the page says so instead
-        return conversation, conversation.stream(asked)
+        return conversation, asked
 
     try:
-        # Decoding photos would hold up every other user. A stream that nobody takes is dropped, which cancels it.
-        conversation, stream = await asyncio.to_thread(start) if handle.takes_images else start()
-        with stream:
+        conversation, asked = await off_the_loop(read_page)  # decoding photos would hold up every other user
+        with await conversation.astream(asked) as stream:
             while True:
                 # Yielding on a clock, even while queued, is what lets Gradio notice a closed tab.
                 output = stream.snapshot()
@@ -131,7 +130,7 @@ def chat_interface(handle: Handle, *, system: str = "", **defaults: Any) -> gr.C
         box = gr.MultimodalTextbox(
             placeholder="Attach an image, and ask about it",
             show_label=False,
-            file_types=["image"],
+            file_types=["image", ".heic", ".heif"],
             file_count="multiple",
             stop_btn=True,
             autofocus=True,

@@ -3,41 +3,70 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..checks import brief
 from ..errors import LoadError
 from ..model import live
-from ..model.checkpoint import read_weight_file
+from ..model.checkpoint import find_weights, read_tensors, weight_files
+from ..model.embeddings import EMBEDDINGS
 from ..model.files import ModelFiles
 from ..model.nesting import language_name
 from ..model.peft_layers import active_factors, inseparable_layer, is_merged, peft_layers
+from ..model.tensors import Readable
 from . import MAX_RANK, Factors
 from .settings import AdapterSettings
 
 CONFIG_FILE = "adapter_config.json"
-WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_STEMS = ("adapter_model.safetensors", "adapter_model.bin")
 _TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 
 Shapes = Mapping[str, tuple[int, int]]  # each module that can be adapted, with its inputs and outputs
 
 
-def read_files(files: ModelFiles, shapes: Shapes) -> Factors:
-    options = files.read_json(CONFIG_FILE)
-    if options is None:
-        raise LoadError(f"{files.name!r} has no {CONFIG_FILE}, so it is not a PEFT adapter.")
-    settings = AdapterSettings(files.name, options)
-    path = next((path for name in WEIGHT_FILES if (path := files.fetch(name)).is_file()), None)
-    if path is None:
-        raise LoadError(f"{files.name!r} lacks {WEIGHT_FILES[0]}.")
+def find_adapter(files: ModelFiles) -> ModelFiles | None:
+    """The files themselves, or their one subfolder: PEFT saves an adapter there unless it is named "default"."""
+    names = files.filenames()
+    if CONFIG_FILE in names:
+        return files
+    folders = [name.removesuffix(f"/{CONFIG_FILE}") for name in names if name.endswith(f"/{CONFIG_FILE}")]
+    if len(folders) > 1:
+        raise LoadError(f"{files.name!r} has several adapters, in the subfolders {brief(folders)}. Pass one of those.")
+    return files.within(folders[0]) if folders else None
+
+
+def has_weights(files: ModelFiles) -> bool:
+    return bool(find_weights(files, _STEMS) or _shards(files))
+
+
+def _shards(files: ModelFiles) -> list[str]:
+    """transformers gives an adapter's index of shards the name of a model's."""
+    return [name for name in files.filenames() if re.fullmatch(r"adapter_model.*-\d{5}-of-\d{5}\.safetensors", name)]
+
+
+def read_files(given: ModelFiles, shapes: Shapes, has_embeddings: Callable[[Readable], bool]) -> Factors:
+    if (files := find_adapter(given)) is None:
+        raise LoadError(f"{given.name!r} has no {CONFIG_FILE}, so it is not a PEFT adapter.")
+    settings = AdapterSettings(files.name, files.read_json(CONFIG_FILE) or {})
+    if not has_weights(files):
+        raise LoadError(f"{files.name!r} lacks {_STEMS[0]}.")
+    path = f"The adapter {files.name!r}"
     halves: dict[str, dict[str, Tensor]] = {}
-    for name, stored in read_weight_file(path).items():
-        if not (match := _TENSOR_NAME.fullmatch(name)) or len(stored.shape) != 2:
+    filenames = weight_files(files, _STEMS) if find_weights(files, _STEMS) else _shards(files)
+    for name, stored in read_tensors(files, filenames).items():
+        if EMBEDDINGS.search(name):  # PEFT's `save_embedding_layers`
+            if not has_embeddings(stored):
+                raise LoadError(
+                    f"{path} has a {name} that differs from the model's, and only LoRA is supported per request. "
+                    "Merge it into its model, or pass the PeftModel itself to sideloop.load."
+                )
+        elif not (match := _TENSOR_NAME.fullmatch(name)) or len(stored.shape) != 2:
             raise LoadError(f"{path} has {name}. Only LoRA on the linear layers within a model's blocks is supported.")
-        if settings.targets(match[1]):
+        elif settings.targets(match[1]):
             halves.setdefault(match[1], {})[match[2]] = torch.from_numpy(stored.floats())
     factors = {}
     for module, pair in halves.items():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +15,9 @@ _HONOURED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "
 _HONOURED |= {"layers_to_transform", "layers_pattern"}
 _WITHOUT_EFFECT = {
     *("peft_version", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode", "lora_dropout"),
-    *("fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config", "eva_config"),
+    *("fan_in_fan_out", "megatron_core", "megatron_config", "qalora_group_size", "runtime_config", "velora_config"),
+    # These act only through `init_lora_weights`, or on layers that are refused anyway.
+    *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config", "ensure_weight_tying"),
 }
 _CHOICES: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
@@ -23,17 +26,23 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     # The others, such as PiSSA and LoftQ, also change the base model's weights.
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
 }
+# PEFT switches on each variant of LoRA by an option named in one of the first two ways.
+_CHANGES_RESULT = re.compile(
+    "use_.*|.*_config|modules_to_save|lora_bias|layer_replication|trainable_token_indices|target_parameters|alora_.*"
+)
 
 
 class AdapterSettings:
     def __init__(self, name: str, options: Mapping[str, Any]) -> None:
         for option, value in {"peft_type": None, **options}.items():
-            known = option in _HONOURED or option in _WITHOUT_EFFECT
-            if value not in _CHOICES[option] if option in _CHOICES else value and not known:
+            is_foreign = bool(value) and not (option in _HONOURED or option in _WITHOUT_EFFECT or option in _CHOICES)
+            if value not in _CHOICES.get(option, (value,)) or (is_foreign and _CHANGES_RESULT.fullmatch(option)):
                 raise LoadError(
                     f"The adapter {name!r} has {option}={brief(value)}, which is not supported per request. "
                     "Merge it into its model, or pass the PeftModel itself to sideloop.load."
                 )
+            if is_foreign:  # PEFT writes out every default, and a new default leaves old results as they were
+                warnings.warn(f"The adapter {name!r} has {option}={brief(value)}, which is ignored.", stacklevel=1)
         self._options = options
 
     def rank(self, module: str) -> int:

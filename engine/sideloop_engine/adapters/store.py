@@ -14,6 +14,7 @@ from torch import nn
 from ..checks import brief
 from ..errors import LoadError, OverloadedError
 from ..model.files import ModelFiles
+from ..model.tensors import Readable
 from ..runners.base import Runner
 from . import Adapter, Factors, reading
 
@@ -34,7 +35,7 @@ def _stamp(source: str | os.PathLike[str]) -> Hashable:
     folder = Path(os.path.expanduser(source))
     if not os.path.isdir(folder):
         return os.fspath(source)
-    paths = [folder / name for name in (reading.CONFIG_FILE, *reading.WEIGHT_FILES)]
+    paths = sorted(folder.glob("adapter_*")) or sorted(folder.glob("*/adapter_*"))
     stats = [path.stat() for path in paths if path.is_file()]
     return folder.resolve(), tuple((stat.st_ctime_ns, stat.st_mtime_ns, stat.st_size) for stat in stats)
 
@@ -45,9 +46,9 @@ class AdapterStore:
     An adapter stays in memory while it has a name or a request uses it, and after that until its place is needed.
     """
 
-    def __init__(self, runner: Runner, limit: int) -> None:
+    def __init__(self, runner: Runner, limit: int, has_embeddings: Callable[[Readable], bool]) -> None:
         self.named: dict[str, Adapter] = {}
-        self._runner, self._limit = runner, limit
+        self._runner, self._limit, self._has_embeddings = runner, limit, has_embeddings
         self._recent: dict[Hashable, Adapter] = {}  # by stamp, least recently used first
         self._in_memory: weakref.WeakValueDictionary[bytes, Adapter] = weakref.WeakValueDictionary()
         self._locks: dict[int, threading.Lock] = {}  # by process id
@@ -72,7 +73,7 @@ class AdapterStore:
                 return found
             else:
                 assert files is not None
-                stamp, factors = _stamp(source), reading.read_files(files, shapes)
+                stamp, factors = _stamp(source), reading.read_files(files, shapes, self._has_embeddings)
             adapter = make_adapter(self._runner, factors, self._in_memory.get)
             if adapter.identity not in self._in_memory:
                 self._make_room(replacing=name in self.named)
@@ -85,7 +86,7 @@ class AdapterStore:
 
     def read(self, files: ModelFiles) -> Adapter:
         """An adapter that does not count towards the limit."""
-        return make_adapter(self._runner, reading.read_files(files, self._shapes()))
+        return make_adapter(self._runner, reading.read_files(files, self._shapes(), self._has_embeddings))
 
     def _shapes(self) -> reading.Shapes:
         if not (shapes := self._runner.adaptable):

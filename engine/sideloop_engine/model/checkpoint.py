@@ -10,19 +10,21 @@ import hashlib
 import json
 import math
 import pickle
+import re
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ..errors import LoadError
 from .files import ModelFiles
-from .tensors import DTYPES, HeldTensor, Readable, StoredTensor
+from .tensors import DTYPES, HeldTensor, Readable, StoredDoubles, StoredTensor
 
-_DTYPE_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-_WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")
+_DTYPE_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float32"}
+_STEMS = ("model.safetensors", "pytorch_model.bin")
+_SHARD = re.compile(r"-\d{5}-of-\d{5}\.")
 
 
 @dataclass(frozen=True)
@@ -65,31 +67,49 @@ class Checkpoint:
 
 
 def read_checkpoint(files: ModelFiles) -> Checkpoint:
+    return Checkpoint(files.name, read_tensors(files, weight_files(files, _STEMS)))
+
+
+def read_tensors(files: ModelFiles, filenames: list[str]) -> dict[str, Readable]:
     tensors: dict[str, Readable] = {}
-    for filename in _weight_files(files):
+    for filename in filenames:
         path = files.fetch(filename)
         if not path.is_file():
             raise LoadError(f"{files.name!r} lacks {filename}, which its index of weights lists.")
-        tensors |= read_weight_file(path)
-    return Checkpoint(files.name, tensors)
+        tensors |= _read_header(path) if path.suffix == ".safetensors" else _read_pickle(path)
+    return tensors
 
 
-def read_weight_file(path: Path) -> dict[str, Readable]:
-    return _read_header(path) if path.suffix == ".safetensors" else _read_pickle(path)
+class WeightFile(NamedTuple):
+    name: str
+    variant: str  # as in `save_pretrained(variant="fp16")`, or empty
 
 
-def _weight_files(files: ModelFiles) -> list[str]:
-    for whole in _WHOLE_FILES:
-        index = files.read_json(f"{whole}.index.json")
-        # Saving a small model over a sharded one leaves the old index behind.
-        if (files.folder / whole if index is not None else files.fetch(whole)).is_file():
-            return [whole]
-        if index is not None:
-            shards = index.get("weight_map")
-            if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-                raise LoadError(f"{files.folder / whole}.index.json must have a weight_map from tensors to files.")
-            return sorted(set(shards.values()))
-    raise LoadError(f"{files.name!r} has no weights: it lacks {' and '.join(_WHOLE_FILES)}, and an index of shards.")
+def find_weights(files: ModelFiles, stems: tuple[str, ...] = _STEMS) -> list[WeightFile]:
+    """Each file that holds all the weights or lists their shards, the likeliest first."""
+    # Saving a small model over a sharded one leaves the old index behind, so a whole file goes first.
+    forms = [
+        form
+        for stem, _, suffix in (stem.partition(".") for stem in stems)
+        for form in (rf"{stem}(?:\.(.+))?\.{suffix}", rf"{stem}\.{suffix}\.index(?:\.(.+))?\.json")
+    ]
+    names = [name for name in files.filenames() if not _SHARD.search(name)]
+    found = [WeightFile(n, match[1] or "") for form in forms for n in names if (match := re.fullmatch(form, n))]
+    return sorted(found, key=lambda file: file.variant != "")
+
+
+def weight_files(files: ModelFiles, stems: tuple[str, ...]) -> list[str]:
+    if not (found := find_weights(files, stems)):
+        raise LoadError(f"{files.name!r} has no weights: it lacks {' and '.join(stems)}, and an index of shards.")
+    if found[0].variant and len(variants := sorted({file.variant for file in found})) > 1:
+        raise LoadError(f"{files.name!r} has weights in the variants {variants}, and none without. Keep only one.")
+    if not (name := found[0].name).endswith(".json"):
+        return [name]
+    files.fetch(name)
+    shards = (files.read_json(name) or {}).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+        raise LoadError(f"{files.folder / name} must have a weight_map from tensors to files.")
+    return sorted(set(shards.values()))
 
 
 def _read_header(path: Path) -> dict[str, Readable]:
@@ -104,7 +124,7 @@ def _read_header(path: Path) -> dict[str, Readable]:
         if any(start + entry["data_offsets"][1] > file_size for entry in header.values()):
             raise ValueError("it is cut short")
         return {
-            name: StoredTensor(
+            name: (StoredDoubles if e["dtype"] == "F64" else StoredTensor)(
                 str(path), _DTYPE_NAMES.get(e["dtype"], e["dtype"]), tuple(e["shape"]), start + e["data_offsets"][0]
             )
             for name, e in header.items()

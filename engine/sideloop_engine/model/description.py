@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
+import json
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,17 +21,45 @@ from .files import ModelFiles, untrusted_code
 from .source import FileSource, Source
 
 _INHERITED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_", "llama_4_")
+_TOKENIZER_JSON = re.compile(r"[^/]*(token|vocab|template)[^/]*\.json")
+_VOCABULARY_FILE = re.compile(r"(tokenizer|tekken)\.json|vocab\..*|.*\.(model|tiktoken)")
+_TEMPLATE_FILE = "chat_template.jinja"
+# Raw text and tokens need no template, so only a chat is refused.
+_BLANK_TEMPLATE = (
+    "{{ raise_exception('its chat_template.jinja is empty. Restore that file, or pass raw=True to continue a text.') }}"
+)
 
 
 def read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
-    if files.read_json("config.json") is None:
+    if (stored := files.read_json("config.json")) is None:
         raise LoadError(f"{files.name!r} has no config.json, so it is not a model in the transformers format.")
+    merged = _with_rope_merged(stored)
+    replaced = None if merged == stored else {"config.json": json.dumps(merged).encode()}
     try:
-        return AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
+        with files.for_transformers(replaced) as folder:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:
-        if "auto_map" in (files.read_json("config.json") or {}) and not trust_remote_code:
+        if "auto_map" in stored and not trust_remote_code:
             raise untrusted_code(files.name) from error
         raise LoadError(f"The config.json of {files.name!r} is not supported: {error}") from error
+    config.name_or_path = files.folder
+    return config
+
+
+def _with_rope_merged(config: dict[str, Any]) -> dict[str, Any]:
+    """Model cards say to paste in a `rope_scaling`, and transformers then drops `rope_parameters`, base and all."""
+    merged = {key: _with_rope_merged(value) if isinstance(value, dict) else value for key, value in config.items()}
+    pasted, rope = config.get("rope_scaling"), config.get("rope_parameters")
+    if pasted and isinstance(pasted, dict) and isinstance(rope, dict):
+        if not any(isinstance(value, dict) for value in rope.values()):
+            kept = {key: value for key, value in rope.items() if key.startswith(_NOT_SCALING)}
+            merged["rope_parameters"] = kept | merged.pop("rope_scaling")
+        elif isinstance(rope.get("full_attention"), dict) and "full_attention" not in pasted:
+            # It has settings for each kind of layer, and only those that see the whole context are scaled.
+            full = {"rope_parameters": rope["full_attention"], "rope_scaling": merged.pop("rope_scaling")}
+            merged["rope_parameters"] = rope | {"full_attention": _with_rope_merged(full)["rope_parameters"]}
+    return merged
 
 
 def read_tokenizer(source: Source, options: LoadOptions, check_cancelled: Callable[[], None]) -> Any:
@@ -49,21 +80,47 @@ def read_tokenizer(source: Source, options: LoadOptions, check_cancelled: Callab
         )
     # Given no files at all, transformers makes up a tokenizer with nothing but special tokens.
     if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
-        name = os.fspath(given) if isinstance(given, str | os.PathLike) else source.name
-        raise LoadError(f"{name!r} has no tokenizer files. Save the tokenizer there, or pass tokenizer=.")
+        raise _no_tokenizer(os.fspath(given) if isinstance(given, str | os.PathLike) else source.name)
+    tokenizer.chat_template = without_marks(tokenizer.chat_template)
     backend.no_padding()
     backend.no_truncation()
     backend.encode_special_tokens = False
     return tokenizer
 
 
+def _no_tokenizer(name: str) -> LoadError:
+    return LoadError(f"{name!r} has no tokenizer files, such as tokenizer.json. Save them there, or pass tokenizer=.")
+
+
 def _stored_tokenizer(files: ModelFiles, options: LoadOptions) -> Any:
+    template = files.folder / _TEMPLATE_FILE
+    is_blank = template.is_file() and not template.read_text("utf-8-sig", "replace").strip()
     try:
-        return AutoTokenizer.from_pretrained(files.folder, trust_remote_code=options.trust_remote_code)
+        with files.for_transformers({_TEMPLATE_FILE: None} if is_blank else None) as folder:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
     except Exception as error:
-        for path in files.folder.glob("*token*.json"):
-            files.read_json(path.name)  # names a damaged file, which transformers does not
+        for name in filter(_TOKENIZER_JSON.fullmatch, files.filenames()):
+            files.read_json(name)  # names a damaged file, which transformers does not
+        if not any(map(_VOCABULARY_FILE.fullmatch, files.filenames())):
+            raise _no_tokenizer(files.name) from error
         raise LoadError(f"The tokenizer of {files.name!r} could not be loaded: {error}") from error
+    if is_blank and not tokenizer.chat_template:
+        tokenizer.chat_template = _BLANK_TEMPLATE
+    return tokenizer
+
+
+def without_marks(template: Any) -> Any:
+    """A chat template, or a dict of them, less the byte-order mark of the file that it came from."""
+    if isinstance(template, dict):
+        return {name: without_marks(text) for name, text in template.items()}
+    return template.removeprefix("\ufeff") if isinstance(template, str) else template
+
+
+def with_end_of_turn(rules: RequestRules, markers: list[int]) -> RequestRules:
+    """Configs often name only the end of a document, which a chat model does not write."""
+    if not markers or not rules.eos_token_ids.isdisjoint(markers) or markers[0] >= rules.vocab_size:
+        return rules
+    return dataclasses.replace(rules, eos_token_ids=rules.eos_token_ids | {markers[0]})
 
 
 def read_rules(source: Source, tokenizer: Any, vocab_size: int, context_length: int) -> RequestRules:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import codecs
+import copy
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,6 +23,7 @@ from ..errors import LoadError
 _SMALL_FILES = re.compile(
     r"((adapter_|generation_|(pre)?processor_)?config|(model\.safetensors|pytorch_model\.bin)\.index|special_tokens_map|added_tokens)\.json"
     r"|(chat_template|vocab|tokenizer|tokenizer_config)\.json|(merges|vocab)\.txt|[^/]*\.(jinja|model|tiktoken)"
+    r"|tekken\.json|additional_chat_templates/[^/]*\.jinja"
 )
 _LANDMARKS = ("config.json", "tokenizer_config.json", "adapter_config.json")
 _HUB_TIMEOUT_SECONDS = 10
@@ -27,6 +31,11 @@ _HUB_TIMEOUT_SECONDS = 10
 
 def untrusted_code(name: str) -> LoadError:
     return LoadError(f"{name!r} has model code of its own (auto_map). If you trust it, pass trust_remote_code=True.")
+
+
+def _starts_with_mark(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
 
 
 class ModelFiles:
@@ -40,10 +49,11 @@ class ModelFiles:
         path = Path(os.path.expanduser(self.name))
         self.is_folder = bool(self.name and os.path.isdir(path))
         self._on_hub = not self.is_folder
+        self._listed: list[str] = []  # on the Hub
         if not self._on_hub:
             if revision is not None:
                 raise LoadError(f"revision={revision!r} applies to Hub models, and {self.name!r} is a folder.")
-            self.folder = path
+            self.folder = path.absolute()
         elif os.path.isfile(path):
             raise LoadError(f"{self.name!r} is a file. Pass the folder that holds config.json and the weights.")
         elif not isinstance(source, str) or path.is_absolute() or self.name.startswith("."):
@@ -63,8 +73,9 @@ class ModelFiles:
                 raise
             self._on_hub = False  # make do with the cache, and let each file's reader say if it is missing
             return cached
-        names = [file.rfilename for file in info.siblings or ()]
+        self._listed = names = [file.rfilename for file in info.siblings or ()]
         wanted = [name for name in names if _SMALL_FILES.fullmatch(name) or (with_code and name.endswith(".py"))]
+        wanted = wanted or [name for name in names if name.endswith("/adapter_config.json")][:1]
         if not wanted:
             raise LoadError(f"{self.name!r} has no config.json, so it is not a model in the transformers format.")
         if cached is None or cached.name != info.sha:  # asking by revision records it for offline use
@@ -77,6 +88,36 @@ class ModelFiles:
     @property
     def commit(self) -> str | None:
         return None if self.is_folder else self.folder.name
+
+    def within(self, subfolder: str) -> ModelFiles:
+        inner = copy.copy(self)
+        inner.folder, inner._on_hub, inner._listed = self.folder / subfolder, False, []
+        for name in self._listed:
+            if name.startswith(f"{subfolder}/adapter_"):
+                self.fetch(name)
+        return inner
+
+    def filenames(self) -> list[str]:
+        """Fetched or not. Of a folder's subfolders, only the adapters and the templates."""
+        patterns = ("*", "*/adapter_config.json", "additional_chat_templates/*")
+        paths = [path for pattern in patterns for path in self.folder.glob(pattern)]
+        return sorted({*self._listed, *(path.relative_to(self.folder).as_posix() for path in paths if path.is_file())})
+
+    @contextmanager
+    def for_transformers(self, replaced: Mapping[str, bytes | None] | None = None) -> Iterator[Path]:
+        """The folder, or a copy of its small files without byte-order marks, and with some replaced or left out."""
+        names = [n for n in self.filenames() if _SMALL_FILES.fullmatch(n) or n.endswith(".py")]
+        paths = {name: self.folder / name for name in names if (self.folder / name).is_file()}
+        if not replaced and not any(map(_starts_with_mark, paths.values())):
+            yield self.folder
+            return
+        contents = {name: path.read_bytes().removeprefix(codecs.BOM_UTF8) for name, path in paths.items()}
+        with tempfile.TemporaryDirectory() as scratch:
+            for name, content in {**contents, **(replaced or {})}.items():
+                if content is not None:
+                    Path(scratch, name).parent.mkdir(exist_ok=True)
+                    Path(scratch, name).write_bytes(content)
+            yield Path(scratch)
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         """A small file's object, or None if the model has no such file."""

@@ -22,10 +22,14 @@ def _is_untouched(module: nn.Module, model_type: str) -> bool:
 
 
 def _has_no_hook(module: nn.Module) -> bool:
+    replaced = "forward" in vars(module) and "_original_forward" not in vars(module)
+    return not replaced and not has_users_hook(module)
+
+
+def has_users_hook(module: nn.Module) -> bool:
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     homes = [getattr(getattr(hook, "func", hook), "__module__", "") for hook in hooks]  # a partial has a `func`
-    replaced = "forward" in vars(module) and "_original_forward" not in vars(module)
-    return not replaced and all(str(home).startswith(_HARMLESS_HOOKS) for home in homes)
+    return not all(str(home).startswith(_HARMLESS_HOOKS) for home in homes)
 
 
 def has_stock_layers(model: Any) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
@@ -12,11 +14,11 @@ import torch
 from torch import nn
 
 from ..adapters import Adapter
-from ..adapters.reading import CONFIG_FILE
+from ..adapters.reading import CONFIG_FILE, find_adapter, has_weights
 from ..adapters.settings import AdapterSettings
 from ..adapters.store import AdapterStore
 from ..checks import brief
-from ..errors import LoadError
+from ..errors import InvalidRequestError, LoadError
 from ..options import LoadOptions
 from ..request import RequestRules
 from ..runners.base import Runner, UnsupportedError
@@ -27,7 +29,8 @@ from ..text.prompts import PromptEncoder
 from ..vision.families import FAMILIES, SUPPORTED
 from ..vision.reading import ImagePolicy
 from . import live
-from .description import describe_behaviour, read_config, read_rules, read_tokenizer
+from .checkpoint import find_weights
+from .description import describe_behaviour, read_config, read_rules, read_tokenizer, with_end_of_turn, without_marks
 from .files import ModelFiles
 from .placing import place
 from .sizing import Placement
@@ -58,8 +61,13 @@ class LoadedModel:
     tower: Tower | None
     _compilers: list[Compiler] = dataclasses.field(default_factory=list)
 
+    @property
+    def reuses_prefixes(self) -> bool:
+        """A hook may read a value that has changed since a prefix was computed, and nothing shows that."""
+        return bool(self.options.enable_prefix_caching) or not self.weights.is_hooked
+
     def compiler(self) -> Compiler:
-        """Made at first use. Two threads may both make one, and neither waits for the other."""
+        """Made at load, since llguidance holds the GIL while it indexes the vocabulary, and would stall every loop."""
         from ..structure.constraint import Compiler
 
         if not self._compilers:
@@ -82,32 +90,36 @@ def load_model(model: object, options: LoadOptions, check_cancelled: Callable[[]
     except UnsupportedError as error:
         way_out = "" if options.runner == "auto" else " Drop runner= to let another try."
         raise LoadError(f"{source.name!r} is not supported: {error}.{way_out}") from error.__cause__
-    rules = read_rules(source, tokenizer, vocab_size, sizes.context_length)
-    behaviour = [*describe_behaviour(source, tokenizer, rules), *_precision(options)]
     images = ImagePolicy(None if tower else _why_no_images(source), options.allowed_media_domains)
+    speller = tower.speller if tower else None
+    prompts = PromptEncoder(tokenizer, sizes.context_length, sizes.how_to_lengthen, images, speller)
+    rules = with_end_of_turn(read_rules(source, tokenizer, vocab_size, sizes.context_length), prompts.end_of_turn())
+    behaviour = [*describe_behaviour(source, tokenizer, rules), *_precision(options)]
     if tower is not None:
         if runner.name == "native":
             raise LoadError(f"{source.name!r} is not supported: the native runner lacks images.")
         tower.load(cast("LanguageSource", source), torch.device(runner.device))
         behaviour += tower.description
-    adapters = AdapterStore(runner, options.max_loras)
-    return LoadedModel(
+    weights = Weights(snapshot, runner, behaviour)
+    adapters = AdapterStore(runner, options.max_loras, weights.has_embeddings)
+    loaded = LoadedModel(
         name=(adapter_files or source).name,
         adapters=adapters,
         default_adapter=adapters.read(adapter_files) if adapter_files else None,
         options=options,
         runner=runner,
-        weights=Weights(snapshot, runner, behaviour),
+        weights=weights,
         scheduling=scheduling,
         rules=rules,
         tokenizer=tokenizer,
-        prompts=PromptEncoder(
-            tokenizer, sizes.context_length, sizes.how_to_lengthen, images, tower.speller if tower else None
-        ),
+        prompts=prompts,
         vocabulary=Vocabulary(tokenizer.backend_tokenizer, rules.eos_token_ids),
         images=images,
         tower=tower,
     )
+    with contextlib.suppress(InvalidRequestError):  # the first constraint will say so
+        loaded.compiler()
+    return loaded
 
 
 def _prepare_tower(source: Source, tokenizer: Any, options: LoadOptions) -> Tower | None:
@@ -121,7 +133,7 @@ def _prepare_tower(source: Source, tokenizer: Any, options: LoadOptions) -> Towe
 
     # A processor's template shows images, where its tokenizer's may not.
     if options.tokenizer is None and (template := (source.read_json("chat_template.json") or {}).get("chat_template")):
-        tokenizer.chat_template = template
+        tokenizer.chat_template = without_marks(template)
     return Tower(cast("LanguageSource", source), tokenizer, options)
 
 
@@ -142,10 +154,17 @@ def _precision(options: LoadOptions) -> list[str]:
 def _open(model: object, options: LoadOptions, check_cancelled: Callable[[], None]) -> tuple[Source, ModelFiles | None]:
     """The model's source, and the files of the adapter that named it, if one did."""
     if isinstance(model, str | os.PathLike):
-        trust, adapter_files = options.trust_remote_code, None
+        trust = options.trust_remote_code
         files = ModelFiles(model, options.revision, trust, check_cancelled)
-        if files.read_json("config.json") is None and (adapter := files.read_json(CONFIG_FILE)) is not None:
-            files, adapter_files = _base_of(files, adapter, trust), files
+        is_whole = files.read_json("config.json") is not None and bool(find_weights(files))
+        adapter_files = None if is_whole and CONFIG_FILE not in files.filenames() else find_adapter(files)
+        if is_whole and adapter_files and not has_weights(adapter_files):
+            warnings.warn(
+                f"{files.name!r} has an {CONFIG_FILE} but no adapter's weights, so it is left out.", stacklevel=1
+            )
+            adapter_files = None
+        if adapter_files:
+            files = _base_of(adapter_files, is_whole, trust)
         if (config := read_config(files, trust)).model_type in FAMILIES:
             from .split import LanguageSource  # transformers' model code takes seconds to import
 
@@ -159,9 +178,13 @@ def _open(model: object, options: LoadOptions, check_cancelled: Callable[[], Non
     return LiveSource(inner), None
 
 
-def _base_of(files: ModelFiles, adapter: dict[str, Any], trust_remote_code: bool) -> ModelFiles:
+def _base_of(files: ModelFiles, is_whole: bool, trust_remote_code: bool) -> ModelFiles:
+    """As transformers finds it. A Hub repository's own weights tend to have the adapter merged in, a folder's not."""
+    adapter = files.read_json(CONFIG_FILE) or {}
     AdapterSettings(files.name, adapter)  # refused before a long download
     name, way_out = adapter.get("base_model_name_or_path"), "Load the base model, and pass the adapter as lora=."
+    if is_whole and (files.is_folder or name in (None, files.name)):
+        return files
     if not name or not isinstance(name, str):
         raise LoadError(f"The {CONFIG_FILE} of {files.name!r} names no base_model_name_or_path. {way_out}")
     try:

@@ -15,6 +15,7 @@ import transformers
 from ..errors import LoadError
 from ..stage import Stage
 from ..vision.families import SUPPORTED
+from .checkpoint import Checkpoint, find_weights
 from .files import ModelFiles, untrusted_code
 from .staging import staged_class, trim_ends
 
@@ -42,17 +43,27 @@ def check_is_causal(name: str, config: Any, trust_remote_code: bool) -> None:
         raise LoadError(f"{name!r} is a {config.architectures[0]}, which is not a causal language model.")
 
 
-def build_model(files: ModelFiles, config: Any, dtype: torch.dtype, trust_remote_code: bool, stage: Stage) -> Any:
+def build_model(
+    files: ModelFiles, config: Any, stored: Checkpoint, dtype: torch.dtype, trust_remote_code: bool, stage: Stage
+) -> Any:
     """On the CPU. Its tensors may still be views of the files."""
-    with _alone(files.check_cancelled):
+    # Given the folder, transformers would also put in its adapter, which we serve apart from the model.
+    has_adapter = "adapter_config.json" in files.filenames()
+    with _alone(files.check_cancelled), _naming_unknown_values(files.name, config):
         maker: Any = transformers.AutoModelForCausalLM
-        chosen: dict[str, Any] = {}
-        if stage.of > 1:
+        config = copy.deepcopy(config)
+        if stage.of > 1 or has_adapter:
             with torch.device("meta"):  # the one way to learn which class, and which part of the config, it would take
-                whole = maker.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
-            maker, chosen = staged_class(type(whole), stage), {"config": whole.config}
-        chosen |= {"trust_remote_code": trust_remote_code, "weights_only": True, "local_files_only": True}
-        model = _load(maker, files, files.folder, dtype=dtype, **chosen)
+                whole = maker.from_config(config, trust_remote_code=trust_remote_code)
+            maker, config = staged_class(type(whole), stage) if stage.of > 1 else type(whole), whole.config
+        if has_adapter:
+            maps: dict[str, Any] = {}
+            tensors = {name: tensor.mapped(maps) for name, tensor in stored.tensors.items()}
+            model = _load(maker, files, None, config=config, dtype=dtype, state_dict=tensors)
+        else:
+            chosen = {"trust_remote_code": trust_remote_code, "weights_only": True, "local_files_only": True}
+            variant = find_weights(files)[0].variant or None
+            model = _load(maker, files, files.folder, config=config, dtype=dtype, variant=variant, **chosen)
     if stage.of > 1:
         trim_ends(model, stage)
     return model
@@ -62,7 +73,7 @@ def build_from_tensors(
     maker: Any, files: ModelFiles, config: Any, dtype: torch.dtype, tensors: dict[str, torch.Tensor]
 ) -> Any:
     """On the CPU. Its tensors may still be the given ones."""
-    with _alone(files.check_cancelled):
+    with _alone(files.check_cancelled), _naming_unknown_values(files.name, config):
         return _load(maker, files, None, config=config, dtype=dtype, state_dict=tensors)
 
 
@@ -86,6 +97,25 @@ def _load(maker: Any, files: ModelFiles, folder: object, **options: Any) -> Any:
     if strays := [name for name in report["unexpected_keys"] if name.rpartition(".")[0] in linear]:
         raise LoadError(f"The checkpoint has {min(strays)}, which its config.json does not account for.")
     return model
+
+
+@contextlib.contextmanager
+def _naming_unknown_values(name: str, config: Any) -> Iterator[None]:
+    """transformers looks up an activation or a kind of RoPE in a table, and lets the bare KeyError out."""
+    try:
+        yield
+    except KeyError as error:
+        if not error.args or not (setting := _setting_with(error.args[0], config.to_dict())):
+            raise
+        raise LoadError(
+            f"The config.json of {name!r} has {setting}={error.args[0]!r}, which transformers "
+            f"{transformers.__version__} does not know. Check the spelling, or upgrade transformers."
+        ) from error
+
+
+def _setting_with(value: object, settings: dict[str, Any]) -> str | None:
+    found = (_setting_with(value, v) if isinstance(v, dict) else str(k) * (v == value) for k, v in settings.items())
+    return next(filter(None, found), None) if isinstance(value, str) else None
 
 
 @contextlib.contextmanager

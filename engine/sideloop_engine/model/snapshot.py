@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .llama_family import has_users_hook
 from .mps import one_thread_at_a_time
 from .source import Source
 
@@ -77,6 +78,7 @@ class Snapshot:
         for tensor in tensors.values():
             self._views[tensor.device, tensor.dtype].append(_spread_sample(tensor))
         self._samples = self._sample()
+        self.is_hooked = source.model is not None and any(map(has_users_hook, source.model.modules()))
 
     def _sample(self) -> list[Tensor]:
         """As bytes, so that NaN equals itself. On a GPU, reading them waits for the caller's queued work."""

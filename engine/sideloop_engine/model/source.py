@@ -6,7 +6,6 @@ import copy
 import dataclasses
 import hashlib
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,13 +16,13 @@ from torch import Tensor
 
 from ..stage import WHOLE, Stage
 from .checkpoint import Checkpoint, read_checkpoint
+from .embeddings import EMBEDDINGS
 from .files import ModelFiles
 from .peft_layers import base_weights
 from .tensors import HeldTensor, Readable
 from .twin import Twin, check_overlay, copy_modules, make_twin, named_weights
 
 _TIED_NAMES = {"model.embed_tokens.weight", "lm_head.weight"}
-_EMBEDDINGS = re.compile(r"(lm_head|embed_tokens|wte|word_embeddings|embeddings|embed_in|embed_out)\.weight$")
 
 
 @dataclass(frozen=True)
@@ -59,12 +58,12 @@ class FileSource:
 
     def _tied_names(self, state: Mapping[str, Tensor]) -> set[str]:
         """The old head, if the new state has embeddings that it is tied to, and the other way round."""
-        pair = {name for name in self.overlay if _EMBEDDINGS.search(name)}
+        pair = {name for name in self.overlay if EMBEDDINGS.search(name)}
         return pair if getattr(self.config, "tie_word_embeddings", False) and not pair.isdisjoint(state) else set()
 
-    def checkpoint(self) -> Checkpoint:
-        """For the Llama family."""
-        tensors: dict[str, Readable] = dict(self.stored.tensors)
+    def checkpoint(self, earlier: Mapping[str, Readable]) -> Checkpoint:
+        """For the Llama family. `earlier` stands in for the files, which may have changed since they were read."""
+        tensors = {**self.stored.tensors, **earlier}
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
         if self.config.tie_word_embeddings and not _TIED_NAMES.isdisjoint(self.overlay):
             shapes |= dict.fromkeys(_TIED_NAMES, (self.config.vocab_size, self.config.hidden_size))
@@ -89,7 +88,7 @@ class FileSource:
     def build(self, dtype: torch.dtype) -> Any:
         from .pretrained import build_model
 
-        return build_model(self.files, self.config, dtype, self.trust_remote_code, self.stage)
+        return build_model(self.files, self.config, self.stored, dtype, self.trust_remote_code, self.stage)
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,7 @@ class LiveSource:
         kept = {name: tensor for name, tensor in self.overlay.items() if id(own.get(name)) not in replaced}
         return dataclasses.replace(self, overlay={**kept, **state})
 
-    def checkpoint(self) -> Checkpoint:
+    def checkpoint(self, earlier: Mapping[str, Readable]) -> Checkpoint:
         """For the Llama family."""
         own = dict(named_weights(self.model))
         tied = {id(own[name]): tensor for name, tensor in self.overlay.items()}

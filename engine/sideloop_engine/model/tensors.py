@@ -77,6 +77,19 @@ class StoredTensor(Readable):
         return torch.from_numpy(values).view(getattr(torch, self.dtype)).view(self.shape)
 
 
+class StoredDoubles(StoredTensor):
+    """Stored as float64, and read as float32."""
+
+    def read(self, start: int, length: int) -> bytes:
+        first, end = start // 4, -(-(start + length) // 4)
+        values = np.frombuffer(super().read(8 * first, 8 * (end - first)), np.float64)
+        return values.astype(np.float32).tobytes()[start % 4 :][:length]
+
+    def mapped(self, maps: dict[str, Any]) -> torch.Tensor:
+        content = bytearray(self.read(0, 4 * math.prod(self.shape)))
+        return torch.from_numpy(np.frombuffer(content, np.float32)).view(self.shape)
+
+
 @dataclass(frozen=True)
 class HeldTensor(Readable):
     """A torch tensor, on any device."""

@@ -16,10 +16,11 @@ from ..adapters.store import make_adapter
 from ..checks import brief
 from ..errors import LoadError
 from ..runners.base import Runner, UnsupportedError
-from . import live
+from . import embeddings, live
 from .peft_layers import active_factors, inseparable_layer, is_merged, peft_layers
 from .snapshot import Snapshot, settings_of
 from .source import LiveSource, Source, digest_of
+from .tensors import HeldTensor, Readable
 
 
 class Weights:
@@ -31,11 +32,23 @@ class Weights:
         self._snapshot, self._runner, self._description = snapshot, runner, description
         source = snapshot.source
         self._stored = "" if isinstance(source, LiveSource) else source.stored.fingerprint(description)
+        self._stored_embeddings = {} if isinstance(source, LiveSource) else embeddings.sketch_all(source.stored.tensors)
         self._take_adapter(source)
         self._locks: dict[int, threading.Lock] = {}  # by process id
 
     def is_stale(self) -> bool:
         return self._snapshot.is_stale()
+
+    @property
+    def is_hooked(self) -> bool:
+        return self._snapshot.is_hooked
+
+    def has_embeddings(self, tensor: Readable) -> bool:
+        """Whether this is the model's own matrix of embeddings, or its head."""
+        source = self._snapshot.source
+        held = {name: HeldTensor.of("the model", value) for name, value in source.users_tensors().items()}
+        own = (self._stored_embeddings if source.model is None else {}) | embeddings.sketch_all(held)
+        return embeddings.is_among(tensor, own.values())
 
     def fingerprint(self) -> str:
         source = self._snapshot.source

@@ -10,10 +10,11 @@ import torch
 from numpy.typing import NDArray
 
 from ..adapters import Adapter, Factors
+from ..errors import InvalidRequestError
 from ..plan import Chunk, ChunkResult, Draw, Drawn, Plan, Scored, Scoring
 from ..request import Sampling
 
-_ERRORS = {kind.__name__: kind for kind in (FloatingPointError, ValueError, MemoryError)}
+_ERRORS = {kind.__name__: kind for kind in (FloatingPointError, ValueError, InvalidRequestError, MemoryError)}
 
 
 def _pack_array(array: NDArray[Any] | None) -> list[Any] | None:

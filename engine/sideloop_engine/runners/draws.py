@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from sideloop_kernels.cpu.pointers import Doubles, Ints, pack_records
 from sideloop_kernels.cpu.sampling import NONE_ALLOWED, NOT_FINITE, Sample
 
+from ..errors import InvalidRequestError
 from ..plan import NO_TOKEN_ALLOWED, NOT_A_NUMBER, Answer, Draw, Drawn, Scored
 
 
@@ -48,7 +49,7 @@ class _Answer:
         if token == NOT_FINITE:
             return FloatingPointError(NOT_A_NUMBER)
         if token == NONE_ALLOWED:
-            return ValueError(NO_TOKEN_ALLOWED)
+            return InvalidRequestError(NO_TOKEN_ALLOWED)
         if not self._scored:
             return Drawn(token)
         ranks = [rank, *range(1, len(likeliest) + 1)]

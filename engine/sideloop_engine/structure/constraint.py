@@ -47,7 +47,9 @@ class Compiler:
         matcher = self._matchers.get(grammar)
         if matcher is None:
             matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)
-            (trial := matcher.deep_copy()).compute_bitmask()
+            trial = matcher.deep_copy()
+            if allowed := int.from_bytes(trial.compute_bitmask(), "little"):
+                trial.consume_token(allowed.bit_length() - 1)  # an error in forced text shows only now
             # A warning means that some keyword would be ignored.
             if problem := trial.get_error() or "; ".join(matcher.get_grammar_warnings()):
                 name = " with ".join(filter(None, [kind, "tools" if tools else None]))
@@ -112,7 +114,7 @@ class Guide:
         else:
             allowed = int.from_bytes(matcher.compute_bitmask(), "little") & (1 << compiler.vocab_size) - 1
             if matcher.is_error():
-                raise ValueError(f"the constraint could not be followed: {_brief(matcher.get_error())}")
+                raise InvalidRequestError(f"the constraint could not be followed: {_brief(matcher.get_error())}")
             self.complete = matcher.is_stopped() or (matcher.is_accepting() and not allowed & ~ends)
             # The first piece of a marker that is spelt out, such as "<", may as well begin the answer.
             ambiguous = compiler.opener[:1] if len(compiler.opener) > 1 else []

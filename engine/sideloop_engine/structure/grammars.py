@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +14,9 @@ import llguidance.gbnf_to_lark
 
 from .. import limits
 from ..errors import InvalidRequestError
-from .schemas import enforceable, read_schema
+from .narrowing import enforceable, is_set
+from .pydantic_schemas import ExactSchema
+from .schemas import BYTE_ORDER_MARK, check_repeats, is_pydantic, read_schema, subschemas
 from .tool_calls import CLOSE, OPEN, ToolFormat, Tools
 
 # Fixed separators, since any pattern of whitespace can repeat for ever. These replace the schema's own options.
@@ -31,10 +34,15 @@ def _json_rule(schema: Mapping[str, Any]) -> str:
 
 def answer_grammar(kind: str, value: Any) -> str:
     if kind == "json_schema":
-        return f"start: {_json_rule(read_schema(kind, value))}"
+        schema = read_schema(kind, value, schema_generator=ExactSchema)
+        if not is_pydantic(value) and any(part.get("uniqueItems") and is_set(part) for part in subschemas(schema)):
+            warnings.warn("No grammar can enforce uniqueItems, so the reply may repeat an item.", stacklevel=1)
+        return f"start: {_json_rule(schema)}"
     if kind == "choices":
         return "start: CHOICE\nCHOICE: " + " | ".join(map(_literal, value))
+    value = value.removeprefix(BYTE_ORDER_MARK)
     _check_nesting(kind, value)
+    check_repeats(kind, value)
     if kind == "regex":
         return f"start: /{llguidance.regex_to_lark(value, '')}/"
     try:

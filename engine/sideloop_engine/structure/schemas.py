@@ -3,39 +3,40 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .. import limits
 from ..checks import brief, check
 from ..errors import InvalidRequestError
+from ..plain import as_json
 
 _DATA = ("const", "enum", "default", "examples")  # keywords whose values are not schemas
 _DEFINITIONS = ("$defs", "definitions")
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas", *_DEFINITIONS)
-_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-_NARROWER = {
-    "time": "^[0-9]{2}:[0-9]{2}:[0-5]",  # no leap second
-    "date-time": "^[0-9-]{10}T[0-9]{2}:[0-9]{2}:[0-5]",
-    "uuid4": "^[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$",
-}
 _OPENERS = {"additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"}
+_REPEAT_SYNTAX = re.compile(r"\\[xuU]\{\w*\}|\\.|\{\s*([0-9]{1,18})[0-9,\s]*\}|.", re.DOTALL)
+BYTE_ORDER_MARK = "\ufeff"  # a file that was read as UTF-8 may start with one
 
 
 def is_pydantic(value: object) -> bool:
     return isinstance(value, type) and hasattr(value, "model_json_schema")
 
 
-def read_schema(name: str, given: Any, *, closed: bool = False) -> dict[str, Any]:
-    """A checked copy. A Pydantic class is always `closed`: its objects get no property that it does not list."""
+def read_schema(name: str, given: Any, *, closed: bool = False, **generation: Any) -> dict[str, Any]:
+    """A checked copy. A Pydantic class is always `closed`: its objects get no property that it does not list.
+
+    `generation` goes to the class's `model_json_schema`. Without it, the result is part of a stored batch's keys.
+    """
     if is_pydantic(given):
         try:
-            given, closed = given.model_json_schema(), True
+            given, closed = given.model_json_schema(**generation), True
         except Exception as error:
             raise InvalidRequestError(f"{name}: {given.__name__} has no JSON schema. {error}") from error
     elif isinstance(given, str):
         try:
-            given = json.loads(given)
+            given = json.loads(given.removeprefix(BYTE_ORDER_MARK))
         except (ValueError, RecursionError) as error:
             raise InvalidRequestError(f"{name} is a string that is not JSON: {error}") from None
     if not isinstance(given, Mapping):
@@ -43,21 +44,19 @@ def read_schema(name: str, given: Any, *, closed: bool = False) -> dict[str, Any
     _check_size(name, given)
     try:
         schema: dict[str, Any] = json.loads(
-            json.dumps(given, allow_nan=False, ensure_ascii=False, default=_as_dict).encode()
+            json.dumps(given, allow_nan=False, ensure_ascii=False, default=as_json).encode()
         )
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(f"{name} is not JSON: {error}") from None
-    parts = list(_subschemas(schema))
+    parts = list(subschemas(schema))
     references = [part["$ref"] for part in parts if isinstance(part.get("$ref"), str)]
     if outside := next((reference for reference in references if not reference.startswith("#")), None):
         raise InvalidRequestError(f"{name} refers to {brief(outside)}, and nothing is fetched. Copy it into $defs.")
-    if sum(_depth(_resolve(schema, reference)) for reference in set(references)) > limits.MAX_CHAINED_DEPTH:
+    if sum(_depth(resolve(schema, reference)) for reference in set(references)) > limits.MAX_CHAINED_DEPTH:
         raise InvalidRequestError(
             f"{name} has too many definitions: their depths add up to over {limits.MAX_CHAINED_DEPTH}."
         )
-    patterns = [p for part in parts for p in (part.get("pattern"), *_keys(part.get("patternProperties")))]
-    if any(isinstance(pattern, str) and len(pattern) > limits.MAX_REGEX_CHARACTERS for pattern in patterns):
-        raise InvalidRequestError(f"{name} has a pattern of over {limits.MAX_REGEX_CHARACTERS:,} characters.")
+    _check_costs(name, parts)
     if closed and not any(
         "allOf" in part or ("properties" in part and part.keys() & {"anyOf", "oneOf", "$ref"}) for part in parts
     ):
@@ -73,23 +72,50 @@ def read_schema(name: str, given: Any, *, closed: bool = False) -> dict[str, Any
     return schema
 
 
-def enforceable(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy without the formats that are only remarks, and narrowed where Python is stricter than JSON Schema."""
-    copied: dict[str, Any] = json.loads(json.dumps(schema))
-    for part in _subschemas(copied):
-        if isinstance(kind := part.get("format"), str):
-            if kind in _NARROWER:
-                part.setdefault("pattern", _NARROWER[kind])
-            if kind not in _FORMATS:
-                del part["format"]
-    return copied
+def _check_costs(name: str, parts: list[dict[str, Any]]) -> None:
+    for part in parts:
+        for pattern in (part.get("pattern"), *_keys(part.get("patternProperties"))):
+            if isinstance(pattern, str):
+                if len(pattern) > limits.MAX_REGEX_CHARACTERS:
+                    raise InvalidRequestError(
+                        f"{name} has a pattern of over {limits.MAX_REGEX_CHARACTERS:,} characters."
+                    )
+                check_repeats(name, pattern)
+        required = part.get("required")
+        optional = set(_keys(part.get("properties"))).difference(
+            map(str, required if isinstance(required, list) else ())
+        )
+        if len(optional) > limits.MAX_OPTIONAL_PROPERTIES:
+            raise InvalidRequestError(
+                f"{name} has an object with {len(optional):,} optional properties, and the limit is "
+                f"{limits.MAX_OPTIONAL_PROPERTIES:,}. Require some, or group them in several objects."
+            )
+
+
+def check_repeats(name: str, pattern: str) -> None:
+    """llguidance spells out the text that a pattern forces, and repeats within repeats multiply it."""
+    most, last = [1], 1  # the most repeats in each open group, and in what was read last
+    for match in _REPEAT_SYNTAX.finditer(pattern):
+        if match[0] == "(":
+            most.append(1)
+        elif match[0] == ")" and len(most) > 1:
+            last = most.pop()
+        elif match[1]:
+            last *= int(match[1])
+        elif not match[0].isspace():
+            last = 1
+        if last > limits.MAX_REPEATS:
+            raise InvalidRequestError(
+                f"{name} demands {last:,} repeats or more, and the limit is {limits.MAX_REPEATS:,}. Lower its counts."
+            )
+        most[-1] = max(most[-1], last)
 
 
 def _keys(value: object) -> list[Any]:
     return list(value) if isinstance(value, dict) else []
 
 
-def _resolve(schema: Any, reference: str) -> Any:
+def resolve(schema: Any, reference: str) -> Any:
     """What a reference points to, or the whole schema if that is unclear."""
     part = schema
     try:
@@ -116,12 +142,6 @@ def _children(schema: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             yield keyword, list(value.values()) if keyword in _BY_NAME and isinstance(value, dict) else value
 
 
-def _as_dict(value: object) -> dict[Any, Any]:
-    if not isinstance(value, Mapping):
-        raise TypeError(f"it holds {brief(value)}")
-    return dict(value)
-
-
 def _check_size(name: str, schema: object) -> None:
     """Without recursion, and stopping early, so that even a dict that holds itself is refused at once."""
     size, pending = 0, [(schema, 1)]
@@ -146,11 +166,11 @@ def _check_size(name: str, schema: object) -> None:
         pending += [(member, depth + 1) for member in members]
 
 
-def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
     if isinstance(schema, list):
         for member in schema:
-            yield from _subschemas(member)
+            yield from subschemas(member)
     elif isinstance(schema, dict):
         yield schema
         for _, part in _children(schema):
-            yield from _subschemas(part)
+            yield from subschemas(part)

@@ -9,11 +9,16 @@ from typing import Any
 from .. import limits
 from ..checks import brief, check
 from ..errors import InvalidRequestError
+from ..plain import as_dict, as_list
 from .schemas import is_pydantic, read_schema
 from .tool_calls import ToolFormat, Tools
 
+_SCHEMA_KEYS = ("inputSchema", "input_schema", "parameters_json_schema")  # MCP's, Anthropic's and others' names
+_RESULT_KEYS = ("return", "returns", "response", "outputSchema", "output_schema")
+
 
 def describe_tools(given: Any) -> list[dict[str, Any]]:
+    given = as_list(given)
     if not isinstance(given, list | tuple) or len(given) > limits.MAX_TOOLS:
         check.refuse("tools", given, f"a list of up to {limits.MAX_TOOLS} functions or JSON schemas")
     tools = [{"type": "function", "function": _describe(f"tools[{i}]", tool)} for i, tool in enumerate(given)]
@@ -28,15 +33,28 @@ def _describe(label: str, tool: Any) -> dict[str, Any]:
         tool = {"name": tool.__name__, "description": tool.__doc__ or "", "parameters": read_schema(label, tool)}
     elif callable(tool):
         tool = _describe_function(label, tool)
+    tool = as_dict(tool)
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str) or not function["name"]:
         check.refuse(label, tool, "a function, or a dict with a 'name' and a JSON schema in 'parameters'")
-    if "input_schema" in function:
-        raise InvalidRequestError(f"{label} has 'input_schema'. Name it 'parameters'.")
-    described = read_schema(label, function)
+    described = read_schema(label, function if function.get("parameters") else _with_parameters(label, function))
     if not isinstance(described.get("parameters", {}), dict):
         check.refuse(f"{label}['parameters']", described["parameters"], "a JSON schema as a dict")
     return described
+
+
+def _with_parameters(label: str, function: Mapping[str, Any]) -> Mapping[str, Any]:
+    """For a tool whose schema goes by another name, or that takes nothing."""
+    schema = next((function[key] for key in _SCHEMA_KEYS if function.get(key) is not None), None)
+    if schema is None:
+        for key, value in function.items():
+            holds_schema = isinstance(value, Mapping) and "properties" in value
+            if key != "parameters" and (key == "properties" or (holds_schema and key not in _RESULT_KEYS)):
+                raise InvalidRequestError(f"{label} has {brief(key)} and no 'parameters'. Put its JSON schema there.")
+        if function.get("parameters", {}) is not None:
+            return function
+        schema = {"type": "object", "properties": {}}
+    return {"name": function["name"], "description": function.get("description") or "", "parameters": schema}
 
 
 def _describe_function(label: str, function: Any) -> dict[str, Any]:
@@ -62,16 +80,14 @@ def _describe_function(label: str, function: Any) -> dict[str, Any]:
     return {"name": name, "description": summary or "", "parameters": {"type": "object", **parameters}}
 
 
-def choose_tools(tools: list[dict[str, Any]], choice: Any, tool_format: ToolFormat) -> Tools | None:
-    """What a reply is parsed for. None if it may call nothing."""
+def choose_tools(tools: list[dict[str, Any]], choice: Any, tool_format: ToolFormat) -> Tools:
+    """What a reply is parsed for."""
     parameters = {
         function["name"]: read_schema(
             "tools", {"type": "object", **(function.get("parameters") or {"properties": {}})}, closed=True
         )
         for function in (tool["function"] for tool in tools)
     }
-    if choice == "none":
-        return None
     if choice is None or choice in ("auto", "required"):
         return Tools(tool_format, parameters, choice or "auto")
     name = choice.get("function", choice) if isinstance(choice, Mapping) else choice

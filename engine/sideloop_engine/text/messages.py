@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -11,12 +12,17 @@ from typing import Any
 from .. import limits
 from ..checks import brief, check
 from ..errors import InvalidRequestError
-from ..outputs import ToolCall
+from ..plain import as_dict, as_json, as_list, is_null
 from ..vision.picture import Picture
 from ..vision.reading import ImageReader
 
 _ROLE = re.compile(r"[\w-]{1,64}")
 _IMAGE_KEYS = ("image", "image_pil", "url", "path", "base64")
+_IMAGE_KINDS = ("image", "image_pil", "image_url", "input_image")
+_TEXT_KINDS = ("text", "input_text", "output_text", "refusal")
+_RESULT_ROLES = ("tool", "function", "ipython")
+# With only these keys, a message that lacks its content has not put it under a wrong name.
+_BESIDES_CONTENT = {"role", "name", "tool_call_id", "refusal", "annotations", "reasoning", "reasoning_content"}
 
 Message = dict[str, Any]
 
@@ -27,7 +33,7 @@ def normalize_messages(messages: Sequence[Any], system: str | None, reader: Imag
         raise InvalidRequestError(
             f"The prompt has {len(messages):,} messages, and the limit is {limits.MAX_MESSAGES:,}. Drop the oldest."
         )
-    result = [_message(f"messages[{i}]", message, reader) for i, message in enumerate(messages)]
+    result = [_message(i, message, reader, is_last=i + 1 == len(messages)) for i, message in enumerate(messages)]
     if system is None:
         return result
     if not isinstance(system, str):
@@ -42,16 +48,28 @@ def parts_of(content: Any) -> list[dict[str, Any]]:
 
 
 def content_of(parts: list[dict[str, Any]]) -> Any:
-    """One string, unless a part is an image."""
-    return parts if any(part["type"] == "image" for part in parts) else text_of(parts)
+    """One string, unless a part is an image. Then the texts that stand side by side become one part."""
+    if not any(part["type"] == "image" for part in parts):
+        return text_of(parts)
+    merged: list[dict[str, Any]] = []
+    for kind, run in itertools.groupby(parts, lambda part: part["type"]):
+        alike = list(run)
+        merged += alike if kind == "image" else [{"type": "text", "text": text_of(alike)}]
+    return merged
 
 
 def text_of(content: Any) -> str:
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content or ())
+    """A line break goes between two parts that would otherwise run together."""
+    if isinstance(content, str):
+        return content
+    texts = [part["text"] for part in content or () if part.get("text")]
+    gaps = ["" if before[-1].isspace() or after[0].isspace() else "\n" for before, after in itertools.pairwise(texts)]
+    return "".join(gap + text for gap, text in zip(["", *gaps], texts, strict=False))
 
 
 def image_parts(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    return [part for message in messages for part in parts_of(message["content"]) if part["type"] == "image"]
+    lists = [message["content"] for message in messages if not isinstance(message["content"], str)]
+    return [part for parts in lists for part in parts if part["type"] == "image"]
 
 
 def attach(messages: list[Message], pictures: Sequence[Picture]) -> None:
@@ -71,39 +89,66 @@ def attach(messages: list[Message], pictures: Sequence[Picture]) -> None:
         blank["image"] = picture
 
 
-def _message(name: str, message: object, reader: ImageReader) -> Message:
-    if not isinstance(message, Mapping):
-        check.refuse(name, message, "a dict with 'role' and 'content'")
-    role, content = message.get("role"), message.get("content")
+def _message(index: int, given: Any, reader: ImageReader, *, is_last: bool) -> Message:
+    is_plain = type(given) is dict and len(given) == 2 and type(given.get("content")) is str
+    if is_plain and type(role := given.get("role")) is str and role in ("user", "assistant"):  # most of a long chat
+        return dict(given)
+    name, given = f"messages[{index}]", as_dict(given)
+    if not isinstance(given, Mapping):
+        check.refuse(name, given, "a dict with 'role' and 'content'")
+    # Templates ask whether a key is there, and tables and clients fill in those that a message lacks.
+    message = {key: value for key, value in given.items() if not is_null(value)}
+    role, content = message.get("role"), as_list(message.get("content"))
     if not isinstance(role, str) or not _ROLE.fullmatch(role):
         check.refuse(f"{name}['role']", role, "one word, such as 'user', 'assistant' or 'system'")
-    if isinstance(content, list | tuple):
+    if calls := as_list(message.pop("tool_calls", None)):
+        if not isinstance(calls, list | tuple):
+            check.refuse(f"{name}['tool_calls']", calls, "a list of calls")
+        message["tool_calls"] = list(map(_tool_call, calls))
+    if role in _RESULT_ROLES and "content" in given and not isinstance(content, str) and not _are_parts(content):
+        content = _as_text(f"{name}['content']", content)
+    elif isinstance(content, list | tuple):
         content = content_of([_part(f"{name}['content'][{i}]", part, reader) for i, part in enumerate(content)])
-    elif content is None and message.get("tool_calls"):
-        content = ""
-    elif not isinstance(content, str):
+    elif content is None and ("content" in given or calls or message.keys() <= _BESIDES_CONTENT):
+        is_the_question = role == "user" and is_last
+        content = None if is_the_question else message.get("refusal", "")
+    if not isinstance(content, str | list):
         check.refuse(f"{name}['content']", content, "a string or a list of parts")
-    if isinstance(calls := message.get("tool_calls"), list | tuple):
-        return {**message, "content": content, "tool_calls": list(map(_tool_call, calls))}
-    return {**message, "content": content}
+    return message | {"content": content}
+
+
+def _are_parts(content: Any) -> bool:
+    parts = list(map(as_dict, content)) if isinstance(content, list | tuple) else []
+    return bool(parts) and all(isinstance(p, Mapping) and p.get("type") in _TEXT_KINDS + _IMAGE_KINDS for p in parts)
+
+
+def _as_text(name: str, result: object) -> str:
+    try:
+        return json.dumps(result, ensure_ascii=False, default=as_json)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{name} is a tool's result that is not JSON: {error}. Pass a string.") from None
 
 
 def _tool_call(call: Any) -> Any:
     """Templates expect arguments as a dict, and would quote OpenAI's string a second time."""
-    call = call.to_dict() if isinstance(call, ToolCall) else call
-    with contextlib.suppress(TypeError, LookupError, ValueError, RecursionError):
-        return {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
+    call = as_dict(call)
+    with contextlib.suppress(TypeError, LookupError, ValueError, AttributeError, RecursionError):
+        arguments = call["function"].get("arguments")
+        text = arguments if isinstance(arguments, str | None) else json.dumps(arguments, default=as_json)
+        return {**call, "function": {**call["function"], "arguments": json.loads(text or "{}")}}
     return call
 
 
 def _part(name: str, part: Any, reader: ImageReader) -> dict[str, Any]:
+    part = as_dict(part)
     kind = part.get("type") if isinstance(part, Mapping) else None
-    if kind in ("image", "image_pil", "image_url", "input_image"):
+    if kind in _IMAGE_KINDS:
         return _image_part(name, part, reader)
-    text = part.get("text") if kind == "text" else part
-    if not isinstance(text, str):
+    key = "refusal" if kind == "refusal" else "text"
+    text = part[key] if kind in _TEXT_KINDS and key in part else part
+    if not isinstance(text, str) and not is_null(text):
         check.refuse(name, part, "{'type': 'text', 'text': ...}, or for a vision model {'type': 'image', 'image': ...}")
-    return {"type": "text", "text": text}
+    return {"type": "text", "text": text if isinstance(text, str) else ""}
 
 
 def _image_part(name: str, part: Mapping[str, Any], reader: ImageReader) -> dict[str, Any]:

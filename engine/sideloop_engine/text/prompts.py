@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 from .. import limits
 from ..checks import brief, check
 from ..errors import InvalidRequestError, PromptTooLongError
+from ..plain import as_dict, as_list
 from ..request import Prompt
 from ..structure.tools import choose_tools, describe_tools
 from ..vision.layout import Speller
@@ -17,7 +19,8 @@ from ..vision.picture import Picture
 from ..vision.reading import ImagePolicy
 from .messages import Message, attach, image_parts, normalize_messages, text_of
 from .reasoning import CLOSE, Thinking
-from .template import ChatTemplate, Encode
+from .template import ChatTemplate
+from .tokenizing import Encode, tokenize
 
 _FORMS = "a string, a list of messages, a list of token ids or {'prompt_token_ids': [...]}"
 _CHARACTERS_PER_TOKEN = 8  # more than ordinary text has, so that a prompt that fits is tokenized once
@@ -32,7 +35,7 @@ class PromptEncoder:
         self._backend = backend = tokenizer.backend_tokenizer
         self._context_length, self._how_to_lengthen = context_length, how_to_lengthen
         # The template gets a function that does not hold `self`, so that no cycle keeps the tokenizer alive.
-        self._encode: Encode = lambda text: backend.encode(text, add_special_tokens=False).ids
+        self._encode: Encode = partial(tokenize, backend)
         self._images, self._speller = images, speller
         placeholder = speller.family.placeholder if speller else None
         self._template = ChatTemplate(tokenizer, self._encode, placeholder) if tokenizer.chat_template else None
@@ -53,6 +56,8 @@ class PromptEncoder:
         allow_local_images: bool = True,
     ) -> Prompt:
         described = [] if tools is None else describe_tools(tools)
+        if tool_choice == "none" and not (self._template and self._template.takes_tools):
+            described = []  # the model could neither see them nor call them
         if not described and tool_choice not in (None, "none", "auto"):
             raise InvalidRequestError(f"tool_choice is {brief(tool_choice)}, and there are no tools. Pass tools=.")
         raw, continue_final = check.flag("raw", raw), check.flag("continue_final_message", continue_final_message)
@@ -73,7 +78,7 @@ class PromptEncoder:
             )
         if isinstance(prompt[0], list | tuple):
             check.refuse("The prompt", prompt, _FORMS)
-        if isinstance(prompt[0], Mapping):
+        if isinstance(as_dict(prompt[0]), Mapping):
             if raw:
                 raise InvalidRequestError("raw=True continues a string, and the prompt is a list of messages.")
             return from_messages(prompt)
@@ -94,6 +99,9 @@ class PromptEncoder:
         return self._with_images(
             self._from_text(prompt) if isinstance(prompt, str) else self._from_tokens(prompt), pictures
         )
+
+    def end_of_turn(self) -> list[int]:
+        return list(map(self._backend.token_to_id, self._template.end_of_turn())) if self._template else []
 
     def _with_images(self, prompt: Prompt, pictures: Sequence[Picture]) -> Prompt:
         if not pictures or self._speller is None:
@@ -128,12 +136,13 @@ class PromptEncoder:
             raise InvalidRequestError("This model has no chat template, so it cannot take messages. Pass a string.")
         if variables is not None and not isinstance(variables, Mapping):
             check.refuse("chat_template_kwargs", variables, "a dict")
-        _check_characters(sum(len(text_of(message["content"])) for message in messages))
+        self._check_characters(sum(len(text_of(message["content"])) for message in messages))
         pictures = [part.pop("image") for part in image_parts(messages)]  # the template sees only where they go
         chosen = None
         if tools:
             variables = {**(variables or {}), "tools": tools}
-            chosen = choose_tools(tools, tool_choice, self._template.tool_format(messages, variables))
+            if tool_choice != "none":
+                chosen = choose_tools(tools, tool_choice, self._template.tool_format(messages, variables))
         rendered = self._template.render(messages, variables or {}, continue_final)
         tokens = self._tokenize(rendered.source, rendered.encode)
         if self._speller is not None:  # unlike a tokenizer, a processor adds it to what the template wrote
@@ -174,7 +183,7 @@ class PromptEncoder:
 
     def _tokenize(self, text: str, encode: Encode) -> list[int]:
         """Tokenize, but refuse a huge text as soon as its beginning overflows the context."""
-        _check_characters(len(text))
+        self._check_characters(len(text))
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -201,13 +210,14 @@ class PromptEncoder:
             f"the reply included. Shorten the prompt{self._how_to_lengthen}."
         )
 
-
-def _check_characters(count: int) -> None:
-    if count > limits.MAX_PROMPT_CHARACTERS:
-        raise PromptTooLongError(
-            f"The prompt is too long: it has {count:,} characters, and the limit is "
-            f"{limits.MAX_PROMPT_CHARACTERS:,}. Shorten it."
-        )
+    def _check_characters(self, count: int) -> None:
+        """Tokenizing takes about a second for a million characters, even if they make few tokens."""
+        by_context = max(limits.ALWAYS_TOKENIZED_CHARACTERS, limits.MAX_CHARACTERS_PER_TOKEN * self._context_length)
+        if count > (limit := min(by_context, limits.MAX_PROMPT_CHARACTERS)):
+            raise PromptTooLongError(
+                f"The prompt is too long: it has {count:,} characters, and the limit is {limit:,} for a context of "
+                f"{self._context_length:,} tokens. Shorten it."
+            )
 
 
 def _unwrap(prompt: Any) -> Sequence[Any]:
@@ -219,12 +229,10 @@ def _unwrap(prompt: Any) -> Sequence[Any]:
         if len(prompt) != 1 or isinstance(tokens, str | Mapping | None):
             check.refuse("The prompt", prompt, _FORMS)
         prompt = tokens
-    if hasattr(prompt, "tolist") and hasattr(prompt, "shape"):
-        if len(prompt.shape) != 1:
-            raise InvalidRequestError(
-                f"The prompt has the shape {tuple(prompt.shape)}, and token ids must be 1-D. Pass one row: ids[0]."
-            )
-        prompt = prompt.tolist()
-    if not isinstance(prompt, list | tuple | range):
+    if hasattr(prompt, "tolist") and len(getattr(prompt, "shape", ())) > 1:
+        raise InvalidRequestError(
+            f"The prompt has the shape {tuple(prompt.shape)}, and token ids must be 1-D. Pass one row: ids[0]."
+        )
+    if not isinstance(prompt := as_list(prompt), str | list | tuple | range):
         check.refuse("The prompt", prompt, _FORMS)
     return prompt

@@ -8,7 +8,8 @@ import inspect
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
@@ -16,10 +17,11 @@ from tokenizers import Tokenizer
 from ..errors import InvalidRequestError
 from ..structure import tool_calls
 from ..structure.tool_calls import ToolFormat
+from .earlier_turns import EarlierTurns
 from .messages import parts_of, text_of
 from .reasoning import CLOSE, OPEN, Thinking
+from .tokenizing import Encode, TurnCache, clean_cuts, tokenize
 
-Encode = Callable[[str], list[int]]
 IGNORES_TOOLS = "This model's chat template ignores 'tools', so it would never see them. Use another model."
 
 
@@ -40,6 +42,7 @@ class ChatTemplate:
         self._secret = f"x{secrets.token_hex(12)}x"  # plain letters and digits, which pass through any filter
         self._reserved = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {"tools", "documents"}
         self._words = set(re.findall(r"\w+", str(tokenizer.chat_template)))
+        self.takes_tools = "tools" in self._words
         self._strict: tuple[Tokenizer, dict[int | None, int]] | None = None
 
         self._takes_parts = bool(image_placeholder) and self._shows_images()
@@ -51,6 +54,8 @@ class ChatTemplate:
         used = [token.content for token in added if token.content.strip() and token.content in written]
         self._controls = {token.content for token in added if token.special}.union(used) - {OPEN, CLOSE}
         self._control_pattern = _any_of(self._controls)
+        self._cuts = clean_cuts(self._control_pattern.findall(sample), added)
+        self._turns, self._strict_turns = TurnCache(), TurnCache()
         self._disguise_pattern = re.compile(f"{self._secret}([0-9a-f]+)x")
 
         opening = sample.partition(self._secret)[0]
@@ -58,6 +63,7 @@ class ChatTemplate:
         self._opening_pattern = _any_of(markers - ({tokenizer.eos_token} - {tokenizer.bos_token}))
         self._thinks = CLOSE in str(tokenizer.chat_template) or any(token.content == CLOSE for token in added)
         self._thinks |= sample.rstrip().endswith(OPEN)
+        self._earlier = EarlierTurns(tokenizer.chat_template, self._secret, lambda some: self._apply(some, False, {}))
 
     def opening_marker(self, text: str) -> str | None:
         """The template's own marker at the start of `text`, a sign that it has been applied already."""
@@ -66,26 +72,36 @@ class ChatTemplate:
 
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any], continue_final: bool) -> Rendered:
         self._check_variables(variables)
-        messages, variables = self._disguise(messages), self._disguise(variables)
+        variables = self._disguise(variables)
+
+        def write(some: list[dict[str, Any]]) -> str:
+            return self._apply(self._disguise(some), False, variables)
+
+        def finish(some: list[dict[str, Any]]) -> str:
+            written = self._apply(some := self._disguise(some), continue_final, variables)
+            if dropped := self._dropped_role(some, variables):
+                raise InvalidRequestError(
+                    f"The model's chat template would leave out the message whose role is {dropped!r}. "
+                    "Move its text to a 'user' message."
+                )
+            return written
+
         try:
-            disguised = self._apply(messages, continue_final, variables)
-            dropped = self._dropped_role(messages, variables)
+            disguised = self._earlier.render(messages, variables, write, finish)
+        except InvalidRequestError:
+            raise
         except Exception as error:
             raise InvalidRequestError(f"The model's chat template refused these messages: {error}") from error
-        if dropped:
-            raise InvalidRequestError(
-                f"The model's chat template would leave out the message whose role is {dropped!r}. "
-                "Move its text to a 'user' message."
-            )
         text = self._reveal(disguised)
         thinking = Thinking.POSSIBLE if self._thinks else Thinking.NEVER
         reply = text_of(messages[-1]["content"]) if continue_final else text.rstrip()[-len(OPEN) :]
         if self._thinks and reply.rfind(OPEN) > reply.rfind(CLOSE):
             thinking = Thinking.BEGUN
         if text == disguised:
-            return Rendered(text, text, self._encode, thinking)
+            return Rendered(text, text, partial(self._turns.encode, self._encode, self._cuts), thinking)
         source = self._reveal(self._control_pattern.sub(lambda match: self._secret_name(match[0]), disguised))
-        return Rendered(text, source, self._encode_strictly, thinking)
+        cuts = list(map(self._secret_name, self._cuts))
+        return Rendered(text, source, partial(self._strict_turns.encode, self._encode_strictly, cuts), thinking)
 
     def tool_format(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> ToolFormat:
         """How the template teaches the model to call the tools that are among `variables`."""
@@ -113,14 +129,24 @@ class ChatTemplate:
 
     def around_a_reply(self) -> tuple[str, str]:
         """What the template writes between the generation prompt and a reply, and after the reply."""
-        asked = [{"role": "user", "content": "?"}]
-        prompt = self._apply(asked, False, {})
-        whole = self._tokenizer.apply_chat_template(
-            self._shaped([*asked, {"role": "assistant", "content": self._secret}]), tokenize=False
-        )
-        before, _, after = str(whole).partition(self._secret)
+        prompt = self._apply([{"role": "user", "content": "?"}], False, {})
+        before, _, after = self._written_reply().partition(self._secret)
         end = self._control_pattern.search(after)
         return before[len(prompt) :] if before.startswith(prompt) else "", after[: end.end()] if end else after
+
+    def end_of_turn(self) -> list[str]:
+        """The control tokens that the template writes directly after a reply."""
+        with contextlib.suppress(Exception):  # a template that refuses this says why at the first real request
+            after, found = self._written_reply().partition(self._secret)[2].lstrip(), []
+            while match := self._control_pattern.match(after):
+                found.append(match[0])
+                after = after[match.end() :]
+            return found
+        return []
+
+    def _written_reply(self) -> str:
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": self._secret}]
+        return str(self._tokenizer.apply_chat_template(self._shaped(turns), tokenize=False))
 
     def encode_as_text(self, text: str) -> list[int]:
         return self._encode_strictly(text) if self._control_pattern.search(text) else self._encode(text)
@@ -187,7 +213,7 @@ class ChatTemplate:
             {"role": "tool", "content": "!", "tool_call_id": "abcdefghi"},
         ]
         tool = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
-        for count in (3, 2) if "tools" in self._words else ():
+        for count in (3, 2) if self.takes_tools else ():
             with contextlib.suppress(Exception):
                 return self._apply(turns[:count], False, {"tools": [{"type": "function", "function": tool}]})
         return ""
@@ -218,4 +244,4 @@ class ChatTemplate:
             strict = Tokenizer.from_str(json.dumps(definition))
             self._strict = strict, {strict.token_to_id(name): true_id for name, true_id in true_ids.items()}
         strict, true_id_of = self._strict
-        return [true_id_of.get(token, token) for token in strict.encode(source, add_special_tokens=False).ids]
+        return [true_id_of.get(token, token) for token in tokenize(strict, source)]

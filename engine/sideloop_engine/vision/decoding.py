@@ -14,7 +14,7 @@ from ..errors import InvalidRequestError
 from .picture import Picture
 
 # Not all that Pillow knows: for some, such as EPS, it would start another program.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM")
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 
 CheckSize = Callable[[int, int], None]  # raises, before any pixel is decoded
 
@@ -23,18 +23,30 @@ def from_file(name: str, file: IO[bytes], check_size: CheckSize) -> Picture:
     Image.init()
     formats = [known for known in _FORMATS if known in Image.OPEN]
     try:
-        with Image.open(file, formats=formats) as image:
+        with _open(file, formats) as image:
             return from_pil(name, image, check_size)
     except InvalidRequestError:
         raise
     except UnidentifiedImageError:
         raise InvalidRequestError(
-            f"{name} is damaged, or is not an image in one of these formats: {', '.join(formats)}."
+            f"{name} is damaged, or is not an image in one of these formats: {', '.join(formats)}, HEIC."
         ) from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise InvalidRequestError(f"{name} has too many pixels. Scale it down. {error}") from None
     except Exception as error:
         raise _damaged(name, error) from None
+
+
+def _open(file: IO[bytes], formats: list[str]) -> Image.Image:
+    file = file if getattr(file, "seekable", bool)() else io.BytesIO(file.read())
+    with contextlib.suppress(UnidentifiedImageError):
+        return Image.open(file, formats=formats)
+    import pillow_heif  # not registered with Pillow, which would change what the user's own `Image.open` takes
+
+    file.seek(0)
+    if not pillow_heif.is_supported(file):
+        raise UnidentifiedImageError
+    return pillow_heif.HeifImageFile(file)  # type: ignore[no-untyped-call]
 
 
 def from_pil(name: str, image: Image.Image, check_size: CheckSize) -> Picture:

@@ -43,7 +43,7 @@ class ImageReader:
         """The value of `images=`: a list, or one alone."""
         if images is None:
             return []
-        listed = isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4 or hasattr(images, "iloc")
+        listed = isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4 or _is_column(images)
         self._check_count(len(images) if listed else 1)
         return [self.read(f"images[{i}]", image) for i, image in enumerate(images if listed else [images])]
 
@@ -92,6 +92,11 @@ class ImageReader:
             raise PromptTooLongError(
                 f"The prompt's images have over {limits.MAX_PROMPT_PIXELS:,} pixels together. Scale them down."
             )
+
+
+def _is_column(images: Any) -> bool:
+    """A Series, or the array of objects that pandas holds a list in."""
+    return hasattr(images, "iloc") or getattr(getattr(images, "dtype", None), "kind", None) in ("O", "U")
 
 
 def _open(name: str, path: str) -> io.BufferedReader:

@@ -32,13 +32,14 @@ class Tower:
     """Made in two steps, so that a bad processor is refused before a long download."""
 
     def __init__(self, source: LanguageSource, tokenizer: Any, options: LoadOptions) -> None:
+        # Before transformers reads them, since it does not say where a damaged one is wrong.
+        stored = [source.read_json(f"{kind}_config.json") for kind in ("preprocessor", "processor")]
         self._processor, self._options, config = _read_processor(source, options), options, source.whole_config
         token = tokenizer.convert_ids_to_tokens(config.image_token_id)
         if not token or tokenizer.backend_tokenizer.encode(2 * token, add_special_tokens=False).tokens != [token] * 2:
             raise LoadError(f"The tokenizer of {source.name!r} lacks the image token, {config.image_token_id}.")
         self._family = FAMILIES[config.model_type](config, self._processor, token)
         self.speller = Speller(self._family, token, config.image_token_id)
-        stored = [source.read_json(f"{kind}_config.json") for kind in ("preprocessor", "processor")]
         self.description = [*stored, options.mm_processor_kwargs]
 
     def load(self, source: LanguageSource, device: torch.device) -> None:
@@ -95,9 +96,10 @@ def _read_processor(source: LanguageSource, options: LoadOptions) -> Any:
     if "size" in settings and source.whole_config.model_type.startswith("qwen2"):
         settings = {"min_pixels": None, "max_pixels": None} | settings  # the stored ones would overrule it
     try:
-        processor = transformers.AutoImageProcessor.from_pretrained(
-            source.files.folder, trust_remote_code=options.trust_remote_code, **copy.deepcopy(settings)
-        )
+        with source.files.for_transformers() as folder:
+            processor = transformers.AutoImageProcessor.from_pretrained(
+                folder, trust_remote_code=options.trust_remote_code, **copy.deepcopy(settings)
+            )
     except Exception as error:
         raise LoadError(f"The image processor of {source.name!r} could not be loaded: {error}") from error
     if unknown := settings.keys() - processor.valid_kwargs.__annotations__.keys():

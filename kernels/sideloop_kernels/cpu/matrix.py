@@ -56,3 +56,16 @@ class Matrix:
         elif self.storage == BFLOAT16:
             rows, target = rows.view(np.uint32), target.reshape(len(target), -1, PAIR).view(np.uint32)
         target[...] = rows.reshape(len(target), LANES, -1).transpose(0, 2, 1)
+
+    def copy(self, first: int, source: Matrix, source_first: int, count: int) -> None:
+        """Take `count` outputs from a matrix of the same storage and inputs. Both places must start a panel."""
+        num_panels = -(-count // LANES)
+        self.panels[first // LANES :][:num_panels] = source.panels[source_first // LANES :][:num_panels]
+
+    def rows(self, first: int, end: int) -> NDArray[Any]:
+        """Undo `fill`, for any storage but int8."""
+        panels = self.panels[first // LANES : -(-end // LANES)]
+        if self.storage == BFLOAT16:
+            panels = panels.reshape(len(panels), -1, PAIR).view(np.uint32)
+        rows = np.ascontiguousarray(panels.transpose(0, 2, 1)).view(self.panels.dtype).reshape(-1, self.depth)
+        return np.ascontiguousarray(rows[first % LANES :][: end - first, : self.inputs])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,8 +11,10 @@ from sideloop_engine import params as own
 from sideloop_engine.adapters import LoRARequest
 from sideloop_engine.checks import brief, check
 from sideloop_engine.errors import InvalidRequestError
+from sideloop_engine.mailbox import Mailbox
 
 from .._loading import load
+from .._starting import Prepared
 from .._stream import Stream
 from ._arguments import EngineArgs
 from ._outputs import Outputs
@@ -42,6 +45,14 @@ class Client:
         self, request_id: Any, prompt: Any, params: Any, lora: Any, priority: int, *, final: bool = False, **chat: Any
     ) -> Outputs:
         """With `chat` keywords, the prompt is a list of messages."""
+        return self.handle._starter.start(
+            *self.describe(request_id, prompt, params, lora, priority, final=final, **chat)
+        )
+
+    def describe(
+        self, request_id: Any, prompt: Any, params: Any, lora: Any, priority: int, *, final: bool = False, **chat: Any
+    ) -> tuple[Callable[[float], Prepared], Callable[[Mailbox], Outputs]]:
+        """How to prepare the request, and how to read it."""
         params = self.default_params() if params is None else params
         if not isinstance(params, SamplingParams):
             hint = " Use `from sideloop.compat import SamplingParams`." * isinstance(params, own.SamplingParams)
@@ -57,8 +68,8 @@ class Client:
         if params.truncate_prompt_tokens is not None:
             prompt = self._truncated(prompt, params.truncate_prompt_tokens, bool(chat))
         kind = RequestOutputKind.FINAL_ONLY if final else params.output_kind
-        stream = self.handle._generate(prompt, None, settings, Stream, kind is not RequestOutputKind.FINAL_ONLY)
-        return Outputs(stream, request_id, kind, params.detokenize, lora)
+        prepare = self.handle._generation(prompt, None, settings, kind is not RequestOutputKind.FINAL_ONLY)
+        return prepare, lambda mailbox: Outputs(Stream(mailbox), request_id, kind, params.detokenize, lora)
 
     def _settings(self, params: SamplingParams) -> dict[str, Any]:
         settings = params.settings()

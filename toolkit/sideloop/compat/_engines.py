@@ -9,9 +9,11 @@ from typing import Any
 
 from sideloop_engine.adapters import LoRARequest
 from sideloop_engine.errors import InvalidRequestError
-from sideloop_engine.latch import Listeners
+from sideloop_engine.latch import Latch, Listeners
+from sideloop_engine.mailbox import Mailbox
 
 from .._errand import Errand
+from .._starting import Prepared
 from .._waiting import wait, wait_async
 from ._arguments import EngineArgs
 from ._client import Client
@@ -26,25 +28,32 @@ class _Engine:
         # Weakly, so that dropping a request's outputs cancels it.
         self._requests: weakref.WeakValueDictionary[str, Outputs] = weakref.WeakValueDictionary()
 
-    def _add(
+    def _add(self, *request: Any) -> Outputs:
+        return self.handle._starter.start(*self._describe(*request))
+
+    def _describe(
         self, request_id: Any, prompt: Any, params: Any, lora: LoRARequest | None, priority: int, others: dict[str, Any]
-    ) -> Outputs:
+    ) -> tuple[Callable[[float], Prepared], Callable[[Mailbox], Outputs]]:
         prompt, params = other_spellings(prompt, params, others, "prompt", "inputs")
         if request_id is None:
             raise TypeError("request_id is missing.")
-        earlier = self._requests.get(str(request_id))
-        if earlier is not None and self._is_running(earlier):
-            raise InvalidRequestError(f"request_id {str(request_id)!r} belongs to a request that is unfinished.")
-        outputs = self._requests[str(request_id)] = self._client.start(request_id, prompt, params, lora, priority)
-        return outputs
+        prepare, read = self._client.describe(request_id, prompt, params, lora, priority)
+
+        def register(mailbox: Mailbox) -> Outputs:
+            earlier = self._requests.get(str(request_id))
+            if earlier is not None and self._is_running(earlier):
+                raise InvalidRequestError(f"request_id {str(request_id)!r} belongs to a request that is unfinished.")
+            outputs = self._requests[str(request_id)] = read(mailbox)
+            return outputs
+
+        return prepare, register
 
     def _is_running(self, outputs: Outputs) -> bool:
         return not outputs.stream._mailbox.ending.is_set()
 
     def _abort(self, request_ids: Any) -> None:
-        several = isinstance(request_ids, Iterable) and not isinstance(request_ids, str)
-        for request_id in request_ids if several else [request_ids]:
-            if outputs := self._requests.get(str(request_id)):
+        for request_id in _each_id(request_ids):
+            if outputs := self._requests.get(request_id):
                 outputs.stream.cancel()
 
     def get_num_unfinished_requests(self) -> int:
@@ -55,6 +64,10 @@ class _Engine:
 
     def shutdown(self) -> None:
         self.handle.close()
+
+
+def _each_id(given: Any) -> list[str]:
+    return list(map(str, given if isinstance(given, Iterable) and not isinstance(given, str) else [given]))
 
 
 def _note(changed: dict[Outputs, None], reference: Callable[[], Outputs | None], listeners: Listeners) -> None:
@@ -145,6 +158,10 @@ class LLMEngine(_Engine):
 class AsyncLLMEngine(_Engine):
     """It belongs to no event loop, so any number may use it, one after another or at once."""
 
+    def __init__(self, client: Client) -> None:
+        super().__init__(client)
+        self._being_added: dict[Latch[bool], str] = {}
+
     @classmethod
     def from_engine_args(
         cls, engine_args: EngineArgs, start_engine_loop: bool = True, usage_context: object = None
@@ -175,10 +192,21 @@ class AsyncLLMEngine(_Engine):
         priority: int = 0,
         **others: Any,
     ) -> Outputs:
-        return self._add(request_id, prompt, params, lora_request, priority, others)
+        prepare, register = self._describe(request_id, prompt, params, lora_request, priority, others)
+        added: Latch[bool] = Latch()
+        self._being_added[added] = str(request_id)
+        try:
+            return await self.handle._starter.astart(prepare, register)
+        finally:
+            del self._being_added[added]
+            added.set(True)
 
     async def abort(self, request_id: Any) -> None:
-        self._abort(request_id)
+        ids = _each_id(request_id)
+        for added, name in self._being_added.copy().items():  # or the abort would miss it
+            if name in ids:
+                await wait_async(added.is_set, [added.listeners])
+        self._abort(ids)
 
     async def get_tokenizer(self) -> Any:
         return self.handle.tokenizer

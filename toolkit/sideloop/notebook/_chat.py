@@ -66,7 +66,9 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
         # A reversed column stays scrolled to its end as the text grows.
         pane = widgets.Box([self._transcript], layout={"flex_flow": "column-reverse", "max_height": "26em"})
         self._transcript.layout.flex = "none"
-        self._upload = widgets.FileUpload(accept="image/*", multiple=True, description="Image", layout={"width": "8em"})
+        self._upload = widgets.FileUpload(
+            accept="image/*,.heic,.heif", multiple=True, description="Image", layout={"width": "8em"}
+        )
         self._upload.observe(self._attach_uploads, "value")
         self._tray = widgets.HTML()
         controls = widgets.HBox([self._input, *[self._upload] * handle.takes_images, *self._buttons.values()])

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sideloop_kernels.portable import sampling
 
+from ...errors import InvalidRequestError
 from ...plan import NO_TOKEN_ALLOWED, NOT_A_NUMBER, Answer, Draw, Drawn, Scored
 
 _LOWEST_LOGIT = -1e38  # some models rule tokens out with -inf, which is no failure
@@ -104,7 +105,7 @@ def _answer(row: list[float], num_logprobs: int | None) -> Answer:
     if not math.isfinite(raw_peak):
         return FloatingPointError(NOT_A_NUMBER)
     if adjusted_peak == -math.inf:
-        return ValueError(NO_TOKEN_ALLOWED)
+        return InvalidRequestError(NO_TOKEN_ALLOWED)
     if num_logprobs is None:
         return Drawn(int(token))
     logprob, rank, *top = scores

@@ -103,7 +103,9 @@ class FusedRunner(RunnerDefaults):
         model = describe_architecture(source)
         if difference := self._model.difference(model):
             raise LoadError(f"The new weights are of another model: {difference}. Call sideloop.load for a new handle.")
-        weights = read_weights(source, model, self._options, check_cancelled)
+        if (earlier := self._weights) is None:  # closed
+            return
+        weights = read_weights(source, model, self._options, check_cancelled, earlier)
         if self._weights is not None:
             self._weights, self._built = weights, None
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from sideloop_kernels.cpu.matrix import PAIR, Matrix, whole_pairs
@@ -14,10 +15,12 @@ from sideloop_kernels.cpu.memory import Arena
 from ...errors import LoadError
 from ...model.checkpoint import Checkpoint
 from ...model.source import Source
-from ...model.tensors import DTYPES, Readable, convert
+from ...model.tensors import DTYPES, HeldTensor, Readable, convert
 from ...options import LoadOptions
 from ..base import UnsupportedError
 from .architecture import Architecture
+
+_ORIGIN = "the loaded model"
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,20 @@ class Weights:
     head: Matrix | None  # for the last; the same object as `embeddings` when they are tied
     num_bytes: int
     storages: frozenset[int]
+    tensors: dict[str, Readable]  # the checkpoint as it was packed, for an update to take what it leaves alone
+
+
+@dataclass(frozen=True, eq=False)
+class _PackedRows(Readable):
+    """One module's part of a matrix. In int8 it can be copied, but not read."""
+
+    matrix: Matrix
+    first: int
+
+    def read(self, start: int, length: int) -> NDArray[np.uint8]:
+        row_bytes = self.shape[1] * DTYPES[self.dtype].itemsize
+        rows = self.matrix.rows(self.first + start // row_bytes, self.first + -(-(start + length) // row_bytes))
+        return rows.reshape(-1).view(np.uint8)[start % row_bytes :][:length]
 
 
 class _Packer:
@@ -50,6 +67,7 @@ class _Packer:
         self.storages: set[int] = set()
         self._arena = Arena()
         self.unread = set(checkpoint.tensors)
+        self.packed: dict[str, Readable] = {}
         self.num_bytes = 0
 
     def tensor(self, name: str, *shape: int) -> Readable:
@@ -59,6 +77,7 @@ class _Packer:
 
     def vector(self, name: str, size: int) -> NDArray[np.float32]:
         values = self.tensor(name, size).floats()
+        self.packed[name] = HeldTensor.of(_ORIGIN, torch.from_numpy(values))
         return values if self._dtype == "auto" else convert(convert(values, self._dtype), "float32")
 
     def matrix(self, inputs: int, outputs: dict[str, int]) -> Matrix:
@@ -72,9 +91,13 @@ class _Packer:
         matrix = Matrix(self._arena, sum(map(whole_pairs, outputs.values())), inputs, packed)
         offset = 0
         for module, size in outputs.items():
-            for first, slab in tensors[module].slabs(PAIR):
-                rows = convert(slab, dtype)
-                matrix.fill(offset + first, convert(rows, "float32") if self._quantized else rows)
+            if isinstance(tensor := tensors[module], _PackedRows) and tensor.matrix.storage == matrix.storage:
+                matrix.copy(offset, tensor.matrix, tensor.first, size)
+            else:
+                for first, slab in tensor.slabs(PAIR):
+                    rows = convert(slab, dtype)
+                    matrix.fill(offset + first, convert(rows, "float32") if self._quantized else rows)
+            self.packed[f"{module}.weight"] = _PackedRows(_ORIGIN, dtype, tensor.shape, matrix, offset)
             if module.rpartition(".")[2] in self._model.biased:
                 matrix.bias[offset : offset + size] = self.vector(f"{module}.bias", size)
             offset += whole_pairs(size)
@@ -99,29 +122,37 @@ class _Packer:
 
     def vocabulary_matrices(self) -> tuple[Matrix | None, Matrix | None]:
         """The embeddings and the output head."""
-        model, modules = self._model, ["model.embed_tokens", "lm_head"]
+        model, modules, is_stored_twice = self._model, ["model.embed_tokens", "lm_head"], False
         if model.tied_embeddings:
             # Like transformers: a tied pair may be stored under either name, and two that differ stay untied.
             modules = [name for name in modules if f"{name}.weight" in self.unread] or modules[:1]
             tensors = [self.tensor(f"{name}.weight", model.vocab_size, model.hidden_size) for name in modules]
-            if len(tensors) == 2 and _equal(*tensors):
+            if is_stored_twice := len(tensors) == 2 and _equal(*tensors):
                 modules.pop()
         self.unread -= {f"{name}.weight" for name in modules}
         wanted = [modules[0] if model.stage.is_first else None, modules[-1] if model.stage.is_last else None]
         matrices = {name: self.matrix(model.hidden_size, {name: model.vocab_size}) for name in set(wanted) if name}
+        if is_stored_twice and matrices:
+            self.packed["lm_head.weight"] = self.packed["model.embed_tokens.weight"]
         return matrices.get(wanted[0] or ""), matrices.get(wanted[1] or "")
 
 
 def _equal(first: Readable, second: Readable) -> bool:
+    if isinstance(first, _PackedRows):
+        return first is second
     pairs = zip(first.slabs(1), second.slabs(1), strict=False)
     return first.dtype == second.dtype and all(np.array_equal(a, b) for (_, a), (_, b) in pairs)
 
 
 def read_weights(
-    source: Source, model: Architecture, options: LoadOptions, check_cancelled: Callable[[], None]
+    source: Source,
+    model: Architecture,
+    options: LoadOptions,
+    check_cancelled: Callable[[], None],
+    earlier: Weights | None = None,
 ) -> Weights:
     try:
-        return _pack(source.checkpoint(), model, options, check_cancelled)
+        return _pack(source.checkpoint(earlier.tensors if earlier else {}), model, options, check_cancelled)
     except LoadError as error:
         if source.model is None:
             raise
@@ -139,4 +170,4 @@ def _pack(
     prefixes = ("lm_head.", *(f"model.layers.{index}." for index in model.layers))
     if strays := [name for name in packer.unread if name.startswith(prefixes) and "rotary_emb" not in name]:
         raise LoadError(f"The checkpoint has {min(strays)}, which its config.json does not account for.")
-    return Weights(embeddings, layers, final_gain, head, packer.num_bytes, frozenset(packer.storages))
+    return Weights(embeddings, layers, final_gain, head, packer.num_bytes, frozenset(packer.storages), packer.packed)
