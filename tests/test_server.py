@@ -8,11 +8,12 @@ import sys
 import httpx
 import numpy as np
 import openai
+import pydantic
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from sideloop_apps import cli
-from sideloop_apps.server import create_app
+from sideloop_apps.server import bodies, create_app
 from support import DEADLINE, ENDLESS, Gate, eventually, force, inject, is_idle, running_app, serving
 from test_lora import adapt
 from test_services import post
@@ -250,3 +251,87 @@ def test_the_command_and_the_bench(tiny_folder, tmp_path, capsys):
         process.send_signal(signal.SIGINT)
         process.wait(DEADLINE)
     assert "Traceback" not in (tmp_path / "log").read_text()
+
+
+def ask(client, route, **body):
+    response = httpx.post(f"{client.base_url}{route}", json=body, timeout=DEADLINE)
+    return response.status_code, response.json()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"top_p": 0, "temperature": 2},
+        {"temperature": 0, "n": 2},
+        {"stop": ""},
+        {"stop": ["", "zzz"]},
+        {"reasoning_effort": "low", "verbosity": "low", "prediction": {"type": "content", "content": "a"}},
+        {"tools": [{"type": "function", "function": LAMP}], "tool_choice": "none"},
+        {"keep_alive": "5m", "cache_prompt": True, "prompt_cache_retention": "24h", "user": "a", "store": False},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_what_openai_takes_and_hints_leave_the_reply_as_it_is(tiny, client, fields):
+    status, reply = ask(client, "chat/completions", messages=HI, **SHORT, **fields)
+    assert status == 200, reply
+    assert {choice["message"]["content"] for choice in reply["choices"]} == {tiny.generate(HI, max_tokens=9).text}
+
+
+def test_a_tools_result_may_be_null_or_a_dict(tiny, client):
+    messages = [*HI, {"role": "assistant"}, {"role": "tool", "content": None}, {"role": "tool", "content": {"a": 1}}]
+    reply = ask(client, "chat/completions", messages=messages, **SHORT)[1]
+    assert reply["usage"]["prompt_tokens"] == len(tiny.generate(messages, max_tokens=1).prompt_token_ids)
+
+
+def test_a_near_miss_and_bad_json_are_explained(client):
+    error = ask(client, "chat/completions", messages=HI, temprature=1)[1]["error"]
+    assert (error["param"], error["message"].endswith("Did you mean 'temperature'?")) == ("temprature", True)
+    headers = {"Content-Type": "application/json"}
+    assert "line 2 column 5" in httpx.post(f"{client.base_url}completions", content=b'{\n"a" 1}', headers=headers).text
+    marked = b'\xef\xbb\xbf{"prompt": "a"}'
+    assert httpx.post(f"{client.base_url}completions", content=marked, headers=headers).status_code == 200
+
+
+def test_no_list_of_any_route_is_read_past_its_limit_or_its_first_wrong_item():
+    def lists(schema):
+        if isinstance(schema, dict):
+            yield from [schema] * (schema.get("type") == "list")
+        for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list | tuple) else ():
+            yield from lists(part)
+
+    models = (bodies.Chat, bodies.Completion, bodies.Embedding)
+    found = [part for model in models for part in lists(model.__pydantic_core_schema__)]
+    assert len(found) > 20
+    assert all(part.get("fail_fast") for part in found)
+    for flood in ({"logit_bias": dict.fromkeys(map(str, range(1000)), "x")}, dict.fromkeys(map(str, range(1000)), 1)):
+        with pytest.raises(pydantic.ValidationError) as caught:
+            bodies.Chat.model_validate({"messages": HI, **flood})
+        assert caught.value.error_count() == 1
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "message"),
+    [
+        ("chat/completions", lambda: {"messages": [1] * 500_000}, "messages: It has 500,000 entries"),
+        ("chat/completions", lambda: {"messages": [{"role": "user", "content": [1] * 10**5}]}, "content: It has"),
+        ("chat/completions", lambda: {"messages": HI, "tools": [1] * 10**5}, "tools: It has"),
+        ("completions", lambda: {"prompt": ["a"] * 3000}, "prompt: It has 3,000 entries"),
+        ("completions", lambda: {"prompt": "a", "stop": [1] * 10**5}, "stop: It has"),
+        ("embeddings", lambda: {"input": [[1]] * 3000}, "input: It has 3,000 entries"),
+        ("embeddings", lambda: {"input": [[1], [1, "a"]]}, "input.1.1: "),
+        ("embeddings", lambda: {"input": "a", "dimensions": 3}, "must be 48"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_refusal_names_the_list(client, route, body, message):
+    status, reply = ask(client, route, **body())
+    assert (status, message in reply["error"]["message"]) == (400, True), reply
+
+
+def test_a_value_error_of_any_other_kind_is_the_servers_fault(tiny_folder, load, connect, monkeypatch):
+    client = connect(handle := load(tiny_folder))
+    inject(handle, lambda plan: int("x"))
+    assert ask(client, "completions", prompt="a")[0] == 500
+    monkeypatch.setattr(handle._host.model().prompts, "encode", lambda *arguments, **settings: int("x"))
+    status, reply = ask(client, "completions", prompt="a")
+    assert (status, reply["error"]["type"]) == (500, "server_error")

@@ -15,7 +15,8 @@ from werkzeug.serving import make_server
 
 from sideloop_apps.services import fastapi_app, flask_app, grpc_server, wire
 from sideloop_apps.services.grpc_client import messages, services
-from support import DEADLINE, ENDLESS, SMOL, Gate, eventually, in_threads, is_idle, running_app, serving
+from support import DEADLINE, ENDLESS, SMOL, Gate, eventually, in_threads, is_idle, running_app, serving, slow
+from test_lora import adapt
 
 OPTIONS = {"max_num_seqs": 1, "max_num_batched_tokens": 16}
 
@@ -26,8 +27,8 @@ def post(port, route, body, headers=None):
     return connection
 
 
-def answer(port, route, body):
-    with contextlib.closing(post(port, route, body)) as connection:
+def answer(port, route, body, headers=None):
+    with contextlib.closing(post(port, route, body, headers)) as connection:
         response = connection.getresponse()
         content = response.read().decode()
     if route == "/generate" or response.status != 200:
@@ -95,6 +96,48 @@ def test_bad_input_gets_a_4xx_that_names_the_cause(web):
     assert answer(port, "/generate", {"prompt": "Hi"})[0] == 503
 
 
+def test_only_a_direct_client_on_loopback_may_name_a_folder(web, tiny_folder, tmp_path):
+    handle, port = web
+    adapt(tiny_folder, tmp_path)
+    handle.load_lora("loaded", tmp_path)
+    expected = handle.generate("Hi", max_tokens=9, lora="loaded").text
+    assert text_from(port, "/generate", "Hi", max_tokens=9, lora=str(tmp_path)) == expected
+    for headers in ({"X-Forwarded-For": "127.0.0.1"}, {"Forwarded": "for=a"}, {"Origin": "https://example.com"}):
+
+        def ask(lora, headers=headers):
+            return answer(port, "/generate", {"prompt": "Hi", "max_tokens": 9, "lora": lora}, headers)
+
+        first, *others = map(ask, [str(tmp_path), str(tiny_folder), "/nowhere", "unknown", ["loaded"], 0])
+        assert (first[0], others) == (400, [first] * 5)
+        assert ask("loaded")[1]["text"] == expected != ask(False)[1]["text"]
+
+
+@pytest.mark.parametrize(
+    ("peer", "host", "is_local"),
+    [
+        ("127.0.0.1", "localhost:80", True),
+        ("::1", "[::1]", True),
+        ("::ffff:127.0.0.1", "127.0.0.1", True),
+        ("127.0.0.1", "localhost.example.com", False),
+        ("192.0.2.1", "localhost", False),
+        ("", "localhost", False),  # a Unix socket, which a proxy is behind
+    ],
+)
+def test_who_is_local(peer, host, is_local):
+    assert wire.is_local(peer, [("Host", host)]) == is_local
+
+
+@pytest.mark.parametrize("error", [ValueError, TypeError])
+def test_only_our_own_request_errors_are_the_clients_fault(web, monkeypatch, error):
+    def broken(*arguments, **settings):
+        raise error("a secret")
+
+    handle, port = web
+    assert answer(port, "/generate", {"prompt": "Hi", "self": 1})[0] == 400
+    monkeypatch.setattr(handle._host.model().prompts, "encode", broken)
+    assert answer(port, "/generate", {"prompt": "Hi"}) == (500, {"error": wire.UNFORESEEN})
+
+
 def assert_leaving_frees_the_request(handle, connect):
     """`connect(prompt)` starts an endless request, and returns the function that hangs up."""
     for stage in ("queued", "prefill", "reply"):
@@ -117,7 +160,9 @@ def test_an_http_client_that_leaves_frees_its_request_and_its_thread(web, route,
     handle, port = web
     threads = set(threading.enumerate())
     assert_leaving_frees_the_request(handle, lambda prompt: post(port, route, {"prompt": prompt, **ENDLESS}).close)
-    eventually(lambda: all(t in threads or t.name.startswith("sideloop") for t in threading.enumerate()))
+    eventually(
+        lambda: all(t in threads or t.name.startswith(("sideloop", "AnyIO worker")) for t in threading.enumerate())
+    )
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
@@ -140,7 +185,11 @@ def test_grpc_serves_many_callers_and_names_bad_input(tiny):
     with grpc_stub(tiny, max_calls=64) as stub:
         expected = [tiny.generate(f"Hi {i}", max_tokens=20, temperature=2, seed=0, stop="zz").text for i in range(16)]
         assert in_threads(ask, range(16)) == expected
-        for fields, cause in (({}, "empty"), ({"prompt": "Hi", "max_tokens": 0}, "max_tokens")):
+        for fields, cause in (
+            ({}, "empty"),
+            ({"prompt": "Hi", "max_tokens": 0}, "max_tokens"),
+            ({"prompt": " " * 2**22}, "too long"),
+        ):
             for call in (stub.Generate, lambda request: list(stub.Stream(request))):
                 with pytest.raises(grpc.RpcError) as caught:
                     call(messages.GenerateRequest(**fields))
@@ -162,6 +211,7 @@ def test_a_grpc_client_that_leaves_frees_its_request_and_its_thread(tiny_folder,
 
 @pytest.mark.skipif(os.name != "posix", reason="sends SIGINT")
 @pytest.mark.parametrize("service", ["flask", "fastapi", "grpc"])
+@pytest.mark.slow
 def test_each_command_serves_a_real_model_and_stops_on_ctrl_c(smol, service, tmp_path):
     question, log = "What is the capital of France?", tmp_path / "log"
     command = [sys.executable, "-m", "sideloop_apps", service, SMOL, "--port", 0]
@@ -182,7 +232,7 @@ def test_each_command_serves_a_real_model_and_stops_on_ctrl_c(smol, service, tmp
 
 
 @pytest.mark.skipif(os.name != "posix", reason="gunicorn needs fork")
-@pytest.mark.parametrize("flags", ["--preload --threads 4 --workers 2", "-k gevent", "--preload -k gevent"])
+@pytest.mark.parametrize("flags", ["--preload --threads 4 --workers 2", slow("-k gevent"), slow("--preload -k gevent")])
 def test_gunicorn(tiny, tiny_folder, tmp_path, flags):
     (tmp_path / "service.py").write_text(
         "import sideloop\nfrom sideloop_apps.services.flask_app import create_app\n"

@@ -17,13 +17,21 @@ import sideloop
 
 _Flags = dict[str, tuple[Callable[[str], Any], str]]
 
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text.removeprefix("\ufeff"))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
+
+
 _LOAD_FLAGS: _Flags = {
     "revision": (str, "a branch, tag or commit of a Hub model"),
     "dtype": (str, "how weights are stored: auto, bfloat16, float16 or float32"),
     "quantization": (str, "int8, to round the weights to 8 bits as they are loaded"),
     "speculative": (bool, "guess tokens ahead from the text so far (default: on, if the runner has it)"),
     "allowed_media_domains": (list, "hosts from which image URLs may be fetched (default: none)"),
-    "mm_processor_kwargs": (json.loads, "settings of the image processor"),
+    "mm_processor_kwargs": (_json, "settings of the image processor"),
     "device": (str, "auto, cpu, cuda, cuda:N or mps"),
     "runner": (str, "auto, fused, paged or native"),
     "trust_remote_code": (bool, "let the model run code from its own repository"),
@@ -63,7 +71,7 @@ _MODEL_HELP = f"a Hugging Face Hub name or a folder (default: {sideloop.DEFAULT_
 def _add_flags(parser: argparse.ArgumentParser, title: str, flags: _Flags) -> None:
     group = parser.add_argument_group(title)
     for name, (kind, description) in flags.items():
-        metavar = {int: "N", float: "X", json.loads: "JSON"}.get(kind, "TEXT")
+        metavar = {int: "N", float: "X", _json: "JSON"}.get(kind, "TEXT")
         form: dict[str, Any] = {"type": kind, "metavar": metavar}
         if kind is bool:
             form = {"action": argparse.BooleanOptionalAction}
@@ -186,8 +194,7 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
 def _lora_module(text: str) -> tuple[str, str]:
     name, _, source = text.partition("=")
     if text.startswith("{"):
-        with contextlib.suppress(ValueError, LookupError):
-            name, source = json.loads(text)["name"], json.loads(text)["path"]
+        name, source = _json(text).get("name"), _json(text).get("path")
     if not name or not source:
         raise argparse.ArgumentTypeError("expected NAME=PATH")
     return name, source

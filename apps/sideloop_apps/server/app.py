@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import anyio.to_thread
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
@@ -17,7 +18,7 @@ from ..services import wire
 from ..services.fastapi_app import run_until_stopped, tied_to_client
 from . import bodies
 from .choices import ChatChoice, TextChoice
-from .errors import ModelNotFoundError, error_body, install_handlers, respond
+from .errors import ModelNotFoundError, dumps, error_body, install_handlers, respond
 from .guard import Guard
 from .metrics import Metrics
 from .replies import Reply
@@ -29,6 +30,7 @@ _MAX_BODY_BYTES_WITH_IMAGES = 64 * 2**20
 class _Routes:
     def __init__(self, handle: sideloop.Handle, names: list[str]) -> None:
         self._handle, self._names, self._metrics, self._created = handle, names, Metrics(handle), int(time.time())
+        self._tokenizer: Any = None if handle.closed else handle.tokenizer  # now, since copying it would stall the loop
 
     def _select(self, model: str | None) -> tuple[str, str | None]:
         """The name to report, and the adapter. A client's text never reaches `lora=` unless it is a loaded name."""
@@ -41,19 +43,16 @@ class _Routes:
         return model or self._names[0], None
 
     async def _start(self, prompts: list[Any], settings: dict[str, Any]) -> list[sideloop.Stream]:
-        """Off the loop, since a long prompt or a schema takes a while. One refusal stops them all."""
-
+        """One refusal stops them all."""
         if self._handle.closed:
             raise sideloop.ClosedError("The engine has stopped.")
-        settings = settings | {"allow_local_images": False}
-
-        def start() -> list[sideloop.Stream]:
-            with contextlib.ExitStack() as undo:
-                streams = [undo.enter_context(self._handle.stream(prompt, **settings)) for prompt in prompts]
-                undo.pop_all()
-            return streams
-
-        return await asyncio.to_thread(start)
+        with contextlib.ExitStack() as undo:
+            streams = [
+                undo.enter_context(await self._handle.astream(prompt, **settings, allow_local_images=False))
+                for prompt in prompts
+            ]
+            undo.pop_all()
+        return streams
 
     async def chat_completions(self, body: bodies.Chat, request: Request) -> Response:
         model, lora = self._select(body.model)
@@ -63,12 +62,10 @@ class _Routes:
             raise sideloop.InvalidRequestError(
                 "Exactly one of add_generation_prompt and continue_final_message must be true."
             )
-        messages = [message.model_dump(exclude_none=True) for message in body.messages]
-        for message in messages:
-            message["role"] = "system" if message["role"] == "developer" else message["role"]
-        settings = body.settings() | body.model_dump(
-            include={"tools", "tool_choice", "chat_template_kwargs", "continue_final_message"}
-        )
+        messages = [message.as_given() for message in body.messages]
+        settings = body.settings() | {"tools": body.tools, "tool_choice": body.tool_choice}
+        settings |= {"chat_template_kwargs": body.template_variables()}
+        settings |= {"continue_final_message": body.continue_final_message}
         settings |= {"lora": lora, "logprobs": (body.top_logprobs or 0) if body.logprobs else None}
         if body.max_completion_tokens is not None:
             settings["max_tokens"] = body.max_completion_tokens
@@ -87,7 +84,7 @@ class _Routes:
         settings["prompt_logprobs"] = body.logprobs if body.echo else None
         if only_prompt or "max_tokens" not in body.model_fields_set:
             settings["max_tokens"] = 1 if only_prompt else 16
-        make = partial(TextChoice, bool(body.echo), only_prompt, lambda tokens: self._handle.tokenizer.decode(tokens))
+        make = partial(TextChoice, bool(body.echo), only_prompt, lambda tokens: self._tokenizer.decode(tokens))
         streams = await self._start(prompts, settings)
         return await Reply("text_completion", model, body, streams, make, self._metrics).respond(request)
 
@@ -98,16 +95,21 @@ class _Routes:
             await asyncio.wait([work])
         if work.cancelled():
             raise sideloop.InvalidRequestError("The client left.")
-        rows: list[Any] = work.result().tolist()
-        if body.encoding_format == "base64":
-            rows = [base64.b64encode(row.astype("<f4").tobytes()).decode() for row in work.result()]
-        count = sum(
-            len(self._handle.tokenizer.encode(text, verbose=False) if isinstance(text, str) else text) for text in texts
-        )
-        data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
-        return respond(
-            {"object": "list", "model": model, "data": data, "usage": {"prompt_tokens": count, "total_tokens": count}}
-        )
+        content = await anyio.to_thread.run_sync(self._write_embeddings, body, model, texts, work.result())
+        return Response(content, media_type="application/json")
+
+    def _write_embeddings(self, body: bodies.Embedding, model: str, texts: list[Any], vectors: Any) -> str:
+        """A row at a time, since one call of `dumps` holds the GIL from start to end."""
+        if body.dimensions not in (None, vectors.shape[1]):
+            raise sideloop.InvalidRequestError(f"dimensions is {body.dimensions}, and must be {vectors.shape[1]}.")
+        rows = []
+        for index, row in enumerate(vectors):
+            packed = body.encoding_format == "base64"
+            embedding = base64.b64encode(row.astype("<f4").tobytes()).decode() if packed else row.tolist()
+            rows.append(dumps({"object": "embedding", "index": index, "embedding": embedding}))
+        count = sum(len(self._tokenizer.encode(t, verbose=False) if isinstance(t, str) else t) for t in texts)
+        usage = dumps({"prompt_tokens": count, "total_tokens": count})
+        return f'{{"object":"list","model":{dumps(model)},"data":[{",".join(rows)}],"usage":{usage}}}'
 
     def _card(self, name: str) -> dict[str, Any]:
         extra = {"max_model_len": self._handle.max_model_len, "parent": None if name in self._names else self._names[0]}

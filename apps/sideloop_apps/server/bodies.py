@@ -2,14 +2,45 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+import difflib
+from collections.abc import Sized
+from functools import partial
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+from pydantic_core import PydanticCustomError
 
 import sideloop
 
 MAX_PROMPTS = 2048
-Prompts = str | list[StrictInt] | Annotated[list[str] | list[list[StrictInt]], Field(max_length=MAX_PROMPTS)]
+_MAX_ENTRIES = 10_000
+_MAX_TOKENS = 2**20
+_MAX_VARIABLES = 256
+
+# These tell a server how to cache, bill, log or schedule, and have no bearing on a reply.
+_HINTS = {
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    *("keep_alive", "cache_prompt", "id_slot", "n_cache_reuse", "timings_per_token", "return_progress", "ttl"),
+}
+
+
+def _check_length(limit: int, value: Any) -> Any:
+    if isinstance(value, Sized) and not isinstance(value, str) and len(value) > limit:
+        raise PydanticCustomError("too_long", f"It has {len(value):,} entries, and the limit is {limit:,}")
+    return value
+
+
+def _at_most(limit: int) -> BeforeValidator:
+    return BeforeValidator(partial(_check_length, limit))
+
+
+# Pydantic would otherwise look at every item of a list of any length, and describe each wrong one.
+T = TypeVar("T")
+Entries = Annotated[list[T], Field(fail_fast=True), _at_most(_MAX_ENTRIES)]
+Tokens = Annotated[list[T], Field(fail_fast=True), _at_most(_MAX_TOKENS)]
+Batch = Annotated[list[T], Field(fail_fast=True), _at_most(MAX_PROMPTS)]
+Prompts = str | Batch[str] | Batch[Tokens[StrictInt]] | Tokens[StrictInt]
 
 
 class _Body(BaseModel):
@@ -17,11 +48,19 @@ class _Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_unknown_nulls(cls, given: Any) -> Any:
+    def _keep_known_fields(cls, given: Any) -> Any:
         """Many clients send null for every field that they know of."""
         if not isinstance(given, dict):
             return given
-        return {name: value for name, value in given.items() if value is not None or name in cls.model_fields}
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        for name, value in _check_length(_MAX_ENTRIES, given).items():
+            if name not in known and name not in _HINTS and value is not None:
+                close = difflib.get_close_matches(name[:60], known, n=1)
+                guess = f". Did you mean {close[0]!r}?" if close else ""
+                raise PydanticCustomError(
+                    "unknown_field", f"This server does not take this field{guess}", {"name": name}
+                )
+        return {name: value for name, value in given.items() if name in known}
 
 
 class StreamOptions(_Body):
@@ -34,7 +73,7 @@ class JsonSchemaFormat(_Body):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None
-    schema_: dict[str, Any] = Field(alias="schema")
+    schema_: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
 
 
 class ResponseFormat(_Body):
@@ -45,7 +84,7 @@ class ResponseFormat(_Body):
 class StructuredOutputs(_Body):
     json_: dict[str, Any] | str | None = Field(default=None, alias="json")
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Tokens[str] | None = None
     grammar: str | None = None
     json_object: bool | None = None
 
@@ -62,10 +101,10 @@ class _Sampling(_Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    allowed_token_ids: list[int] | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    logit_bias: Annotated[dict[int, float], Field(fail_fast=True), _at_most(_MAX_TOKENS)] | None = None
+    allowed_token_ids: Tokens[int] | None = None
+    stop: str | Entries[str] | None = None
+    stop_token_ids: Tokens[int] | None = None
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
     min_tokens: int | None = None
@@ -82,9 +121,8 @@ class Generation(_Sampling):
     structured_outputs: StructuredOutputs | None = None
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Tokens[str] | None = None
     guided_grammar: str | None = None
-    user: str | None = None
 
     def settings(self) -> dict[str, Any]:
         """The keywords of `handle.stream`."""
@@ -98,7 +136,14 @@ class Generation(_Sampling):
         ]
         if len(given := [(name, value) for name, value in constraints if value is not None]) > 1:
             raise sideloop.InvalidRequestError("Pass only one of response_format, structured_outputs and guided_*.")
-        return {name: getattr(self, name) for name in _Sampling.model_fields} | dict(given)
+        settings = {name: getattr(self, name) for name in _Sampling.model_fields} | dict(given)
+        # OpenAI's ways to say "nothing" and "the likeliest token", which the handle would take for slips.
+        settings["stop"] = [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop or ()) if stop]
+        if self.top_p == 0:
+            settings |= {"top_p": None, "top_k": 1}
+        if self.temperature == 0 and (self.n or 1) > 1:
+            settings |= {"temperature": 1, "top_k": 1}
+        return settings
 
     def _format_schema(self) -> dict[str, Any] | None:
         wanted = self.response_format
@@ -115,28 +160,36 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="allow")  # clients send back whole replies
 
     role: str
-    content: str | list[dict[str, Any]] | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    content: Annotated[Any, _at_most(_MAX_ENTRIES)] = None  # a tool's may be any JSON
+    tool_calls: Entries[dict[str, Any]] | None = None
+
+    def as_given(self) -> dict[str, Any]:
+        given = {name: value for name, value in self if name in self.model_fields_set}
+        return given | {"role": "system" if self.role == "developer" else self.role}
 
 
 class Chat(Generation):
-    messages: list[Message] = Field(min_length=1)
+    messages: Annotated[Entries[Message], Field(min_length=1)]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    tools: list[dict[str, Any]] | None = None
+    tools: Entries[dict[str, Any]] | None = None
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: Annotated[dict[str, Any], _at_most(_MAX_VARIABLES)] | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
-    # These have no bearing on a reply.
-    modalities: list[Literal["text"]] | None = None
-    metadata: dict[str, Any] | None = None
-    store: bool | None = None
-    service_tier: str | None = None
-    prompt_cache_key: str | None = None
-    safety_identifier: str | None = None
+    modalities: Entries[Literal["text"]] | None = None
+    reasoning_effort: str | None = None
+    verbosity: str | None = None
+
+    def template_variables(self) -> dict[str, Any] | None:
+        """A template that lacks one of them ignores it, as OpenAI's models do."""
+        wishes = {"reasoning_effort": self.reasoning_effort, "verbosity": self.verbosity}
+        given: dict[str, Any] = {name: value for name, value in wishes.items() if value is not None}
+        if self.reasoning_effort == "none":
+            given["enable_thinking"] = False
+        return given | (self.chat_template_kwargs or {}) or None
 
 
 class Completion(Generation):
@@ -151,7 +204,7 @@ class Embedding(_Body):
     input: Prompts
     model: str | None = None
     encoding_format: Literal["float", "base64"] | None = None
-    user: str | None = None
+    dimensions: int | None = None
 
 
 def each_prompt(given: Prompts) -> list[Any]:

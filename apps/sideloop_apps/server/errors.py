@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -40,8 +41,14 @@ def describe(error: sideloop.SideloopError) -> tuple[dict[str, Any], int]:
     if isinstance(error, ModelNotFoundError):
         return error_body(404, str(error), "model", "model_not_found"), 404
     # Settings that rule out every token show only in mid-reply, and are the client's to mend.
-    status = 400 if type(error.__cause__) is ValueError else wire.failure(error)[1]
+    status = 400 if isinstance(error.__cause__, sideloop.InvalidRequestError) else wire.failure(error)[1]
     return error_body(status, str(error)), status
+
+
+def _closeness(problem: Any) -> int:
+    """Of a union's members, the one that fits best gets furthest into the value, or only finds it too long."""
+    steps = sum(1 + step if isinstance(step, int) else 1 for step in problem["loc"])
+    return 2 * steps + 3 * (problem["type"] == "too_long")
 
 
 def install_handlers(app: FastAPI) -> None:
@@ -51,11 +58,20 @@ def install_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def malformed(request: Request, error: RequestValidationError) -> Response:
-        problem = max(error.errors(), key=lambda problem: len(problem["loc"]))  # of a union, the closest fit
-        path = [str(part)[:60] for part in problem["loc"][1:] if problem["type"] != "json_invalid"]
-        reason = "This server does not take this field" if problem["type"] == "extra_forbidden" else problem["msg"]
+        if isinstance(cause := error.__cause__, json.JSONDecodeError):
+            return respond(error_body(400, f"The body is not valid JSON: {cause}."), 400)
+        problem = max(error.errors(), key=_closeness)
+        # The names of a union's members are Pydantic's business.
+        path = [str(part)[:60] for part in problem["loc"][1:] if not re.fullmatch(r"str|.*\[.*", str(part))]
+        if problem["type"] == "unknown_field":
+            path.append(problem["ctx"]["name"][:60])
         where = ".".join(path) or "The body must be a JSON object, sent as application/json"
-        return respond(error_body(400, f"{where}: {reason}.", next(iter(path), None)), 400)
+        reason = problem["msg"] + "." * (not problem["msg"].endswith("?"))
+        return respond(error_body(400, f"{where}: {reason}", next(iter(path), None)), 400)
+
+    @app.exception_handler(Exception)
+    async def broken(request: Request, error: Exception) -> Response:
+        return respond(error_body(500, wire.UNFORESEEN), 500)
 
     @app.exception_handler(HTTPException)
     async def other(request: Request, error: HTTPException) -> Response:

@@ -8,6 +8,7 @@ import json
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
+import anyio.to_thread
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
@@ -47,17 +48,18 @@ def create_app(model: str = sideloop.DEFAULT_MODEL, **options: Any) -> FastAPI:
 
         return StreamingResponse(events(), media_type="text/event-stream")
 
+    @app.exception_handler(Exception)
     @app.exception_handler(sideloop.SideloopError)
-    async def refuse(request: Request, error: sideloop.SideloopError) -> Response:
+    async def refuse(request: Request, error: Exception) -> Response:
         return Response(*wire.failure(error), media_type="application/json")
 
     return app
 
 
 async def _start(handle: sideloop.Handle, request: Request) -> sideloop.Stream:
-    """Off the loop if an image may have to be fetched and decoded."""
-    body = await _read_body(request)
-    return await asyncio.to_thread(wire.start, handle, body) if handle.takes_images else wire.start(handle, body)
+    is_local = wire.is_local(request.client.host if request.client else None, request.headers.items())
+    fields = await anyio.to_thread.run_sync(wire.read_request, handle, await _read_body(request), is_local)
+    return await handle.astream(**fields)
 
 
 async def _read_body(request: Request) -> bytes:

@@ -23,9 +23,11 @@ def create_app(handle: sideloop.Handle) -> flask.Flask:
 
     def start() -> sideloop.Stream:
         try:
-            return wire.start(handle, flask.request.get_data())
+            body = flask.request.get_data()
         except RequestEntityTooLarge:
             raise wire.BodyTooLargeError from None
+        is_local = wire.is_local(flask.request.remote_addr, flask.request.headers.items())
+        return wire.start(handle, body, is_local)
 
     @app.post("/generate")
     def generate() -> flask.Response:
@@ -51,8 +53,9 @@ def create_app(handle: sideloop.Handle) -> flask.Flask:
         response.call_on_close(stream.cancel)
         return response
 
+    @app.errorhandler(500)
     @app.errorhandler(sideloop.SideloopError)
-    def refuse(error: sideloop.SideloopError) -> flask.Response:
+    def refuse(error: Exception) -> flask.Response:
         return flask.Response(*wire.failure(error), mimetype="application/json")
 
     return app

@@ -48,7 +48,8 @@ class Generation:
                     stream.cancel()
                 yield stream
         except sideloop.SideloopError as error:
-            context.abort(_CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error))
+            codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
+            context.abort(next(codes, grpc.StatusCode.INTERNAL), str(error))
 
 
 def start_server(handle: sideloop.Handle, host: str, port: int, max_calls: int = _MAX_CALLS) -> tuple[grpc.Server, str]:

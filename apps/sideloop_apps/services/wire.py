@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import ipaddress
 import json
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import sideloop
 
 MAX_BODY_BYTES = 8 * 2**20
 HEARTBEAT = ": waiting\n\n"  # a comment, which clients skip
+UNFORESEEN = "The server failed on this request. Its log has the cause."
+_FROM_A_PROXY = re.compile(r"forwarded|^via$|(real|client|connecting)-ip$", re.IGNORECASE)
+_LOOPBACK_URL = re.compile(r"(https?://)?(localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
 class BodyTooLargeError(sideloop.InvalidRequestError):
@@ -25,8 +31,12 @@ _STATUSES = {
 }
 
 
-def start(handle: sideloop.Handle, body: bytes) -> sideloop.Stream:
-    """Start the request that a body describes: {"prompt": ..., and any keywords of `handle.stream`}."""
+def start(handle: sideloop.Handle, body: bytes, is_local: bool = False) -> sideloop.Stream:
+    return handle.stream(**read_request(handle, body, is_local))
+
+
+def read_request(handle: sideloop.Handle, body: bytes, is_local: bool) -> dict[str, Any]:
+    """The keywords of `handle.stream` that a body holds: {"prompt": ..., and any others}."""
     if len(body) > MAX_BODY_BYTES:
         raise BodyTooLargeError
     try:
@@ -35,19 +45,31 @@ def start(handle: sideloop.Handle, body: bytes) -> sideloop.Stream:
         raise sideloop.InvalidRequestError(f"The request body is not valid JSON in UTF-8: {error}") from None
     if not isinstance(fields, dict) or "prompt" not in fields:
         raise sideloop.InvalidRequestError('The request body must be a JSON object with a "prompt".')
+    if not is_local and (lora := fields.get("lora")) is not None and lora is not False and lora not in handle.loras:
+        raise sideloop.InvalidRequestError("lora must be the name of an adapter that this server has loaded.")
+    if isinstance(bias := fields.get("logit_bias"), dict):  # JSON keys are always strings
+        fields["logit_bias"] = {int(k) if k.isdecimal() and len(k) < 20 else k: v for k, v in bias.items()}
+    return fields | {"allow_local_images": False}
+
+
+def is_local(peer: str | None, headers: Iterable[tuple[str, str]]) -> bool:
+    """Whether a client is on this machine, and speaks for itself: neither a proxy nor a page from elsewhere."""
+    for name, value in headers:
+        if _FROM_A_PROXY.search(name):
+            return False
+        if name.lower() in ("host", "origin") and not _LOOPBACK_URL.fullmatch(value):
+            return False
     try:
-        if isinstance(bias := fields.get("logit_bias"), dict):  # JSON keys are always strings
-            fields["logit_bias"] = {int(k) if k.isdecimal() and len(k) < 20 else k: v for k, v in bias.items()}
-        fields["allow_local_images"] = False
-        return handle.stream(**fields)
-    except TypeError as error:  # an unknown field
-        raise sideloop.InvalidRequestError(str(error)) from None
+        address = ipaddress.ip_address(peer or "")
+    except ValueError:
+        return False
+    return bool((getattr(address, "ipv4_mapped", None) or address).is_loopback)
 
 
-def failure(error: sideloop.SideloopError) -> tuple[str, int]:
+def failure(error: Exception) -> tuple[str, int]:
     """The body and the status that report an error."""
     status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
-    return json.dumps({"error": str(error)}), status
+    return json.dumps({"error": str(error) if isinstance(error, sideloop.SideloopError) else UNFORESEEN}), status
 
 
 def event(**fields: Any) -> str:
