@@ -48,8 +48,11 @@ def _idefics(family, text):
     tokenizer, ids = _tokenizer("<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>")
     kind = transformers.Idefics3ImageProcessorPil if family == "idefics3" else transformers.SmolVLMImageProcessorPil
     images = kind(size={"longest_edge": 96}, max_image_size={"longest_edge": 32})
-    processor = transformers.Idefics3Processor(images, tokenizer, 4, _template("<image>"))
-    return {"text_config": text, "vision_config": dict(_TOWER), "image_token_id": ids[0], "pad_token_id": 0}, processor
+    # In some releases, transformers' SmolVLM needs a tile's tokens to be a multiple of the patch size.
+    patch_size, tokens = (8, 4) if family == "idefics3" else (4, 16)
+    processor = transformers.Idefics3Processor(images, tokenizer, tokens, _template("<image>"))
+    tower = _TOWER | {"patch_size": patch_size}
+    return {"text_config": text, "vision_config": tower, "image_token_id": ids[0], "pad_token_id": 0}, processor
 
 
 def _llava(family, text):
