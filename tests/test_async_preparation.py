@@ -130,3 +130,16 @@ def test_an_abort_reaches_a_request_that_is_being_added(tiny_folder, monkeypatch
     with engine.handle, Gate(engine.handle):
         assert asyncio.run(main()).outputs[0].finish_reason == "abort"
     assert is_idle(engine.handle)
+
+
+def test_a_prompt_is_read_as_it_was_at_the_call(tiny, monkeypatch):
+    held, messages = Held(tiny, monkeypatch), [{"role": "user", "content": "First"}]
+
+    async def main():
+        task = asyncio.ensure_future(tiny.agenerate(messages, max_tokens=1))
+        await asyncio.sleep(0)
+        messages[0]["content"] = "Second"
+        held.release.set()
+        return await task
+
+    assert "First" in asyncio.run(main()).prompt

@@ -1,5 +1,6 @@
 """Prompts, histories and tools as tables and API clients hand them over."""
 
+import datetime
 import re
 from pathlib import Path
 
@@ -79,6 +80,8 @@ def test_an_arrow_column_of_texts(tiny):
         (None, "null"),
         ({"in": "Tromsø", "days": np.array([1])}, '{"in": "Tromsø", "days": [1]}'),
         ([{"type": "rain"}], '[{"type": "rain"}]'),
+        ([{"type": "image", "size": 3}], '[{"type": "image", "size": 3}]'),
+        ({"on": datetime.date(2020, 1, 2)}, '{"on": "2020-01-02"}'),
         ([], "[]"),
         (0, "0"),
         ("", ""),
@@ -95,6 +98,20 @@ def test_an_empty_message_is_kept_but_a_missing_question_is_refused(tiny):
     for history in ([{"role": "user", "content": np.nan}], [{"role": "assistant", "text": "Hi"}, HISTORY[0]]):
         with pytest.raises(sideloop.InvalidRequestError, match=r"messages\[0\]\['content'\]"):
             tiny.stream(history)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "variables"),
+    [
+        ([{"role": "assistant", "tool_calls": [{}] * 1000}] * 200, None),
+        ([{"role": "user", "content": "Hi", "extra": [[]] * 10**6}], None),
+        ("Hi", {"opener": [1] * 10**6}),
+    ],
+    ids=["calls", "an extra key", "variables"],
+)
+def test_a_flood_of_nested_values_is_refused(tiny, prompt, variables):
+    with pytest.raises(sideloop.InvalidRequestError, match="131,072 nested values"):
+        tiny.stream(prompt, chat_template_kwargs=variables)
 
 
 def test_text_parts_do_not_run_together(tiny):
@@ -126,6 +143,7 @@ def test_a_tool_in_each_form_is_called_with_its_arguments(serve, tools):  # noqa
     no_thinking = {handle.tokenizer.convert_tokens_to_ids("<think>"): -100}
     output = handle.generate("Hi", tools=tools, tool_choice="lamp", logit_bias=no_thinking)
     assert '"parameters": {' in output.prompt
+    assert "null" not in output.prompt
     assert [list(arguments) for _, arguments in calls_of(output)] == [["on"]]
     nothing = [{"name": "lamp", "parameters": None}]
     assert calls_of(handle.generate("Hi", tools=nothing, tool_choice="lamp", logit_bias=no_thinking)) == [("lamp", {})]
@@ -204,6 +222,10 @@ TEMPLATES = {
     "a mark on the last message": (each("{% if loop.last %}Now: {% endif %}" + TURN), True),
     "a variable in every turn": (each("{{ opener }}" + TURN), True),
     "a list of what was asked for": (each("{% if '!' in m.content %}urgent {% endif %}") + each(TURN), None),
+    "turns that depend on the last": (
+        each(TURN + "{% if '!' in messages[-1].content and m.content[0] == 'T' %}.{% endif %}"),
+        False,
+    ),
     "numbered turns": (each("{{ loop.index }}" + TURN), False),
     "only the latest turns": (each("{% if loop.revindex < 51 or loop.first %}" + TURN + "{% endif %}"), False),
     "a switch in any message": (
@@ -229,6 +251,6 @@ def test_a_long_chat_is_rendered_in_part_only_where_that_gives_the_same(tiny_fol
                 chat.messages[6]["content"] = "Edited </s> "
             variables = {"opener": "So" * (turn // 25)}
             sizes.clear()
-            output = chat.generate(f"Turn {turn}" + "!" * (turn == 9), chat_template_kwargs=variables)
+            output = chat.generate(f"Turn {turn}" + "!" * (turn in (9, 30)), chat_template_kwargs=variables)
             assert output.prompt == tokenizer.apply_chat_template(chat.messages[:-1], tokenize=False, **variables)
         assert is_partial in (None, max(sizes) < 12)

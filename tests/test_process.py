@@ -223,6 +223,8 @@ def test_a_good_guest(script):
         import numba, numpy, psutil, torch, transformers
         transformers.AutoConfig.from_pretrained(FOLDER)  # what importing the dependencies does is not ours
 
+        warnings.filterwarnings("ignore", ".*get_event_loop_policy", module="__main__")  # deprecated in 3.14
+
         def state():
             return {
                 "signals": [signal.getsignal(number) for number in signal.valid_signals()],

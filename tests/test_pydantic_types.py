@@ -72,6 +72,7 @@ EXACT = [
     *(list[bool], set[Colour], frozenset[int], tuple[()], tuple[bool, Colour], tuple[bool, ...], Point, Row, Box),
     *(collections.deque[bool], dict[str, bool], dict[int, bool], dict[Colour, bool], dict[Literal["a", "b"], bool]),
     *(dict[uuid.UUID, bool], dict[pydantic.constr(max_length=2), bool], dict[pydantic.constr(pattern="^a$"), bool]),
+    *(pydantic.condecimal(ge=0, max_digits=30, decimal_places=2), pydantic.FiniteFloat),
     *(Pet, list[Pet], Pet | None, BY_FUNCTION, Tree),
 ]
 # The class knows more than a grammar can, such as leap years.
@@ -101,6 +102,10 @@ def test_a_field_of_each_type_as_a_class_and_as_a_dict(tiny, kind):
     schema["properties"]["value"].pop("uniqueItems", None)
     for reply in as_class + as_dict:
         jsonschema.validate(json.loads(reply.text), schema)
+
+
+def test_a_default_of_infinity(tiny):
+    assert all(reply.parsed for reply in replies(tiny, pydantic.create_model("Limit", most=(float, float("inf")))))
 
 
 def test_a_union_as_a_dict_writes_its_tag_too(tiny):

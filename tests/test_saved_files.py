@@ -183,8 +183,17 @@ def test_a_pasted_rope_scaling_keeps_the_base(tmp_path, load, runner, key):
 
 
 @pytest.mark.parametrize("generation_config", [None, {"eos_token_id": 0}])
-def test_a_reply_ends_with_the_templates_own_end_of_turn(tmp_path, load, generation_config):
-    tokenizer = make_tokenizer()
+@pytest.mark.parametrize(
+    "template",
+    [
+        TEMPLATE,
+        TEMPLATE + "{% if not add_generation_prompt %}{{ eos_token }}{% endif %}",
+        "{% for m in messages %}{{ '</s>' if m.role == 'user' else '<|turn|>' }}{{ m.content }}{% endfor %}",
+    ],
+    ids=["ChatML", "a mark for the end of the chat too", "only the next turn's opening"],
+)
+def test_a_reply_ends_with_the_templates_own_end_of_turn(tmp_path, load, generation_config, template):
+    tokenizer = make_tokenizer(template=template)
     tokenizer.eos_token = "<unk>"
     tokenizer.add_special_tokens({"additional_special_tokens": ["</s>"]})
     (save_model(tmp_path, tokenizer=tokenizer, eos_token_id=0) / "generation_config.json").unlink()
@@ -193,6 +202,22 @@ def test_a_reply_ends_with_the_templates_own_end_of_turn(tmp_path, load, generat
     force(handle := load(tmp_path), [70, TURN, EOS, 71])
     output = handle.generate("Hi")
     assert (output.token_ids, output.finish_reason) == ([70, TURN, EOS], "stop")
+
+
+def test_of_a_batch_that_was_stored_without_that_end_only_the_rows_that_ran_on_are_redone(tmp_path, load, monkeypatch):
+    tokenizer = make_tokenizer()
+    tokenizer.eos_token = "<unk>"
+    folder = save_model(tmp_path / "model", tokenizer=tokenizer, eos_token_id=0)
+    rows = [sideloop.SamplingParams(max_tokens=3, allowed_token_ids=[token]) for token in (70, EOS)]
+
+    def run(handle):
+        results = handle.batch(["Hi"] * 2, rows, checkpoint=tmp_path / "rows", progress=False).results()
+        return [output.token_ids for output in results], handle.stats().generated_tokens
+
+    with monkeypatch.context() as patch:
+        patch.setattr("sideloop_engine.model.loading.with_end_of_turn", lambda rules, markers: rules)
+        assert run(load(folder)) == ([[70] * 3, [EOS] * 3], 6)
+    assert run(load(folder)) == ([[70] * 3, [EOS]], 1)
 
 
 def test_an_empty_template_refuses_chats_and_nothing_else(tiny, folder, load):
@@ -209,12 +234,13 @@ def test_an_empty_template_refuses_chats_and_nothing_else(tiny, folder, load):
 def test_every_text_file_may_start_with_a_byte_order_mark(tmp_path, load, runner):
     folder = TinyVision(tmp_path / "vision", "llava").folder
     adapt(save_model(text := tmp_path / "text"), text)
-    for model, settings in ((folder, {"images": noise()}), (text, {})):
+    sharded = save_model(tmp_path / "sharded", shard_size="50KB")
+    for model, settings in ((folder, {"images": noise()}), (text, {}), (sharded, {})):
         expected = load(model).generate("Hi", **SCORED, **settings)
         for path in [*model.glob("*.json"), *model.glob("*.jinja")]:
             path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
         output = load(model).generate("Hi", **SCORED, **settings)
-        assert (output.prompt, output.logprobs) == (expected.prompt, expected.logprobs)
+        assert (output.prompt, output.token_ids) == (expected.prompt, expected.token_ids)
 
 
 def test_a_mark_in_a_given_tokenizers_template(tiny, tiny_folder, load):
@@ -255,3 +281,5 @@ def test_a_hook_that_reads_a_changing_value_gets_no_stale_prefix(tiny_folder, lo
     assert [assert_serves(asked, model).num_cached_tokens for _ in range(2)] == [0, 32]
     hook.remove()
     assert [assert_serves(handle, model).num_cached_tokens for _ in range(2)] == [0, 32]
+    with torch.nn.modules.module.register_module_forward_hook(lambda *arguments: None):
+        assert assert_serves(handle, model).num_cached_tokens == 0

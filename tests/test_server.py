@@ -182,6 +182,7 @@ def test_errors_have_openais_shape_and_come_before_any_event(tiny_folder, load, 
         b"[]",
         b"\xff",
         b'{"prompt": "\\ud800"}',
+        b'{"prompt": "a", "\\ud800": 1}',
         b'{"prompt": "a", "temperature": NaN}',
         b"[" * 10**5,
     ):
@@ -267,6 +268,10 @@ def ask(client, route, **body):
         {"stop": ["", "zzz"]},
         {"reasoning_effort": "low", "verbosity": "low", "prediction": {"type": "content", "content": "a"}},
         {"tools": [{"type": "function", "function": LAMP}], "tool_choice": "none"},
+        {
+            "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": []}},
+            "tools": [{"function": LAMP}],
+        },
         {"keep_alive": "5m", "cache_prompt": True, "prompt_cache_retention": "24h", "user": "a", "store": False},
     ],
     ids=lambda fields: next(iter(fields)),

@@ -122,7 +122,7 @@ def _items(name: str, value: Any, limit: int, wanted: str) -> Any:
 
 def _token_ids(name: str, value: object) -> tuple[int, ...]:
     tokens = _items(name, value, limits.MAX_LISTED_TOKENS, "a list of token ids")
-    return tuple(check.integer(f"Each of {name}", token, 0) for token in tokens)
+    return tuple(t if type(t) is int and t >= 0 else check.integer(f"Each of {name}", t, 0) for t in tokens)
 
 
 def _allowed_token_ids(name: str, value: object) -> tuple[int, ...]:
@@ -143,7 +143,9 @@ def _logit_bias(name: str, value: object) -> dict[int, float]:
         check.refuse(name, value, "a dict from token id to bias")
     tokens = _token_ids(f"{name}'s keys", list(value))
     return {
-        token: check.number(f"{name}[{token}]", bias, lambda x: x < math.inf, "below infinity")
+        token: bias
+        if type(bias) is float and bias < math.inf
+        else check.number(f"{name}[{token}]", bias, lambda x: x < math.inf, "below infinity")
         for token, bias in zip(tokens, value.values(), strict=True)
     }
 

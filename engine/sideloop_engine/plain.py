@@ -7,7 +7,9 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+from . import limits
 from .checks import brief
+from .errors import InvalidRequestError, PromptTooLongError
 
 
 def as_list(value: Any) -> Any:
@@ -49,3 +51,15 @@ def as_json(value: Any) -> Any:
 def is_null(value: object) -> bool:
     """None, or one of pandas' ways to say so."""
     return value is None or (isinstance(value, float) and math.isnan(value)) or type(value).__name__ == "NAType"
+
+
+def check_extent(name: str, values: list[Any]) -> None:
+    """Refuse a flood of nested values before anything looks at each of them."""
+    count, level = 0, [values]
+    for _ in range(limits.MAX_GRAMMAR_DEPTH):
+        containers = [value for value in level if isinstance(value, dict | list | tuple)]
+        if (count := count + sum(map(len, containers))) > limits.MAX_NESTED_VALUES:
+            raise PromptTooLongError(f"{name} is too large: the limit is {limits.MAX_NESTED_VALUES:,} nested values.")
+        if not (level := [item for c in containers for item in (c.values() if isinstance(c, dict) else c)]):
+            return
+    raise InvalidRequestError(f"{name} is nested more than {limits.MAX_GRAMMAR_DEPTH} deep.")

@@ -206,7 +206,7 @@ class Batch:
             key = (
                 self._checkpoint.next_key(prompt, self._maker.by_content(handle, settings)) if self._checkpoint else ""
             )
-            if self._checkpoint and (saved := self._checkpoint.find(key)):
+            if self._checkpoint and (saved := self._checkpoint.find(key)) and self._maker.stands(saved, settings):
                 self._record(position, self._maker.outcome(saved, settings))
                 return
             timeout = settings.pop("timeout", None)

@@ -25,6 +25,7 @@ from sideloop_engine.text.messages import attach, normalize_messages, parts_of, 
 from sideloop_engine.vision.reading import ImageReader
 
 from . import _requests
+from ._preparing import as_it_is_now
 from ._settings import check_settings
 from ._starting import Prepared
 from ._stream import Stream
@@ -92,6 +93,7 @@ class Conversation:
         self, content: Content, params: SamplingParams | None = None, **settings: Unpack[Settings]
     ) -> Stream:
         """Like `stream`, but the event loop runs on while the turn is prepared."""
+        content, settings = as_it_is_now((content, settings))
         with self._next_turn(content) as turn:
             prepare = partial(self._prepare, turn, content, params, settings)
             return self._begin(turn, await self.handle._starter.astart(prepare, Stream))

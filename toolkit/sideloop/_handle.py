@@ -20,6 +20,7 @@ from ._conversation import Conversation
 from ._errand import Errand
 from ._future import RequestFuture
 from ._host import Host
+from ._preparing import as_it_is_now
 from ._rows import RowMaker
 from ._settings import PromptSettings, QueueSettings, Settings, check_settings, sampling_params
 from ._starting import NOT_UPDATED, Prepared, Starter
@@ -67,6 +68,7 @@ class Handle:
         self, /, prompt: Prompt, params: SamplingParams | None = None, **settings: Unpack[Settings]
     ) -> Stream:
         """Like `stream`, but the event loop runs on while the prompt is tokenized or its images are decoded."""
+        prompt, settings = as_it_is_now((prompt, settings))
         return await self._starter.astart(self._generation(prompt, params, settings, streamed=True), Stream)
 
     def generate(
@@ -80,6 +82,7 @@ class Handle:
         self, prompt: Prompt, params: SamplingParams | None = None, **settings: Unpack[Settings]
     ) -> RequestOutput:
         """Run a request to its end, on asyncio or trio."""
+        prompt, settings = as_it_is_now((prompt, settings))
         with await self._starter.astart(self._generation(prompt, params, settings), Stream) as stream:
             return await stream
 
@@ -114,7 +117,7 @@ class Handle:
     async def ascore(
         self, prompt: Prompt, continuations: Iterable[Any], **settings: Unpack[PromptSettings]
     ) -> list[Score]:
-        return await _readings.score(prompt, continuations, settings).arun(self._starter)
+        return await _readings.score(*as_it_is_now((prompt, continuations, settings))).arun(self._starter)
 
     def classify(self, prompt: Prompt, labels: Iterable[str], **settings: Unpack[PromptSettings]) -> Classification:
         """Which of the labels is the likeliest whole reply."""
@@ -123,7 +126,7 @@ class Handle:
     async def aclassify(
         self, prompt: Prompt, labels: Iterable[str], **settings: Unpack[PromptSettings]
     ) -> Classification:
-        return await _readings.classify(prompt, labels, settings).arun(self._starter)
+        return await _readings.classify(*as_it_is_now((prompt, labels, settings))).arun(self._starter)
 
     def embed(
         self, texts: Iterable[Any], *, pooling: str = "mean", normalize: bool = False, **settings: Unpack[QueueSettings]
@@ -134,7 +137,7 @@ class Handle:
     async def aembed(
         self, texts: Iterable[Any], *, pooling: str = "mean", normalize: bool = False, **settings: Unpack[QueueSettings]
     ) -> NDArray[Any]:
-        return await _readings.embed(texts, pooling, normalize, settings).arun(self._starter)
+        return await _readings.embed(as_it_is_now(texts), pooling, normalize, settings).arun(self._starter)
 
     def load_lora(self, name: str, source: str | os.PathLike[str] | Module) -> None:
         """Read an adapter from a PEFT folder, the Hub or a live PEFT model, for `lora=name`."""

@@ -43,6 +43,7 @@ class RowMaker:
         )
         # What is wrong with these is wrong with every row, so the call itself should say so.
         model = handle._host.model()
+        self._eos_token_ids = model.rules.eos_token_ids
         _requests.find_adapter(model, lora := self._settings.get("lora"))
         if isinstance(lora, str | os.PathLike) and lora not in model.adapters.named and os.path.isdir(lora):
             self._settings["lora"] = os.path.abspath(lora)  # later rows may start in another working directory
@@ -87,6 +88,11 @@ class RowMaker:
         if callable(plain.get("tool_choice")):
             plain["tool_choice"] = plain["tool_choice"].__name__
         return plain | ({"labels": self._labels} if self._labels else {})
+
+    def stands(self, saved: RequestOutput, settings: Mapping[str, Any]) -> bool:
+        """False for a stored reply that ran on past the end of its turn."""
+        ends = () if self._labels or settings.get("ignore_eos") else self._eos_token_ids
+        return all(set(completion.token_ids[:-1]).isdisjoint(ends) for completion in saved.outputs)
 
     def outcome(self, output: RequestOutput, settings: Mapping[str, Any]) -> Outcome:
         for completion in output.outputs:  # a stored row has lost its Pydantic class

@@ -63,7 +63,7 @@ class _Routes:
                 "Exactly one of add_generation_prompt and continue_final_message must be true."
             )
         messages = [message.as_given() for message in body.messages]
-        settings = body.settings() | {"tools": body.tools, "tool_choice": body.tool_choice}
+        settings = body.settings() | body.tool_settings()
         settings |= {"chat_template_kwargs": body.template_variables()}
         settings |= {"continue_final_message": body.continue_final_message}
         settings |= {"lora": lora, "logprobs": (body.top_logprobs or 0) if body.logprobs else None}

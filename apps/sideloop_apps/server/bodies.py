@@ -58,7 +58,7 @@ class _Body(BaseModel):
                 close = difflib.get_close_matches(name[:60], known, n=1)
                 guess = f". Did you mean {close[0]!r}?" if close else ""
                 raise PydanticCustomError(
-                    "unknown_field", f"This server does not take this field{guess}", {"name": name}
+                    "unknown_field", f"This server does not take this field{guess}", {"name": ascii(name[:60])[1:-1]}
                 )
         return {name: value for name, value in given.items() if name in known}
 
@@ -160,8 +160,9 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="allow")  # clients send back whole replies
 
     role: str
-    content: Annotated[Any, _at_most(_MAX_ENTRIES)] = None  # a tool's may be any JSON
-    tool_calls: Entries[dict[str, Any]] | None = None
+    # The handle checks what is in these, once it has measured all the messages together.
+    content: Annotated[Any, _at_most(_MAX_ENTRIES)] = None
+    tool_calls: Annotated[Any, _at_most(_MAX_ENTRIES)] = None
 
     def as_given(self) -> dict[str, Any]:
         given = {name: value for name, value in self if name in self.model_fields_set}
@@ -182,6 +183,19 @@ class Chat(Generation):
     modalities: Entries[Literal["text"]] | None = None
     reasoning_effort: str | None = None
     verbosity: str | None = None
+
+    def tool_settings(self) -> dict[str, Any]:
+        choice: Any = self.tool_choice
+        if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
+            return {"tools": self.tools, "tool_choice": choice}
+        try:
+            allowed = {tool["function"]["name"] for tool in choice["allowed_tools"]["tools"]}
+            tools = [tool for tool in self.tools or () if tool["function"]["name"] in allowed]
+            return {"tools": tools, "tool_choice": choice["allowed_tools"]["mode"]}
+        except (LookupError, TypeError):
+            raise sideloop.InvalidRequestError(
+                "allowed_tools must have a mode, and tools with function names."
+            ) from None
 
     def template_variables(self) -> dict[str, Any] | None:
         """A template that lacks one of them ignores it, as OpenAI's models do."""

@@ -64,7 +64,7 @@ def install_handlers(app: FastAPI) -> None:
         # The names of a union's members are Pydantic's business.
         path = [str(part)[:60] for part in problem["loc"][1:] if not re.fullmatch(r"str|.*\[.*", str(part))]
         if problem["type"] == "unknown_field":
-            path.append(problem["ctx"]["name"][:60])
+            path.append(problem["ctx"]["name"])
         where = ".".join(path) or "The body must be a JSON object, sent as application/json"
         reason = problem["msg"] + "." * (not problem["msg"].endswith("?"))
         return respond(error_body(400, f"{where}: {reason}", next(iter(path), None)), 400)

@@ -33,7 +33,7 @@ def untrusted_code(name: str) -> LoadError:
     return LoadError(f"{name!r} has model code of its own (auto_map). If you trust it, pass trust_remote_code=True.")
 
 
-def _starts_with_mark(path: Path) -> bool:
+def starts_with_mark(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
 
@@ -108,7 +108,7 @@ class ModelFiles:
         """The folder, or a copy of its small files without byte-order marks, and with some replaced or left out."""
         names = [n for n in self.filenames() if _SMALL_FILES.fullmatch(n) or n.endswith(".py")]
         paths = {name: self.folder / name for name in names if (self.folder / name).is_file()}
-        if not replaced and not any(map(_starts_with_mark, paths.values())):
+        if not replaced and not any(map(starts_with_mark, paths.values())):
             yield self.folder
             return
         contents = {name: path.read_bytes().removeprefix(codecs.BOM_UTF8) for name, path in paths.items()}

@@ -93,8 +93,9 @@ def load_model(model: object, options: LoadOptions, check_cancelled: Callable[[]
     images = ImagePolicy(None if tower else _why_no_images(source), options.allowed_media_domains)
     speller = tower.speller if tower else None
     prompts = PromptEncoder(tokenizer, sizes.context_length, sizes.how_to_lengthen, images, speller)
-    rules = with_end_of_turn(read_rules(source, tokenizer, vocab_size, sizes.context_length), prompts.end_of_turn())
+    rules = read_rules(source, tokenizer, vocab_size, sizes.context_length)
     behaviour = [*describe_behaviour(source, tokenizer, rules), *_precision(options)]
+    rules = with_end_of_turn(rules, prompts.end_of_turn())  # after that, so that stored batches still know the model
     if tower is not None:
         if runner.name == "native":
             raise LoadError(f"{source.name!r} is not supported: the native runner lacks images.")

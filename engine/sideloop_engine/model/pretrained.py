@@ -16,7 +16,7 @@ from ..errors import LoadError
 from ..stage import Stage
 from ..vision.families import SUPPORTED
 from .checkpoint import Checkpoint, find_weights
-from .files import ModelFiles, untrusted_code
+from .files import ModelFiles, starts_with_mark, untrusted_code
 from .staging import staged_class, trim_ends
 
 _locks: dict[int, threading.Lock] = {}  # by process id
@@ -47,22 +47,23 @@ def build_model(
     files: ModelFiles, config: Any, stored: Checkpoint, dtype: torch.dtype, trust_remote_code: bool, stage: Stage
 ) -> Any:
     """On the CPU. Its tensors may still be views of the files."""
-    # Given the folder, transformers would also put in its adapter, which we serve apart from the model.
-    has_adapter = "adapter_config.json" in files.filenames()
+    # Given the folder, transformers would put in its adapter, which we serve apart, or stumble on a byte-order mark.
+    weights = find_weights(files)[0]
+    from_tensors = "adapter_config.json" in files.filenames() or starts_with_mark(files.folder / weights.name)
     with _alone(files.check_cancelled), _naming_unknown_values(files.name, config):
         maker: Any = transformers.AutoModelForCausalLM
         config = copy.deepcopy(config)
-        if stage.of > 1 or has_adapter:
+        if stage.of > 1 or from_tensors:
             with torch.device("meta"):  # the one way to learn which class, and which part of the config, it would take
                 whole = maker.from_config(config, trust_remote_code=trust_remote_code)
             maker, config = staged_class(type(whole), stage) if stage.of > 1 else type(whole), whole.config
-        if has_adapter:
+        if from_tensors:
             maps: dict[str, Any] = {}
             tensors = {name: tensor.mapped(maps) for name, tensor in stored.tensors.items()}
             model = _load(maker, files, None, config=config, dtype=dtype, state_dict=tensors)
         else:
             chosen = {"trust_remote_code": trust_remote_code, "weights_only": True, "local_files_only": True}
-            variant = find_weights(files)[0].variant or None
+            variant = weights.variant or None
             model = _load(maker, files, files.folder, config=config, dtype=dtype, variant=variant, **chosen)
     if stage.of > 1:
         trim_ends(model, stage)

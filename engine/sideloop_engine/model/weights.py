@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
+from torch.nn.modules import module as torch_module
 
 from ..adapters.reading import check_fit
 from ..adapters.store import make_adapter
@@ -41,7 +42,8 @@ class Weights:
 
     @property
     def is_hooked(self) -> bool:
-        return self._snapshot.is_hooked
+        has_global_hook = bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+        return self._snapshot.is_hooked or (has_global_hook and self._runner.name != "fused")
 
     def has_embeddings(self, tensor: Readable) -> bool:
         """Whether this is the model's own matrix of embeddings, or its head."""

@@ -11,7 +11,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .schemas import resolve, subschemas
+from .schemas import drop_nulls, resolve, subschemas
 
 Schema = dict[str, Any]
 
@@ -48,8 +48,7 @@ _MOST_DIGITS = 64
 
 def enforceable(schema: Mapping[str, Any]) -> Schema:
     whole: Schema = json.loads(json.dumps(schema))
-    for part in subschemas(whole):
-        _drop_nulls(part)
+    drop_nulls(whole)
     for part in list(subschemas(whole)):
         if "oneOf" in part and "anyOf" not in part:
             _require_tags(whole, part)
@@ -64,14 +63,6 @@ def enforceable(schema: Mapping[str, Any]) -> Schema:
     for part in subschemas(whole):
         _narrow_string(part)
     return whole
-
-
-def _drop_nulls(part: Schema) -> None:
-    """Arrow gives every schema in a column the keys of all the others, as nulls."""
-    properties = part.get("properties")
-    for entries, kept in ((part, ("const", "default")), (properties if isinstance(properties, dict) else {}, ())):
-        for key in [key for key, value in entries.items() if value is None and key not in kept]:
-            del entries[key]
 
 
 def is_set(part: Schema) -> bool:
@@ -146,7 +137,7 @@ def _spell_out_keys(whole: Schema, part: Schema) -> None:
     if not rule:
         del part["propertyNames"]
         return
-    if "patternProperties" in part:
+    if "patternProperties" in part:  # one pattern cannot be laid over another
         return
     if rule.keys() <= {"enum", "const"} and isinstance(keys := rule.get("enum", [rule.get("const")]), list):
         part["properties"] = {key if isinstance(key, str) else json.dumps(key): values for key in keys}

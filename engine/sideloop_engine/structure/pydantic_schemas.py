@@ -9,6 +9,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from .narrowing import Schema, decimal_pattern
 
 _BOUNDS = ("gt", "ge", "lt", "le", "multiple_of")
+_EXACT_DIGITS = 15  # of a float
 _NUMBER = r"-?[0-9]+(\.[0-9]+)?"
 _KEYS = {"int": "^(0|-?[1-9][0-9]*)$", "float": f"^{_NUMBER}$", "decimal": f"^{_NUMBER}$", "bool": "^(true|false)$"}
 _NAIVE_TIME = "([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9]"
@@ -25,7 +26,7 @@ class ExactSchema(GenerateJsonSchema):
         if places is not None:
             number.setdefault("multipleOf", 10**-places)
         if digits is not None:
-            ceiling = 10 ** max(0, digits - (places or 0))
+            ceiling = 10 ** min(max(0, digits - (places or 0)), _EXACT_DIGITS)
             return {"allOf": [number, {"exclusiveMinimum": -ceiling, "exclusiveMaximum": ceiling}]}
         return number
 

@@ -43,9 +43,14 @@ def read_schema(name: str, given: Any, *, closed: bool = False, **generation: An
         check.refuse(name, given, "a JSON schema as a dict, or a Pydantic class")
     _check_size(name, given)
     try:
-        schema: dict[str, Any] = json.loads(
-            json.dumps(given, allow_nan=False, ensure_ascii=False, default=as_json).encode()
-        )
+        schema: dict[str, Any] = json.loads(json.dumps(given, ensure_ascii=False, default=as_json).encode())
+        for part in subschemas(schema):
+            for remark in part.keys() & {"default", "examples"}:
+                try:
+                    json.dumps(part[remark], allow_nan=False)
+                except ValueError:  # as for a field whose default is infinity
+                    del part[remark]
+        json.dumps(schema, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(f"{name} is not JSON: {error}") from None
     parts = list(subschemas(schema))
@@ -109,6 +114,15 @@ def check_repeats(name: str, pattern: str) -> None:
                 f"{name} demands {last:,} repeats or more, and the limit is {limits.MAX_REPEATS:,}. Lower its counts."
             )
         most[-1] = max(most[-1], last)
+
+
+def drop_nulls(schema: Any) -> None:
+    """Arrow gives every schema in a column the keys of all the others, as nulls."""
+    for part in subschemas(schema):
+        properties = part.get("properties")
+        for entries, kept in ((part, ("const", "default")), (properties if isinstance(properties, dict) else {}, ())):
+            for key in [key for key, value in entries.items() if value is None and key not in kept]:
+                del entries[key]
 
 
 def _keys(value: object) -> list[Any]:

@@ -10,7 +10,7 @@ from .. import limits
 from ..checks import brief, check
 from ..errors import InvalidRequestError
 from ..plain import as_dict, as_list
-from .schemas import is_pydantic, read_schema
+from .schemas import drop_nulls, is_pydantic, read_schema
 from .tool_calls import ToolFormat, Tools
 
 _SCHEMA_KEYS = ("inputSchema", "input_schema", "parameters_json_schema")  # MCP's, Anthropic's and others' names
@@ -40,6 +40,7 @@ def _describe(label: str, tool: Any) -> dict[str, Any]:
     described = read_schema(label, function if function.get("parameters") else _with_parameters(label, function))
     if not isinstance(described.get("parameters", {}), dict):
         check.refuse(f"{label}['parameters']", described["parameters"], "a JSON schema as a dict")
+    drop_nulls(described.get("parameters"))
     return described
 
 

@@ -7,6 +7,7 @@ replaced by that of the exchanges between, which is remembered from the turn bef
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -41,6 +42,9 @@ def _reads_locally(template: object) -> bool:
     tokens = list(jinja2.Environment().lex(template)) if isinstance(template, str) else []
     words = {value for _, kind, value in tokens if kind == "name"}
     numbers = [int(value, 0) for _, kind, value in tokens if kind == "integer"]
+    code = "".join(value for _, kind, value in tokens if kind in ("name", "operator"))
+    if re.search(r"messages(\[-|\|last|\[\w*messages)", code):  # it looks at the last message
+        return False
     return bool(tokens) and words.isdisjoint(_LOOKING_AROUND) and max(numbers, default=0) <= _LARGEST_NUMBER
 
 
@@ -65,7 +69,7 @@ class EarlierTurns:
         plain = map(_is_plain, messages[first - 2 : -2], itertools.cycle(("user", "assistant")))
         count = sum(itertools.takewhile(bool, plain)) // 2 * 2 - 4  # less the first exchange, and one to lead on
         has_numbers = any(type(value) in (int, float) for value in variables.values())
-        if not self._is_allowed or count < _FEWEST_MESSAGES or has_numbers:
+        if not self._is_allowed or count < _FEWEST_MESSAGES or has_numbers or messages[-1]["role"] != "user":
             return finish(messages)
         opening, between = messages[:first], messages[first : first + count]
         bare, marked = render([*opening, *self._ending]), render([*opening, *self._stand_in, *self._ending])

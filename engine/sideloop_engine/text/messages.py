@@ -7,12 +7,16 @@ import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
+from datetime import date, time, timedelta
+from decimal import Decimal
+from pathlib import PurePath
 from typing import Any
+from uuid import UUID
 
 from .. import limits
 from ..checks import brief, check
 from ..errors import InvalidRequestError
-from ..plain import as_dict, as_json, as_list, is_null
+from ..plain import as_dict, as_json, as_list, check_extent, is_null
 from ..vision.picture import Picture
 from ..vision.reading import ImageReader
 
@@ -33,7 +37,12 @@ def normalize_messages(messages: Sequence[Any], system: str | None, reader: Imag
         raise InvalidRequestError(
             f"The prompt has {len(messages):,} messages, and the limit is {limits.MAX_MESSAGES:,}. Drop the oldest."
         )
-    result = [_message(i, message, reader, is_last=i + 1 == len(messages)) for i, message in enumerate(messages)]
+    plain = list(map(_is_plain, messages))  # most of a long chat
+    check_extent("The list of messages", [message for message, easy in zip(messages, plain, strict=True) if not easy])
+    result = [
+        dict(message) if plain[i] else _message(f"messages[{i}]", message, reader, is_last=i + 1 == len(messages))
+        for i, message in enumerate(messages)
+    ]
     if system is None:
         return result
     if not isinstance(system, str):
@@ -89,11 +98,13 @@ def attach(messages: list[Message], pictures: Sequence[Picture]) -> None:
         blank["image"] = picture
 
 
-def _message(index: int, given: Any, reader: ImageReader, *, is_last: bool) -> Message:
-    is_plain = type(given) is dict and len(given) == 2 and type(given.get("content")) is str
-    if is_plain and type(role := given.get("role")) is str and role in ("user", "assistant"):  # most of a long chat
-        return dict(given)
-    name, given = f"messages[{index}]", as_dict(given)
+def _is_plain(message: Any) -> bool:
+    is_pair = type(message) is dict and len(message) == 2 and type(message.get("content")) is str
+    return is_pair and type(role := message.get("role")) is str and role in ("user", "assistant")
+
+
+def _message(name: str, given: Any, reader: ImageReader, *, is_last: bool) -> Message:
+    given = as_dict(given)
     if not isinstance(given, Mapping):
         check.refuse(name, given, "a dict with 'role' and 'content'")
     # Templates ask whether a key is there, and tables and clients fill in those that a message lacks.
@@ -111,7 +122,7 @@ def _message(index: int, given: Any, reader: ImageReader, *, is_last: bool) -> M
         content = content_of([_part(f"{name}['content'][{i}]", part, reader) for i, part in enumerate(content)])
     elif content is None and ("content" in given or calls or message.keys() <= _BESIDES_CONTENT):
         is_the_question = role == "user" and is_last
-        content = None if is_the_question else message.get("refusal", "")
+        content = None if is_the_question else str(message.get("refusal", ""))
     if not isinstance(content, str | list):
         check.refuse(f"{name}['content']", content, "a string or a list of parts")
     return message | {"content": content}
@@ -119,12 +130,23 @@ def _message(index: int, given: Any, reader: ImageReader, *, is_last: bool) -> M
 
 def _are_parts(content: Any) -> bool:
     parts = list(map(as_dict, content)) if isinstance(content, list | tuple) else []
-    return bool(parts) and all(isinstance(p, Mapping) and p.get("type") in _TEXT_KINDS + _IMAGE_KINDS for p in parts)
+    return bool(parts) and all(map(_is_part, parts))
+
+
+def _is_part(value: Any) -> bool:
+    """As against a record of the tool's own that has a "type"."""
+    if not isinstance(value, Mapping) or value.get("type") not in _TEXT_KINDS + _IMAGE_KINDS:
+        return False
+    return len(value) == 1 or not value.keys().isdisjoint(("text", "refusal", "image_url", *_IMAGE_KEYS))
+
+
+def _as_json_or_text(value: object) -> Any:
+    return str(value) if isinstance(value, date | time | timedelta | Decimal | UUID | PurePath) else as_json(value)
 
 
 def _as_text(name: str, result: object) -> str:
     try:
-        return json.dumps(result, ensure_ascii=False, default=as_json)
+        return json.dumps(result, ensure_ascii=False, default=_as_json_or_text)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{name} is a tool's result that is not JSON: {error}. Pass a string.") from None
 

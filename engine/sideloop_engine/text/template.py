@@ -10,11 +10,13 @@ import re
 import secrets
 from collections.abc import Iterable, Mapping
 from functools import partial
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
 from ..errors import InvalidRequestError
+from ..plain import check_extent
 from ..structure import tool_calls
 from ..structure.tool_calls import ToolFormat
 from .earlier_turns import EarlierTurns
@@ -72,6 +74,7 @@ class ChatTemplate:
 
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any], continue_final: bool) -> Rendered:
         self._check_variables(variables)
+        check_extent("chat_template_kwargs", [value for name, value in variables.items() if name != "tools"])
         variables = self._disguise(variables)
 
         def write(some: list[dict[str, Any]]) -> str:
@@ -87,7 +90,7 @@ class ChatTemplate:
             return written
 
         try:
-            disguised = self._earlier.render(messages, variables, write, finish)
+            disguised = finish(messages) if continue_final else self._earlier.render(messages, variables, write, finish)
         except InvalidRequestError:
             raise
         except Exception as error:
@@ -130,22 +133,26 @@ class ChatTemplate:
     def around_a_reply(self) -> tuple[str, str]:
         """What the template writes between the generation prompt and a reply, and after the reply."""
         prompt = self._apply([{"role": "user", "content": "?"}], False, {})
-        before, _, after = self._written_reply().partition(self._secret)
+        before, _, after = self._written_reply([]).partition(self._secret)
         end = self._control_pattern.search(after)
         return before[len(prompt) :] if before.startswith(prompt) else "", after[: end.end()] if end else after
 
     def end_of_turn(self) -> list[str]:
-        """The control tokens that the template writes directly after a reply."""
+        """The control tokens with which the template ends a reply. Some end the whole chat with more, or with none."""
+        last, earlier = self._controls_after_reply([]), self._controls_after_reply([{"role": "user", "content": "?"}])
+        return list(commonprefix([last, earlier])) or last or earlier[:1]
+
+    def _controls_after_reply(self, later: list[dict[str, Any]]) -> list[str]:
+        found = []
         with contextlib.suppress(Exception):  # a template that refuses this says why at the first real request
-            after, found = self._written_reply().partition(self._secret)[2].lstrip(), []
+            after = self._written_reply(later).partition(self._secret)[2].lstrip()
             while match := self._control_pattern.match(after):
                 found.append(match[0])
                 after = after[match.end() :]
-            return found
-        return []
+        return found
 
-    def _written_reply(self) -> str:
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": self._secret}]
+    def _written_reply(self, later: list[dict[str, Any]]) -> str:
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": self._secret}, *later]
         return str(self._tokenizer.apply_chat_template(self._shaped(turns), tokenize=False))
 
     def encode_as_text(self, text: str) -> list[int]:

@@ -13,6 +13,7 @@ from sideloop_engine.latch import Latch, Listeners
 from sideloop_engine.mailbox import Mailbox
 
 from .._errand import Errand
+from .._preparing import as_it_is_now
 from .._starting import Prepared
 from .._waiting import wait, wait_async
 from ._arguments import EngineArgs
@@ -192,6 +193,7 @@ class AsyncLLMEngine(_Engine):
         priority: int = 0,
         **others: Any,
     ) -> Outputs:
+        prompt, others = as_it_is_now((prompt, others))
         prepare, register = self._describe(request_id, prompt, params, lora_request, priority, others)
         added: Latch[bool] = Latch()
         self._being_added[added] = str(request_id)
