@@ -122,12 +122,13 @@ async def one_round(folder: str, seer: sideloop.Handle) -> dict[str, float]:
     found = {}
     for on_the_loop, how in ((True, "sync"), (False, "async")):
         with sideloop.load(folder) as handle:
-            for name, work in {
+            jobs: dict[str, Callable[[], Awaitable[object]]] = {
                 "the first schema": partial(start, handle, on_the_loop, "Hi", json_schema=SCHEMA),
                 "120,000 words": partial(start, handle, on_the_loop, words(120_000)),
                 "embedding 512 texts": partial(embed, handle, on_the_loop, [words(200) for _ in range(512)]),
                 "a 12-megapixel photo": partial(start, seer, on_the_loop, "Hi", images=photo()),
-            }.items():
+            }
+            for name, work in jobs.items():
                 found[f"Stall: {name}, {how}"] = await longest_stall(work)
                 while seer.stats().waiting or handle.stats().running:
                     await asyncio.sleep(0.01)

@@ -48,7 +48,7 @@ def describe(error: sideloop.SideloopError) -> tuple[dict[str, Any], int]:
 def _closeness(problem: Any) -> int:
     """Of a union's members, the one that fits best gets furthest into the value, or only finds it too long."""
     steps = sum(1 + step if isinstance(step, int) else 1 for step in problem["loc"])
-    return 2 * steps + 3 * (problem["type"] == "too_long")
+    return 2 * steps + (3 if problem["type"] == "too_long" else 0)
 
 
 def install_handlers(app: FastAPI) -> None:
