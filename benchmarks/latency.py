@@ -23,10 +23,10 @@ import transformers
 
 import sideloop
 from footprint import save_tiny_model
-from sideloop_engine.core import EngineCore
-from sideloop_engine.mailbox import Mailbox
-from sideloop_engine.model.loading import load_model
-from sideloop_engine.options import LoadOptions
+from sideloop_engine.loading.loader import load_model
+from sideloop_engine.protocol.options import LoadOptions
+from sideloop_engine.serving.core import EngineCore
+from sideloop_engine.serving.mailbox import Mailbox
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _rng = random.Random(0)

@@ -27,7 +27,7 @@ import transformers
 import trio
 
 import sideloop
-from sideloop_engine.plan import ChunkResult
+from sideloop_engine.protocol.plan import ChunkResult
 from support import DEADLINE, eventually, is_idle, our_threads, random_tokens, runner_of
 from tiny import save_model
 from tiny_vision import TinyVision, noise

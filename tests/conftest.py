@@ -12,7 +12,7 @@ from hang_guard import (  # noqa: F401
     pytest_timeout_cancel_timer,
     pytest_timeout_set_timer,
 )
-from sideloop_engine.options import parse_options
+from sideloop_engine.protocol.options import parse_options
 from support import SMOL, eventually, is_idle, our_threads, share, shared_handles
 from tiny import save_model
 

@@ -15,14 +15,14 @@ import transformers
 
 import sideloop
 from architectures import MODEL_TYPES, build
-from sideloop_engine.model.description import read_config
-from sideloop_engine.model.files import ModelFiles
-from sideloop_engine.model.placing import place
-from sideloop_engine.model.source import FileSource
-from sideloop_engine.options import LoadOptions
-from sideloop_engine.plan import Chunk, Draw
-from sideloop_engine.request import Sampling
-from sideloop_engine.stage import WHOLE, Stage
+from sideloop_engine.checkpoints.files import ModelFiles
+from sideloop_engine.loading.configs import read_config
+from sideloop_engine.loading.placing import place
+from sideloop_engine.modules.source import FileSource
+from sideloop_engine.protocol.options import LoadOptions
+from sideloop_engine.protocol.plan import Chunk, Draw
+from sideloop_engine.protocol.stage import WHOLE, Stage
+from sideloop_engine.serving.request import Sampling
 from support import Gate, random_tokens
 from tiny import make_tokenizer
 

@@ -11,7 +11,7 @@ import pandas
 import pytest
 
 import sideloop
-from sideloop._checkpoint import Checkpoint
+from sideloop._calls.saved_rows import Checkpoint
 from support import ENDLESS, Gate, eventually, run_python
 from tiny import save_model
 

@@ -12,7 +12,7 @@ import nbformat
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from sideloop._escaping import undefuse
+from sideloop._views.escaping import undefuse
 from sideloop.gradio import chat_interface
 from support import DEADLINE, SMOL, Gate, eventually, force, is_idle, serving
 from tiny import make_tokenizer, save_model

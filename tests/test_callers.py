@@ -192,11 +192,11 @@ def test_a_handler_that_interrupts_a_future_s_lock_holder_completes_or_raises(ti
 
 
 def test_cancelling_aload_stops_its_work(tiny_folder, monkeypatch):
-    from sideloop_engine.model import loading
+    from sideloop_engine.loading import loader
 
     finished = []
-    reached, resume, read_config = threading.Event(), threading.Event(), loading.read_config
-    monkeypatch.setattr(loading, "read_config", lambda *a: (reached.set(), resume.wait(DEADLINE), read_config(*a))[2])
+    reached, resume, read_config = threading.Event(), threading.Event(), loader.read_config
+    monkeypatch.setattr(loader, "read_config", lambda *a: (reached.set(), resume.wait(DEADLINE), read_config(*a))[2])
     monkeypatch.setattr(
         "sideloop_engine.runners.compiling.compile_kernels", lambda *arguments: finished.append(arguments)
     )

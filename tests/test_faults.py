@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import sideloop
-from sideloop_engine import limits
+from sideloop_engine.protocol import limits
 from sideloop_engine.text.detokenizer import Vocabulary
 from support import (
     DEADLINE,
@@ -111,7 +111,7 @@ def test_the_engine_thread_dies(tiny_folder, load, death, monkeypatch):
     with ThreadPoolExecutor(8) as pool:
         waiters = waiters_of_every_kind(handle, pool)
         if isinstance(death, str):
-            monkeypatch.setattr("sideloop_engine.scheduler.Scheduler.schedule", die)
+            monkeypatch.setattr("sideloop_engine.scheduling.scheduler.Scheduler.schedule", die)
         else:
             inject(handle, die)
         assert errors_of(waiters) == {sideloop.EngineError}

@@ -9,7 +9,7 @@ import pytest
 import trio
 
 import sideloop
-from sideloop._settings import Settings
+from sideloop._calls.settings import Settings
 from sideloop_engine.params import FIELD_CHECKS
 from support import DEADLINE, ENDLESS, Gate, eventually, in_threads, is_idle, read_async, run_python
 

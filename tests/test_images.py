@@ -24,8 +24,8 @@ from sideloop.notebook import ChatWidget
 from sideloop_apps import cli
 from sideloop_apps.server import create_app
 from sideloop_apps.services import wire
-from sideloop_engine import limits
-from sideloop_engine.vision.reading import ImagePolicy
+from sideloop_engine.protocol import limits
+from sideloop_engine.vision.images import ImagePolicy
 from support import running_app, share
 from tiny_vision import TinyVision, data_url, disc, noise, saved, turn
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import sideloop_kernels
-from sideloop_engine.model.tensors import DTYPES, convert
-from sideloop_engine.plan import Chunk
-from sideloop_engine.runners.fused.batch import MAX_PARTIALS, PackedPlan
+from sideloop_engine.checkpoints.tensors import DTYPES, convert
+from sideloop_engine.protocol.plan import Chunk
+from sideloop_engine.runners.fused.passes import MAX_PARTIALS, PackedPlan
 from sideloop_kernels import reference
 from sideloop_kernels.cpu import attention, linear, quantize, rotary, rowwise
 from sideloop_kernels.cpu.matrix import Matrix, whole_pairs

@@ -12,7 +12,7 @@ import transformers
 
 import sideloop
 from architectures import build
-from sideloop_engine.model import live
+from sideloop_engine.modules import live
 from support import (
     DEADLINE,
     ENDLESS,

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import sideloop
-from sideloop_engine import hardware
+from sideloop_engine.system import hardware
 from support import SMOL, assert_matches_transformers, reference_model, run_python
 from tiny import edit_json, save_model
 

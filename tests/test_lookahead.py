@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sideloop_engine.guessing import Guesser
-from sideloop_engine.pacer import Pacer
+from sideloop_engine.scheduling.pacer import Pacer
+from sideloop_engine.serving.speculation import Guesser
 from support import ENDLESS, SMOL, Gate, random_tokens, runner_of
 from test_loading import refused
 from test_lora import adapt

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import sideloop
 import sweep
-from sideloop_engine.adapters import reading
+from sideloop_engine.adapters import extraction
 from support import DEADLINE, ENDLESS, SMOL, Gate, assert_matches_transformers, random_tokens, reference_model
 from tiny import edit_json, save_model
 
@@ -222,8 +222,8 @@ def test_adapters_in_memory_are_bounded(base, tmp_path, load):
 
 
 def test_loading_an_adapter_holds_up_no_other_stream(base, tmp_path, load, monkeypatch):
-    handle, model, resume, read = load(base), adapt(base, tmp_path), threading.Event(), reading.read_files
-    monkeypatch.setattr(reading, "read_files", lambda *arguments: (resume.wait(DEADLINE), read(*arguments))[1])
+    handle, model, resume, read = load(base), adapt(base, tmp_path), threading.Event(), extraction.read_files
+    monkeypatch.setattr(extraction, "read_files", lambda *arguments: (resume.wait(DEADLINE), read(*arguments))[1])
     loader = threading.Thread(target=handle.load_lora, args=("a", tmp_path))
     loader.start()
     assert_serves(handle, reference_model(base))

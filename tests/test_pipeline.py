@@ -24,7 +24,7 @@ import sideloop
 import sweep
 from sideloop_engine.pipeline import group, wire
 from sideloop_engine.pipeline.serving import _foresee
-from sideloop_engine.stage import Stage
+from sideloop_engine.protocol.stage import Stage
 from support import (
     DEADLINE,
     ENDLESS,

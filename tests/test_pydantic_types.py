@@ -18,7 +18,7 @@ import pytest
 from typing_extensions import TypedDict
 
 import sideloop
-from sideloop_engine import limits
+from sideloop_engine.protocol import limits
 
 
 class Colour(enum.Enum):

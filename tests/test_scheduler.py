@@ -6,10 +6,10 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sideloop_engine.pacer import Pacer
-from sideloop_engine.plan import Chunk
-from sideloop_engine.scheduler import Scheduler, SchedulerConfig
-from sideloop_engine.sequence import Sequence
+from sideloop_engine.protocol.plan import Chunk
+from sideloop_engine.scheduling.pacer import Pacer
+from sideloop_engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from sideloop_engine.scheduling.sequence import Sequence
 from support import ENDLESS, Gate, random_tokens
 
 

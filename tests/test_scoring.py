@@ -170,7 +170,7 @@ def test_a_batch_classifies_a_column(tiny, tmp_path):
 
 @pytest.mark.parametrize(("runner_name", "family"), [("fused", "llama"), ("paged", "llama"), ("paged", "gpt2")])
 def test_embed(runner_name, family, tmp_path, load, monkeypatch):
-    monkeypatch.setattr("sideloop._readings._TEXTS_PER_REQUEST", 2)
+    monkeypatch.setattr("sideloop._calls.scoring._TEXTS_PER_REQUEST", 2)
     handle = load(
         save_model(tmp_path, family), runner=runner_name, max_num_batched_tokens=24, tokenizer=make_tokenizer()
     )

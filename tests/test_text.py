@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sideloop_engine.structure.reasoning import Thinking, split_reasoning
 from sideloop_engine.text.detokenizer import Vocabulary
-from sideloop_engine.text.reasoning import Thinking, split_reasoning
 from sideloop_engine.text.transcript import Transcript
 from support import force
 from tiny import VOCAB_SIZE, make_tokenizer, save_model

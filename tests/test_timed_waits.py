@@ -11,14 +11,14 @@ from types import SimpleNamespace
 import pytest
 
 import sideloop
-from sideloop._courier import Courier
-from sideloop._threads import Thread
-from sideloop._waiting import wait
-from sideloop_engine.latch import Latch, Listeners
+from sideloop._bridge.dispatcher import Courier
+from sideloop._bridge.threads import Thread
+from sideloop._bridge.waiting import wait
 from sideloop_engine.pipeline.links import Link, Links
 from sideloop_engine.pipeline.wire import Unframer
 from sideloop_engine.runners.eager import starvation
-from sideloop_engine.sleeper import Sleeper
+from sideloop_engine.system.latch import Latch, Listeners
+from sideloop_engine.system.sleeper import Sleeper
 from support import DEADLINE, ENDLESS
 
 TINY = [-1, 0, *(step * 1e-7 for step in range(1, 200))]

@@ -11,9 +11,9 @@ from markdown_it import MarkdownIt
 
 import sideloop
 from jupyter import running_kernel
-from sideloop._escaping import defuse, escape, undefuse, unescape
+from sideloop._views.escaping import defuse, escape, undefuse, unescape
+from sideloop._views.live import follow
 from sideloop.gradio import chat_fn, to_markdown, to_messages
-from sideloop.notebook._live import follow
 from support import ENDLESS, eventually, is_idle
 
 PIECES = ["<img src=x>", "![a](u)", "`", "``", "```", "\n", "\n\n", "    ", "- ", "> ", "\\", "&lt;", "a", "|", " "]

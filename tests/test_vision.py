@@ -8,9 +8,9 @@ import torch
 import transformers
 
 import sideloop
-from sideloop_engine import limits
-from sideloop_engine.pacer import Pacer
+from sideloop_engine.protocol import limits
 from sideloop_engine.runners.eager.context import between_layers
+from sideloop_engine.scheduling.pacer import Pacer
 from support import DEADLINE, ENDLESS, Gate, eventually, is_idle, share
 from test_loading import refused
 from tiny import TEMPLATE, edit_json
@@ -210,7 +210,7 @@ def test_preemption_and_looking_ahead_change_nothing(passes, qwen, seer, load, m
     tight = load(qwen.folder, kv_cache_memory_bytes=192 * 384, enable_prefix_caching=False, speculative=passes == 1)
     prompts = [[turn("See", noise(30 + 9 * seed, 30, seed))] for seed in range(4)]
     outputs = [future.result() for future in [tight.submit(prompt, **settings) for prompt in prompts]]
-    monkeypatch.setattr("sideloop_engine.core.look_ahead", lambda *_: None)
+    monkeypatch.setattr("sideloop_engine.serving.core.look_ahead", lambda *_: None)
     assert [o.logprobs for o in outputs] == [seer.generate(prompt, **settings).logprobs for prompt in prompts]
 
 

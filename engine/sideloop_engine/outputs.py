@@ -183,7 +183,7 @@ class RequestOutput:
         return f"RequestOutput(text={self.text!r}, {calls}{details})"
 
     def _repr_html_(self) -> str:
-        from .markup import output_html
+        from sideloop._views.markup import output_html
 
         return output_html(self)
 

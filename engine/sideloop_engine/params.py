@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from . import limits
-from .checks import brief, check, check_keywords
 from .errors import InvalidRequestError
-from .plain import as_list
-from .structure.schemas import is_pydantic, read_schema
+from .protocol import limits
+from .protocol.checks import brief, check, check_keywords
+from .protocol.plain import as_list
+from .protocol.schemas import is_pydantic, read_schema
 
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 

@@ -153,7 +153,7 @@ def test_other_architectures(family, tmp_path, load):
 def test_a_bfloat16_checkpoint(tmp_path, load, monkeypatch, capability, dtype):
     save_model(tmp_path, dtype=torch.bfloat16)
     if capability:
-        monkeypatch.setattr("sideloop_engine.model.devices.torch.cuda.get_device_capability", lambda *_: capability)
+        monkeypatch.setattr("sideloop_engine.modules.devices.torch.cuda.get_device_capability", lambda *_: capability)
     handle = load(tmp_path, **SMALL)
     native = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
     assert paged_model(handle).twin.dtype == (dtype or native)

@@ -34,13 +34,13 @@ from sideloop_engine.outputs import (
 from sideloop_engine.params import SamplingParams
 from sideloop_engine.vision.picture import Picture
 
-from ._batch import Batch
-from ._conversation import Conversation
-from ._future import RequestFuture
+from ._bridge.future import RequestFuture
+from ._bridge.nesting import allow_nested_loops
+from ._bridge.stream import Stream
+from ._calls.batch import Batch
+from ._calls.conversation import Conversation
 from ._handle import Handle
 from ._loading import DEFAULT_MODEL, aload, load
-from ._nesting import allow_nested_loops
-from ._stream import Stream
 from ._worker import run_worker
 
 __version__ = "0.1.0"

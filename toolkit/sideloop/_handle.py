@@ -9,23 +9,24 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from sideloop_engine.checks import brief, check
 from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.outputs import Classification, RequestOutput, Score, Stats
 from sideloop_engine.params import SamplingParams
+from sideloop_engine.protocol.checks import brief, check
 
-from . import _readings, _requests, _rerun
-from ._batch import Batch
-from ._conversation import Conversation
-from ._errand import Errand
-from ._future import RequestFuture
-from ._host import Host
-from ._preparing import as_it_is_now
-from ._rows import RowMaker
-from ._settings import PromptSettings, QueueSettings, Settings, check_settings, sampling_params
-from ._starting import NOT_UPDATED, Prepared, Starter
-from ._stream import Stream
-from ._waiting import wait, wait_async
+from . import _rerun
+from ._bridge.background import Errand
+from ._bridge.future import RequestFuture
+from ._bridge.host import Host
+from ._bridge.off_loop import as_it_is_now
+from ._bridge.stream import Stream
+from ._bridge.waiting import wait, wait_async
+from ._calls import requests, scoring
+from ._calls.batch import Batch
+from ._calls.conversation import Conversation
+from ._calls.rows import RowMaker
+from ._calls.settings import PromptSettings, QueueSettings, Settings, check_settings, sampling_params
+from ._calls.starting import NOT_UPDATED, Prepared, Starter
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -33,8 +34,8 @@ if TYPE_CHECKING:
     from torch.nn import Module
     from typing_extensions import Unpack
 
-    from sideloop_engine.model.loading import LoadedModel
-    from sideloop_engine.request import Prompt as EncodedPrompt
+    from sideloop_engine.loading.loader import LoadedModel
+    from sideloop_engine.serving.request import Prompt as EncodedPrompt
 
     Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any] | NDArray[Any] | Tensor
 
@@ -112,32 +113,32 @@ class Handle:
 
     def score(self, prompt: Prompt, continuations: Iterable[Any], **settings: Unpack[PromptSettings]) -> list[Score]:
         """How likely each continuation, a string or token ids, is after the prompt."""
-        return _readings.score(prompt, continuations, settings).run(self._starter)
+        return scoring.score(prompt, continuations, settings).run(self._starter)
 
     async def ascore(
         self, prompt: Prompt, continuations: Iterable[Any], **settings: Unpack[PromptSettings]
     ) -> list[Score]:
-        return await _readings.score(*as_it_is_now((prompt, continuations, settings))).arun(self._starter)
+        return await scoring.score(*as_it_is_now((prompt, continuations, settings))).arun(self._starter)
 
     def classify(self, prompt: Prompt, labels: Iterable[str], **settings: Unpack[PromptSettings]) -> Classification:
         """Which of the labels is the likeliest whole reply."""
-        return _readings.classify(prompt, labels, settings).run(self._starter)
+        return scoring.classify(prompt, labels, settings).run(self._starter)
 
     async def aclassify(
         self, prompt: Prompt, labels: Iterable[str], **settings: Unpack[PromptSettings]
     ) -> Classification:
-        return await _readings.classify(*as_it_is_now((prompt, labels, settings))).arun(self._starter)
+        return await scoring.classify(*as_it_is_now((prompt, labels, settings))).arun(self._starter)
 
     def embed(
         self, texts: Iterable[Any], *, pooling: str = "mean", normalize: bool = False, **settings: Unpack[QueueSettings]
     ) -> NDArray[Any]:
         """A float32 row for each text: the "mean" of its final hidden states, or the "last" of them."""
-        return _readings.embed(texts, pooling, normalize, settings).run(self._starter)
+        return scoring.embed(texts, pooling, normalize, settings).run(self._starter)
 
     async def aembed(
         self, texts: Iterable[Any], *, pooling: str = "mean", normalize: bool = False, **settings: Unpack[QueueSettings]
     ) -> NDArray[Any]:
-        return await _readings.embed(as_it_is_now(texts), pooling, normalize, settings).arun(self._starter)
+        return await scoring.embed(as_it_is_now(texts), pooling, normalize, settings).arun(self._starter)
 
     def load_lora(self, name: str, source: str | os.PathLike[str] | Module) -> None:
         """Read an adapter from a PEFT folder, the Hub or a live PEFT model, for `lora=name`."""
@@ -231,7 +232,7 @@ class Handle:
         return f"<sideloop.Handle {self.model_name!r}: {self._describe()}>"
 
     def _repr_html_(self) -> str:
-        from sideloop_engine import markup
+        from ._views import markup
 
         return f"<b>{markup.plain_html(self.model_name)}</b>{markup.faint(self._describe())}"
 
@@ -241,12 +242,12 @@ class Handle:
     def _loading_lora(self, name: str, source: object) -> Errand[object]:
         if not isinstance(name, str) or not name:
             check.refuse("The adapter's name", name, "a string that is not empty")
-        return Errand(partial(self._host.model().adapters.load, source, name), _requests.ADAPTER_NOT_LOADED)
+        return Errand(partial(self._host.model().adapters.load, source, name), requests.ADAPTER_NOT_LOADED)
 
     def _generation(
         self, prompt: Prompt, params: object, settings: Mapping[str, Any], streamed: bool = False
     ) -> Callable[[float], Prepared]:
-        make = partial(_requests.generation, prompt)
+        make = partial(requests.generation, prompt)
         return lambda started: self._starter.prepare(make, check_settings(params, settings), started, streamed)
 
     def _fingerprint(self) -> str:
@@ -257,4 +258,4 @@ class Handle:
         return self._host.model().rules.resolve(sampling_params(check_settings(None, settings)))
 
     def _encode(self, prompt: Prompt, given: Mapping[str, Any]) -> EncodedPrompt:
-        return _requests.encode(self._host.model(), prompt, given)
+        return requests.encode(self._host.model(), prompt, given)

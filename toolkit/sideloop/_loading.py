@@ -8,23 +8,23 @@ import sys
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from sideloop_engine.options import LoadOptions, parse_options
+from sideloop_engine.protocol.options import LoadOptions, parse_options
 
 from . import _rerun
-from ._errand import CheckCancelled, Errand
+from ._bridge.background import CheckCancelled, Errand
+from ._bridge.off_loop import import_backends
 from ._handle import Handle
-from ._preparing import import_backends
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
-    from sideloop_engine.model.loading import LoadedModel
+    from sideloop_engine.loading.loader import LoadedModel
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def _load(model: object, options: LoadOptions, check_cancelled: CheckCancelled) -> LoadedModel:
-    from sideloop_engine.model.loading import load_model
+    from sideloop_engine.loading.loader import load_model
 
     import_backends()
     return load_model(model, options, check_cancelled)

@@ -13,7 +13,7 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sideloop_engine.options import LoadOptions
+from sideloop_engine.protocol.options import LoadOptions
 
 if TYPE_CHECKING:
     from ._handle import Handle

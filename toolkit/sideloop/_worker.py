@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NoReturn
 
-from sideloop_engine.checks import Checker
 from sideloop_engine.errors import LoadError
-from sideloop_engine.options import parse_options
+from sideloop_engine.protocol.checks import Checker
+from sideloop_engine.protocol.options import parse_options
 
 
 def run_worker(

@@ -15,12 +15,12 @@ from sideloop_engine.errors import SideloopError
 from sideloop_engine.outputs import RequestOutput
 from sideloop_engine.text.messages import normalize_messages
 
-from ._conversation import Conversation
-from ._escaping import escape, unescape
-from ._gradio_content import decode_history, read_content
-from ._gradio_page import guard, literal_chatbot, recover_from_errors, tab_is_gone
+from ._bridge.off_loop import off_the_loop
+from ._calls.conversation import Conversation
 from ._handle import Handle
-from ._preparing import off_the_loop
+from ._views.escaping import escape, unescape
+from ._views.gradio_content import decode_history, read_content
+from ._views.gradio_page import guard, literal_chatbot, recover_from_errors, tab_is_gone
 
 if TYPE_CHECKING:
     from collections.abc import AsyncGenerator

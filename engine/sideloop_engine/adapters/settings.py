@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from ..checks import brief
 from ..errors import LoadError
+from ..protocol.checks import brief
 
 _HONOURED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "target_modules", "exclude_modules"}
 _HONOURED |= {"layers_to_transform", "layers_pattern"}

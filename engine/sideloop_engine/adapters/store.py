@@ -11,19 +11,19 @@ from pathlib import Path
 
 from torch import nn
 
-from ..checks import brief
+from ..checkpoints.files import ModelFiles
+from ..checkpoints.tensors import Readable
 from ..errors import LoadError, OverloadedError
-from ..model.files import ModelFiles
-from ..model.tensors import Readable
+from ..protocol.checks import brief
 from ..runners.base import Runner
-from . import Adapter, Factors, reading
+from . import Adapter, Factors, extraction
 
 
 def make_adapter(
     runner: Runner, factors: Factors, known: Callable[[bytes], Adapter | None] = lambda _: None
 ) -> Adapter:
     digest = hashlib.sha256()
-    for module, pair in sorted(factors.items()):
+    for module, pair in sorted(extraction.items()):
         digest.update(module.encode())
         for matrix in pair:
             digest.update(matrix.contiguous().numpy().data)
@@ -68,12 +68,12 @@ class AdapterStore:
         files = None if isinstance(source, nn.Module) else ModelFiles(source, None, False, check_cancelled)
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if isinstance(source, nn.Module):
-                stamp, factors = None, reading.read_live(source, shapes)
+                stamp, factors = None, extraction.read_live(source, shapes)
             elif name is None and (found := self.find(source)):
                 return found
             else:
                 assert files is not None
-                stamp, factors = _stamp(source), reading.read_files(files, shapes, self._has_embeddings)
+                stamp, factors = _stamp(source), extraction.read_files(files, shapes, self._has_embeddings)
             adapter = make_adapter(self._runner, factors, self._in_memory.get)
             if adapter.identity not in self._in_memory:
                 self._make_room(replacing=name in self.named)
@@ -86,9 +86,9 @@ class AdapterStore:
 
     def read(self, files: ModelFiles) -> Adapter:
         """An adapter that does not count towards the limit."""
-        return make_adapter(self._runner, reading.read_files(files, self._shapes(), self._has_embeddings))
+        return make_adapter(self._runner, extraction.read_files(files, self._shapes(), self._has_embeddings))
 
-    def _shapes(self) -> reading.Shapes:
+    def _shapes(self) -> extraction.Shapes:
         if not (shapes := self._runner.adaptable):
             raise LoadError(
                 f"The {self._runner.name} runner lacks LoRA for this model. Load the PeftModel itself instead."

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from ..adapters import Adapter, Factors
 from ..errors import InvalidRequestError
-from ..plan import Chunk, ChunkResult, Draw, Drawn, Plan, Scored, Scoring
-from ..request import Sampling
+from ..protocol.plan import Chunk, ChunkResult, Draw, Drawn, Plan, Scored, Scoring
+from ..serving.request import Sampling
 
 _ERRORS = {kind.__name__: kind for kind in (FloatingPointError, ValueError, InvalidRequestError, MemoryError)}
 

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 
 from ..errors import LoadError
-from ..options import LoadOptions
+from ..protocol.options import LoadOptions
 from ..runners.base import RunnerDiedError
 from . import wire
 from .links import TICK_SECONDS, Link, Links, LocalWorker

@@ -15,7 +15,7 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-from ..stage import Stage
+from ..protocol.stage import Stage
 from . import wire
 
 distributed: Any = torch.distributed

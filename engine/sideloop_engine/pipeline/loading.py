@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from .. import hardware
 from ..errors import EngineError, LoadError
-from ..model.sizing import Placement, Sizes
-from ..model.source import FileSource, Source
-from ..options import LoadOptions
+from ..loading.sizing import Placement, Sizes
+from ..modules.source import FileSource, Source
+from ..protocol.options import LoadOptions
+from ..protocol.stage import Stage
 from ..runners.base import RunnerDiedError
-from ..scheduler import SchedulerConfig
-from ..stage import Stage
+from ..scheduling.scheduler import SchedulerConfig
+from ..system import hardware
 from .gathering import gather
 from .links import Links
 from .runner import PipelineRunner

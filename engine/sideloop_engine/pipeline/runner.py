@@ -10,8 +10,8 @@ from collections.abc import Awaitable, Callable, Generator, Sequence
 
 from ..adapters import Adapter, Factors
 from ..errors import LoadError
-from ..model.source import Source
-from ..plan import ChunkResult, Plan
+from ..modules.source import Source
+from ..protocol.plan import ChunkResult, Plan
 from ..runners.base import RunnerDefaults, RunnerDiedError, Spawn
 from . import codec
 from .links import Links

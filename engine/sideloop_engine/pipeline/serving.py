@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any, cast
 import psutil
 import torch
 
-from .. import hardware
 from ..adapters import Adapter
+from ..checkpoints.files import ModelFiles
 from ..errors import LoadError
-from ..model.description import read_config
-from ..model.files import ModelFiles
-from ..model.placing import place
-from ..model.sizing import Placement
-from ..model.source import FileSource
-from ..options import LoadOptions
+from ..loading.configs import read_config
+from ..loading.placing import place
+from ..loading.sizing import Placement
+from ..modules.source import FileSource
+from ..protocol.options import LoadOptions
+from ..protocol.stage import Stage
 from ..runners.base import StageRunner
-from ..stage import Stage
+from ..system import hardware
 from . import codec, group
 from .wire import Message
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Protocol
 
 from ..adapters import Factors
 from ..errors import LoadError
-from ..plan import ChunkResult, Plan
+from ..protocol.plan import ChunkResult, Plan
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ..model.source import Source
+    from ..modules.source import Source
 
 Spawn = Callable[[str, Callable[[], None]], object]  # starts a named thread, which its owner joins
 

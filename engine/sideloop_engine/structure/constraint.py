@@ -9,8 +9,8 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from ..errors import InvalidRequestError
-from ..text.reasoning import CLOSE, OPEN, Thinking
 from .grammars import answer_grammar, whole_grammar
+from .reasoning import CLOSE, OPEN, Thinking
 from .tool_calls import Tools
 
 _REMEMBERED_GRAMMARS = 32

@@ -12,11 +12,11 @@ from typing import Any
 import llguidance
 import llguidance.gbnf_to_lark
 
-from .. import limits
 from ..errors import InvalidRequestError
+from ..protocol import limits
+from ..protocol.schemas import BYTE_ORDER_MARK, check_repeats, is_pydantic, read_schema, subschemas
 from .narrowing import enforceable, is_set
 from .pydantic_schemas import ExactSchema
-from .schemas import BYTE_ORDER_MARK, check_repeats, is_pydantic, read_schema, subschemas
 from .tool_calls import CLOSE, OPEN, ToolFormat, Tools
 
 # Fixed separators, since any pattern of whitespace can repeat for ever. These replace the schema's own options.

@@ -11,7 +11,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .schemas import drop_nulls, resolve, subschemas
+from ..protocol.schemas import drop_nulls, resolve, subschemas
 
 Schema = dict[str, Any]
 

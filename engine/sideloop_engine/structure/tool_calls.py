@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from ..text.markers import partial_marker_length
+from .markers import partial_marker_length
 
 OPEN, CLOSE, PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
 _SPACE, _SEPARATORS = re.compile(r"\s*"), re.compile(r"[\s;,]*")

@@ -6,11 +6,11 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from .. import limits
-from ..checks import brief, check
 from ..errors import InvalidRequestError
-from ..plain import as_dict, as_list
-from .schemas import drop_nulls, is_pydantic, read_schema
+from ..protocol import limits
+from ..protocol.checks import brief, check
+from ..protocol.plain import as_dict, as_list
+from ..protocol.schemas import drop_nulls, is_pydantic, read_schema
 from .tool_calls import ToolFormat, Tools
 
 _SCHEMA_KEYS = ("inputSchema", "input_schema", "parameters_json_schema")  # MCP's, Anthropic's and others' names

@@ -13,12 +13,12 @@ from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 
-from .. import limits
-from ..checks import brief, check
 from ..errors import InvalidRequestError
-from ..plain import as_dict, as_json, as_list, check_extent, is_null
+from ..protocol import limits
+from ..protocol.checks import brief, check
+from ..protocol.plain import as_dict, as_json, as_list, check_extent, is_null
+from ..vision.images import ImageReader
 from ..vision.picture import Picture
-from ..vision.reading import ImageReader
 
 _ROLE = re.compile(r"[\w-]{1,64}")
 _IMAGE_KEYS = ("image", "image_pil", "url", "path", "base64")

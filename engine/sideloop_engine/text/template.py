@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from ..errors import InvalidRequestError
-from ..plain import check_extent
+from ..protocol.plain import check_extent
 from ..structure import tool_calls
+from ..structure.reasoning import CLOSE, OPEN, Thinking
 from ..structure.tool_calls import ToolFormat
 from .earlier_turns import EarlierTurns
 from .messages import parts_of, text_of
-from .reasoning import CLOSE, OPEN, Thinking
 from .tokenizing import Encode, TurnCache, clean_cuts, tokenize
 
 IGNORES_TOOLS = "This model's chat template ignores 'tools', so it would never see them. Use another model."

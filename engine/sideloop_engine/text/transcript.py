@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from os.path import commonprefix
 
+from ..structure.markers import partial_marker_length
 from .detokenizer import BROKEN, Detokenizer, Vocabulary
-from .markers import partial_marker_length
 
 
 class Transcript:

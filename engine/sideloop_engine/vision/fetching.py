@@ -8,9 +8,9 @@ import time
 import urllib.parse
 from collections.abc import Collection
 
-from .. import limits
-from ..checks import brief
 from ..errors import InvalidRequestError
+from ..protocol import limits
+from ..protocol.checks import brief
 
 _SECONDS, _MAX_REDIRECTS = 10, 5
 

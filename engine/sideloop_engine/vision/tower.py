@@ -11,17 +11,17 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
-from .. import hardware
 from ..errors import LoadError
-from ..model.devices import choose_dtypes
-from ..model.mps import give_way
-from ..model.pretrained import build_from_tensors
-from ..model.split import LanguageSource
-from ..model.twin import make_twin
-from ..options import LoadOptions
+from ..modules.copies import make_twin
+from ..modules.devices import choose_dtypes
+from ..modules.language_source import LanguageSource
+from ..modules.mps import give_way
+from ..modules.pretrained import build_from_tensors
+from ..protocol.options import LoadOptions
 from ..runners.base import Spawn
 from ..runners.eager.context import Place, hook_layers, set_own_thread_count
 from ..runners.eager.starvation import Starvation
+from ..system import hardware
 from .families import FAMILIES
 from .layout import Speller
 from .picture import Picture

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from sideloop_engine.adapters import MAX_RANK
-from sideloop_engine.checks import Checker
 from sideloop_engine.errors import LoadError
+from sideloop_engine.protocol.checks import Checker
 
 from .._loading import DEFAULT_MODEL
 from ._params import Strict

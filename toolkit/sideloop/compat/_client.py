@@ -9,13 +9,13 @@ from typing import Any
 
 from sideloop_engine import params as own
 from sideloop_engine.adapters import LoRARequest
-from sideloop_engine.checks import brief, check
 from sideloop_engine.errors import InvalidRequestError
-from sideloop_engine.mailbox import Mailbox
+from sideloop_engine.protocol.checks import brief, check
+from sideloop_engine.serving.mailbox import Mailbox
 
+from .._bridge.stream import Stream
+from .._calls.starting import Prepared
 from .._loading import load
-from .._starting import Prepared
-from .._stream import Stream
 from ._arguments import EngineArgs
 from ._outputs import Outputs
 from ._params import RequestOutputKind, SamplingParams, banning

@@ -9,13 +9,13 @@ from typing import Any
 
 from sideloop_engine.adapters import LoRARequest
 from sideloop_engine.errors import InvalidRequestError
-from sideloop_engine.latch import Latch, Listeners
-from sideloop_engine.mailbox import Mailbox
+from sideloop_engine.serving.mailbox import Mailbox
+from sideloop_engine.system.latch import Latch, Listeners
 
-from .._errand import Errand
-from .._preparing import as_it_is_now
-from .._starting import Prepared
-from .._waiting import wait, wait_async
+from .._bridge.background import Errand
+from .._bridge.off_loop import as_it_is_now
+from .._bridge.waiting import wait, wait_async
+from .._calls.starting import Prepared
 from ._arguments import EngineArgs
 from ._client import Client
 from ._outputs import Outputs, RequestOutput

@@ -9,10 +9,10 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sideloop_engine.checks import check
 from sideloop_engine.errors import InvalidRequestError
+from sideloop_engine.protocol.checks import check
 
-from .._batch import progress_bar
+from .._calls.batch import progress_bar
 from ._arguments import EngineArgs
 from ._client import Client
 from ._engines import LLMEngine

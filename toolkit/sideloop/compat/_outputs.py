@@ -8,8 +8,8 @@ from typing import Any
 from sideloop_engine import outputs as own
 from sideloop_engine.adapters import LoRARequest
 
-from .._reading import await_for, raise_if_failed
-from .._stream import Stream
+from .._bridge.mailbox_waits import await_for, raise_if_failed
+from .._bridge.stream import Stream
 from ._params import RequestOutputKind
 
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from sideloop_engine import params as own
-from sideloop_engine.checks import check, check_keywords
 from sideloop_engine.errors import InvalidRequestError
-from sideloop_engine.structure.schemas import read_schema
+from sideloop_engine.protocol.checks import check, check_keywords
+from sideloop_engine.protocol.schemas import read_schema
 
 _COLDEST = 0.01
 _ALL_THE_CONTEXT = 2**62

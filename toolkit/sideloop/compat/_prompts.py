@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-from sideloop_engine.checks import check, check_keywords
 from sideloop_engine.errors import InvalidRequestError
+from sideloop_engine.protocol.checks import check, check_keywords
 
 _WITHOUT_EFFECT = ("arrival_time", "trace_headers")
 

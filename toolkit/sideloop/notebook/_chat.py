@@ -7,14 +7,14 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from sideloop_engine import markup
 from sideloop_engine.errors import SideloopError
 from sideloop_engine.text.messages import attach, text_of
 from sideloop_engine.vision.picture import Picture
 
+from .._bridge.stream import Stream
 from .._handle import Handle
-from .._stream import Stream
-from ._live import follow, in_background, stream_html
+from .._views import markup
+from .._views.live import follow, in_background, stream_html
 
 _USER_STYLE = "margin:.5em 0 .5em auto;width:fit-content;max-width:80%;padding:.3em .8em;border-radius:.8em"
 

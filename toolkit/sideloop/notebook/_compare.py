@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sideloop_engine.checks import check
 from sideloop_engine.outputs import RequestOutput
+from sideloop_engine.protocol.checks import check
 
+from .._bridge.stream import Stream
 from .._handle import Handle
-from .._stream import Stream
-from ._live import show
+from .._views.live import show
 
 
 class Comparison:

@@ -10,8 +10,8 @@ from IPython.core.error import UsageError
 
 from sideloop_engine.errors import InvalidRequestError
 
+from .._bridge.stream import Stream
 from .._handle import Handle
-from .._stream import Stream
 
 _WORD = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\[[^\]]*\]|\{[^}]*\}|\S)+""")  # quotes are kept
 

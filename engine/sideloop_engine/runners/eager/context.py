@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...model.mps import one_thread_at_a_time
+from ...modules.mps import one_thread_at_a_time
 from ..base import Spawn
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...model.twin import storage_address
+from ...modules.copies import storage_address
 
 _TEXT = (
     "The ferry left at nine, and by noon we could see three islands, each with a white tower. "

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Protocol, cast
 
 from torch import Tensor
 
-from ... import hardware
 from ...adapters import Factors
-from ...model.source import Source
-from ...model.staging import receiving
-from ...model.twin import Twin
-from ...options import LoadOptions
-from ...plan import Answer, ChunkResult, Plan, collect_results, questions_of
+from ...modules.copies import Twin
+from ...modules.source import Source
+from ...modules.staging import receiving
+from ...protocol.options import LoadOptions
+from ...protocol.plan import Answer, ChunkResult, Plan, collect_results, questions_of
+from ...system import hardware
 from ..base import RunnerDefaults, Spawn
 from .context import Place, set_own_thread_count
 from .sampling import HostSampler, Questions, sample_on_device

@@ -12,7 +12,7 @@ from torch import Tensor
 from sideloop_kernels.portable import sampling
 
 from ...errors import InvalidRequestError
-from ...plan import NO_TOKEN_ALLOWED, NOT_A_NUMBER, Answer, Draw, Drawn, Scored
+from ...protocol.plan import NO_TOKEN_ALLOWED, NOT_A_NUMBER, Answer, Draw, Drawn, Scored
 
 _LOWEST_LOGIT = -1e38  # some models rule tokens out with -inf, which is no failure
 
@@ -35,7 +35,7 @@ class HostSampler:
     def __call__(self, logits: Tensor, questions: Questions) -> list[Answer]:
         from sideloop_kernels.cpu.program import Batch
 
-        from ..draws import PackedDraws
+        from ..samples import PackedDraws
 
         draws, rows = PackedDraws(questions), self._logits[: len(logits)]
         rows[:, self._vocab_size :] = 0

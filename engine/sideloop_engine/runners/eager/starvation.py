@@ -10,7 +10,7 @@ import sys
 import time
 from _queue import SimpleQueue  # the C queue, which gevent leaves alone
 
-from ...sleeper import Sleeper
+from ...system.sleeper import Sleeper
 
 _SHORT_INTERVAL = 1e-5
 _NAP_SECONDS = 1e-4  # long enough for a thread that wants the GIL to take it

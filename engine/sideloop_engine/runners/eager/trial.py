@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 
 from ...errors import LoadError
-from ...model.mps import one_thread_at_a_time
-from ...model.source import Source
-from ...model.twin import Twin
+from ...modules.copies import Twin
+from ...modules.mps import one_thread_at_a_time
+from ...modules.source import Source
 from .context import Place, hook_layers
 from .probing import PROBE_LENGTH, WritesToWeightsError, forbid_writes
 

@@ -19,9 +19,9 @@ from sideloop_kernels.cpu.rowwise import add_and_norm, swiglu
 from sideloop_kernels.cpu.sampling import carry, sample
 from sideloop_kernels.cpu.vectors import LANES
 
-from ...scheduler import SchedulerConfig
+from ...scheduling.scheduler import SchedulerConfig
 from .architecture import Architecture
-from .batch import MAX_PARTIALS
+from .passes import MAX_PARTIALS
 from .weights import Weights
 
 

@@ -13,17 +13,17 @@ from torch import Tensor
 from sideloop_kernels.cpu.lora import PackedAdapter
 from sideloop_kernels.cpu.team import Team, TeamStoppedError
 
-from ... import hardware
 from ...adapters import Factors
 from ...errors import LoadError
-from ...model.source import Source
-from ...options import LoadOptions
-from ...plan import ChunkResult, Plan
-from ...scheduler import SchedulerConfig
+from ...modules.source import Source
+from ...protocol.options import LoadOptions
+from ...protocol.plan import ChunkResult, Plan
+from ...scheduling.scheduler import SchedulerConfig
+from ...system import hardware
 from ..base import RunnerDefaults, Spawn
 from .architecture import Architecture, describe_architecture
-from .batch import PackedPlan
 from .forward import Step, allocate_cache, build_step, linear_modules
+from .passes import PackedPlan
 from .weights import Weights, read_weights
 
 _TASKS_PER_THREAD = 12  # of attention, for them to end together

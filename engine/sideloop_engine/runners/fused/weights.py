@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from sideloop_kernels.cpu.matrix import PAIR, Matrix, whole_pairs
 from sideloop_kernels.cpu.memory import Arena
 
+from ...checkpoints.checkpoint import Checkpoint
+from ...checkpoints.tensors import DTYPES, HeldTensor, Readable, convert
 from ...errors import LoadError
-from ...model.checkpoint import Checkpoint
-from ...model.source import Source
-from ...model.tensors import DTYPES, HeldTensor, Readable, convert
-from ...options import LoadOptions
+from ...modules.source import Source
+from ...protocol.options import LoadOptions
 from ..base import UnsupportedError
 from .architecture import Architecture
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ...adapters import Factors
-from ...model.source import Source
-from ...model.twin import Twin
-from ...plan import Chunk, Plan
+from ...modules.copies import Twin
+from ...modules.source import Source
+from ...protocol.plan import Chunk, Plan
 from ..eager.context import also_between_layers
 from ..eager.probing import PROBE_LENGTH
 from ..eager.trial import Trial

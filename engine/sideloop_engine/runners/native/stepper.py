@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...model.twin import Twin
+from ...modules.copies import Twin
 
 
 @dataclass

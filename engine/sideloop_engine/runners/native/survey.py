@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from ...model.twin import Twin
+from ...modules.copies import Twin
 from ..base import UnsupportedError
 from ..eager.probing import PROBE_LENGTH, agree, describe
 from .stepper import State, Stepper

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ...adapters import Factors
-from ...model.peft_layers import lies_in_one_block
+from ...modules.peft_layers import lies_in_one_block
 
 if TYPE_CHECKING:
     from .packing import Inputs

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from ...adapters import Factors
 from ...errors import LoadError
-from ...model.source import Source
-from ...model.twin import Twin
-from ...plan import Plan
-from ...scheduler import SchedulerConfig
+from ...modules.copies import Twin
+from ...modules.source import Source
+from ...protocol.plan import Plan
+from ...scheduling.scheduler import SchedulerConfig
 from ..base import UnsupportedError
 from ..eager.probing import agree, describe
 from ..eager.trial import Trial

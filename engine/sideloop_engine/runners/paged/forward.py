@@ -12,8 +12,8 @@ from torch import Tensor
 from sideloop_kernels.paging import Attention
 from sideloop_kernels.portable.attention import TorchAttention
 
-from ...plan import Chunk, Draw, Plan
-from ...request import Sampling
+from ...protocol.plan import Chunk, Draw, Plan
+from ...serving.request import Sampling
 from .adapters import DecodeKernel
 from .packing import Inputs, Packing
 from .stock import Outputs, StockModel

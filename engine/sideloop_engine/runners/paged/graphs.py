@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...plan import Plan
+from ...protocol.plan import Plan
 from ..eager.probing import OperationSpy
 from .forward import CacheLayout, Forward
 from .packing import Inputs, Packing, most_words

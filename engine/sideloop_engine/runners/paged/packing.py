@@ -11,7 +11,7 @@ from torch import Tensor
 from sideloop_kernels.paging import ROWS_PER_TILE, Rows
 from sideloop_kernels.portable.attention import Span
 
-from ...plan import Chunk, Plan
+from ...protocol.plan import Chunk, Plan
 from .adapters import PlacedAdapter
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ...model.twin import Twin
+from ...modules.copies import Twin
 from .adapters import AdapterHooks
 from .cpu_linear import share_out_products
 

@@ -14,7 +14,7 @@ from transformers import cache_utils
 
 from sideloop_kernels.paging import Attention
 
-from ...model.twin import Twin
+from ...modules.copies import Twin
 from ..base import UnsupportedError
 from ..eager.probing import OperationSpy
 from .stock import MaskRule, StockModel

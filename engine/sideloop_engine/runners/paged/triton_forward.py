@@ -13,7 +13,7 @@ from sideloop_kernels import cuda
 from sideloop_kernels.cuda.check import first_mismatch
 from sideloop_kernels.paging import Attention
 
-from ...model.llama_family import has_stock_layers
+from ...modules.stock import has_stock_layers
 from ..eager.context import between_layers
 from ..eager.probing import agree
 from .forward import CacheLayout, Forward, Rehearsal, StepAttention, StockForward

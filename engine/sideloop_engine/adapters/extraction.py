@@ -1,0 +1,120 @@
+"""An adapter's factors, from PEFT's files or from a live PEFT model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..checkpoints.checkpoint import find_weights, read_tensors, weight_files
+from ..checkpoints.embeddings import EMBEDDINGS
+from ..checkpoints.files import ModelFiles
+from ..checkpoints.nesting import language_name
+from ..checkpoints.tensors import Readable
+from ..errors import LoadError
+from ..modules import live
+from ..modules.peft_layers import active_factors, inseparable_layer, is_merged, peft_layers
+from ..protocol.checks import brief
+from . import MAX_RANK, Factors
+from .settings import AdapterSettings
+
+CONFIG_FILE = "adapter_config.json"
+_STEMS = ("adapter_model.safetensors", "adapter_model.bin")
+_TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+
+Shapes = Mapping[str, tuple[int, int]]  # each module that can be adapted, with its inputs and outputs
+
+
+def find_adapter(files: ModelFiles) -> ModelFiles | None:
+    """The files themselves, or their one subfolder: PEFT saves an adapter there unless it is named "default"."""
+    names = files.filenames()
+    if CONFIG_FILE in names:
+        return files
+    folders = [name.removesuffix(f"/{CONFIG_FILE}") for name in names if name.endswith(f"/{CONFIG_FILE}")]
+    if len(folders) > 1:
+        raise LoadError(f"{files.name!r} has several adapters, in the subfolders {brief(folders)}. Pass one of those.")
+    return files.within(folders[0]) if folders else None
+
+
+def has_weights(files: ModelFiles) -> bool:
+    return bool(find_weights(files, _STEMS) or _shards(files))
+
+
+def _shards(files: ModelFiles) -> list[str]:
+    """transformers gives an adapter's index of shards the name of a model's."""
+    return [name for name in files.filenames() if re.fullmatch(r"adapter_model.*-\d{5}-of-\d{5}\.safetensors", name)]
+
+
+def read_files(given: ModelFiles, shapes: Shapes, has_embeddings: Callable[[Readable], bool]) -> Factors:
+    if (files := find_adapter(given)) is None:
+        raise LoadError(f"{given.name!r} has no {CONFIG_FILE}, so it is not a PEFT adapter.")
+    settings = AdapterSettings(files.name, files.read_json(CONFIG_FILE) or {})
+    if not has_weights(files):
+        raise LoadError(f"{files.name!r} lacks {_STEMS[0]}.")
+    path = f"The adapter {files.name!r}"
+    halves: dict[str, dict[str, Tensor]] = {}
+    filenames = weight_files(files, _STEMS) if find_weights(files, _STEMS) else _shards(files)
+    for name, stored in read_tensors(files, filenames).items():
+        if EMBEDDINGS.search(name):  # PEFT's `save_embedding_layers`
+            if not has_embeddings(stored):
+                raise LoadError(
+                    f"{path} has a {name} that differs from the model's, and only LoRA is supported per request. "
+                    "Merge it into its model, or pass the PeftModel itself to sideloop.load."
+                )
+        elif not (match := _TENSOR_NAME.fullmatch(name)) or len(stored.shape) != 2:
+            raise LoadError(f"{path} has {name}. Only LoRA on the linear layers within a model's blocks is supported.")
+        elif settings.targets(match[1]):
+            halves.setdefault(match[1], {})[match[2]] = torch.from_numpy(stored.floats())
+    factors = {}
+    for module, pair in halves.items():
+        if len(pair) < 2 or {len(pair["A"]), pair["B"].shape[1]} != {settings.rank(module)}:
+            raise LoadError(f"{path} lacks a lora_A and a lora_B of rank {settings.rank(module)} for {module}.")
+        factors[module if module in shapes else language_name(module) or module] = (
+            pair["A"],
+            pair["B"] * settings.scale(module),
+        )
+    check_fit(files.name, factors, shapes)
+    if settings.names_targets:
+        _check_covered(files.name, factors, [module for module in shapes if settings.targets(module)])
+    return factors
+
+
+def read_live(model: nn.Module, shapes: Shapes) -> Factors:
+    inner: Any = live.unwrap(model)
+    active = {name for layer in peft_layers(inner).values() for name in layer.active_adapters}
+    for name, config in getattr(inner, "peft_config", {}).items():
+        if name in active:
+            AdapterSettings(name, config.to_dict())
+    if layer := inseparable_layer(inner) or is_merged(inner):
+        raise LoadError(f"The model's adapter cannot be taken on its own: {layer}.")
+    factors = active_factors(inner, {})
+    check_fit(type(model).__name__, factors, shapes)
+    return factors
+
+
+def check_fit(name: str, factors: Factors, shapes: Shapes) -> None:
+    if not factors:
+        raise LoadError(f"The adapter {name!r} matches no module: it has no LoRA weights that are switched on.")
+    for module, (down, up) in factors.items():
+        if module not in shapes:
+            raise LoadError(
+                f"The adapter {name!r} changes {module}, which is not a linear layer within this model's blocks. "
+                "It may be for another model."
+            )
+        if (down.shape[1], len(up)) != shapes[module]:
+            raise LoadError(
+                f"The adapter {name!r} is for another model: its {module} maps {down.shape[1]} values to {len(up)}, "
+                "and this model's maps {} to {}.".format(*shapes[module])
+            )
+        if len(down) > MAX_RANK:
+            raise LoadError(f"The adapter {name!r} has rank {len(down)} at {module}, and the limit is {MAX_RANK}.")
+
+
+def _check_covered(name: str, factors: Factors, targeted: Collection[str]) -> None:
+    if missing := [module for module in targeted if module not in factors]:
+        raise LoadError(
+            f"The adapter {name!r} targets {missing[0]} but has no weights for it. It may be for another model."
+        )

@@ -1,0 +1,1 @@
+"""From the Hub or a folder to named tensors."""

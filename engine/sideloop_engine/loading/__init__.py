@@ -1,0 +1,1 @@
+"""From a name to a loaded model, and its later changes of weights."""

@@ -1,0 +1,97 @@
+"""Choosing between the `paged` and the `native` runner, by trying the model out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from ..errors import LoadError
+from ..families.lengths import Lengths, read_lengths
+from ..modules.copies import Twin
+from ..modules.devices import choose_dtypes, memory_of
+from ..modules.pretrained import check_is_causal
+from ..modules.source import FileSource, Source
+from ..modules.staging import check_boundaries
+from ..protocol.options import LoadOptions
+from ..runners.base import UnsupportedError
+from ..runners.eager.context import Place
+from ..runners.eager.probing import PROBE_LENGTH
+from ..runners.eager.runner import EagerRunner
+from ..runners.eager.trial import Trial
+from ..runners.native.backend import NativeBackend
+from ..runners.paged.backend import PagedBackend, admit
+from .sizing import Placement, choose_sizes, schedule_for
+
+_NATIVE_SEATS = 8  # its sequences take turns, so more would only make each wait longer
+
+
+def load_eager(
+    source: Source,
+    options: LoadOptions,
+    device: torch.device,
+    probe_tokens: list[int],
+    check_cancelled: Callable[[], None],
+) -> Placement:
+    config = source.config
+    if isinstance(source, FileSource):
+        check_is_causal(source.name, config, options.trust_remote_code)
+    lengths = read_lengths(config.get_text_config(decoder=True))
+    lengths.choose(options)  # a bad option is refused before a long download
+    if device.type == "cpu":
+        from ..runners.compiling import compile_kernels
+
+        compile_kernels(check_cancelled)
+    trial = Trial(Place(device), probe_tokens, check_cancelled)
+    dtypes = choose_dtypes(source, device, options)
+    if source.stage.of > 1:
+        if options.runner == "native":
+            raise UnsupportedError("native", "it lacks pipeline_parallel_size")
+        twin = trial.twin(source, dtypes[0])
+        with trial.running():
+            check_boundaries(twin.module, torch.tensor(probe_tokens, device=device))
+        return _place_paged(trial, twin, lengths, options)
+    twin = _finite_twin(trial, source, dtypes)
+    try:
+        if options.runner != "native":
+            return _place_paged(trial, twin, lengths, options)
+    except UnsupportedError:
+        if options.runner == "paged":
+            raise
+    return _place_native(trial, twin, lengths, options)
+
+
+def _finite_twin(trial: Trial, source: Source, dtypes: list[torch.dtype | None]) -> Twin:
+    for dtype in dtypes[:-1]:
+        twin = trial.twin(source, dtype)
+        with trial.running():
+            tokens = torch.tensor([trial.tokens[:PROBE_LENGTH]], device=twin.device)
+            if twin.module(input_ids=tokens, return_dict=True).logits.amax().isfinite():
+                return twin
+        del twin
+    return trial.twin(source, dtypes[-1])
+
+
+def _place_paged(trial: Trial, twin: Twin, lengths: Lengths, options: LoadOptions) -> Placement:
+    if lengths.steady < (options.max_model_len or 0):
+        raise UnsupportedError("paged", f"past {lengths.steady:,} tokens, a result depends on how the prompt is cut up")
+    lengths = lengths._replace(usual=min(lengths.usual, lengths.steady))
+    model = admit(trial, twin, options.block_size, lengths.choose(options))
+    options = options.with_defaults(*((256, 8192) if twin.device.type == "cuda" else ()))
+    sizes = choose_sizes(options, lengths, model.layout.bytes_per_token, twin.num_bytes, memory_of(twin.device))
+    limits = schedule_for(options, sizes)
+    place = Place(twin.device)
+    with place.running():
+        backend = PagedBackend(trial, model, limits, sizes.context_length)
+    return Placement(EagerRunner(backend, place, options, limits.max_logit_rows), limits, sizes, backend.vocab_size)
+
+
+def _place_native(trial: Trial, twin: Twin, lengths: Lengths, options: LoadOptions) -> Placement:
+    if options.enable_prefix_caching:
+        raise LoadError("This model runs on the native runner, which lacks prefix caching. Drop enable_prefix_caching.")
+    backend = NativeBackend(trial, twin, may_chunk=lengths.choose(options) <= lengths.steady)
+    options = options.with_defaults(_NATIVE_SEATS)
+    sizes = choose_sizes(options, lengths, backend.bytes_per_token, twin.num_bytes, memory_of(twin.device))
+    limits = schedule_for(options, sizes, shares_prefixes=False)
+    place = Place(twin.device)
+    return Placement(EagerRunner(backend, place, options, limits.max_logit_rows), limits, sizes, backend.vocab_size)

@@ -1,0 +1,1 @@
+"""transformers' modules: building them, copies that share weights, live models and devices."""

@@ -1,0 +1,68 @@
+"""A vision model's files, seen as an ordinary language model with a tower beside it."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from ..checkpoints.checkpoint import Checkpoint, read_checkpoint
+from ..checkpoints.files import ModelFiles
+from ..checkpoints.nesting import language_name
+from ..errors import LoadError
+from .pretrained import build_from_tensors
+from .source import FileSource
+
+
+@dataclass(frozen=True)
+class LanguageSource(FileSource):
+    whole_config: Any = None
+
+    @classmethod
+    def of(cls, files: ModelFiles, config: Any, trust_remote_code: bool) -> LanguageSource:
+        if getattr(config, "quantization_config", None):
+            raise LoadError(
+                f"{files.name!r} is a quantized vision model (quantization_config), which is not supported."
+            )
+        return cls(files, _language_config(config), trust_remote_code, whole_config=config)
+
+    @cached_property
+    def stored(self) -> Checkpoint:
+        """The tower's tensors keep their names."""
+        tensors = read_checkpoint(self.files).tensors
+        return Checkpoint(self.name, {language_name(name) or name: tensor for name, tensor in tensors.items()})
+
+    def build(self, dtype: torch.dtype) -> Any:
+        maps: dict[str, Any] = {}
+        tensors = {name: tensor.mapped(maps) for name, tensor in self.stored.tensors.items() if language_name(name)}
+        maker = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
+        return build_from_tensors(maker, self.files, copy.deepcopy(self.config), dtype, tensors)
+
+    def tower_tensors(self) -> dict[str, Tensor]:
+        """Under their stored names, for the whole model with no layers of language and one token."""
+        tensors, maps = {}, dict[str, Any]()
+        for name, tensor in read_checkpoint(self.files).tensors.items():
+            own = language_name(name) or ""
+            if not own.startswith("model.layers."):
+                whole = tensor.mapped(maps)
+                tensors[name] = whole[:1] if "embed_tokens" in own or "lm_head" in own else whole
+        return tensors
+
+
+def _language_config(whole: Any) -> Any:
+    config = copy.deepcopy(whole.text_config)
+    if whole.model_type.startswith("qwen2"):  # Qwen2, but for the positions of an image's tokens
+        settings = {name: value for name, value in config.to_dict().items() if name != "model_type"}
+        rope = {name: value for name, value in config.rope_parameters.items() if name not in ("mrope_section", "type")}
+        config = transformers.AutoConfig.for_model("qwen2", **settings | {"rope_parameters": rope})
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise LoadError(f"Its language model, of model_type={config.model_type!r}, is not supported.")
+    config.tie_word_embeddings = any(getattr(each, "tie_word_embeddings", False) for each in (whole, config))
+    config.architectures = None
+    vars(config).pop("auto_map", None)
+    return config

@@ -1,0 +1,96 @@
+"""Noticing that the user has changed a model, at the cost of a look at each module and two torch calls."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .mps import one_thread_at_a_time
+from .source import Source
+from .stock import has_users_hook
+
+_SAMPLES_PER_TENSOR = 16
+_SCALARS = (bool, int, float, str, type(None))
+# What changes in the course of training without changing a result in eval mode.
+_IGNORED = {*vars(nn.Module()), "gradient_checkpointing", "_output_capturing_hooks_installed"}
+
+
+def settings_of(model: nn.Module | None) -> list[Any]:
+    """Each module's class and plain attributes, such as the adapters that are on and their scales."""
+    found: list[Any] = []
+    for module in model.modules() if model is not None else ():
+        state = vars(module)
+        found.append(type(module).__name__)
+        for name in [name for name in state if name not in _IGNORED]:
+            value = state[name]
+            if isinstance(value, _SCALARS):
+                found.append((name, value))
+            elif isinstance(value, list | dict):
+                items = value.values() if isinstance(value, dict) else value
+                found.append((name, [item for item in items if isinstance(item, _SCALARS)]))
+    return found
+
+
+def _wiring(source: Source, tensors: dict[str, Tensor]) -> list[Any]:
+    """All that a twin has copied, and so does not follow."""
+    places = [(name, tensor.data_ptr(), tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
+    if (model := source.model) is None:
+        return places
+    modules = list(model.modules())
+    hooks = [(*module._forward_hooks, *module._forward_pre_hooks, "forward" in vars(module)) for module in modules]
+    unsaved = [m._buffers.get(name) for m in modules for name in m._non_persistent_buffers_set]
+    buffers = [(buffer.data_ptr(), _version(buffer)) for buffer in unsaved if buffer is not None]
+    return [places, settings_of(model), hooks, buffers, _plain(model.config)]
+
+
+def _plain(value: Any) -> Any:
+    fields = vars(value) if hasattr(value, "_attn_implementation") else value
+    if isinstance(fields, dict):
+        return {name: _plain(field) for name, field in fields.items() if name not in ("use_cache", "architectures")}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else repr(value)
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _versions(tensors: dict[str, Tensor]) -> list[int]:
+    return list(map(_version, tensors.values()))
+
+
+def _spread_sample(tensor: Tensor) -> Tensor:
+    """A view, which follows the tensor's values and keeps its address from being used again."""
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    count = min(_SAMPLES_PER_TENSOR, tensor.numel())
+    return tensor.detach().as_strided((count,), (max(1, (extent - 1) // max(1, count - 1)),))
+
+
+class Snapshot:
+    """Version counters see an edit to any element, but miss fused optimizers and `.data`. Samples see those."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, tensors = source, source.users_tensors()
+        self.wiring, self._versions = _wiring(source, tensors), _versions(tensors)
+        self._views: dict[object, list[Tensor]] = defaultdict(list)
+        for tensor in tensors.values():
+            self._views[tensor.device, tensor.dtype].append(_spread_sample(tensor))
+        self._samples = self._sample()
+        self.is_hooked = source.model is not None and any(map(has_users_hook, source.model.modules()))
+
+    def _sample(self) -> list[Tensor]:
+        """As bytes, so that NaN equals itself. On a GPU, reading them waits for the caller's queued work."""
+        samples = []
+        for views in self._views.values():
+            with one_thread_at_a_time(views[0].device):
+                samples.append(torch.cat(views).view(torch.uint8).cpu())
+        return samples
+
+    def is_stale(self) -> bool:
+        if self.source.model is None and not self.source.overlay:
+            return False
+        tensors = self.source.users_tensors()
+        same_values = all(map(torch.equal, self._sample(), self._samples))
+        return not same_values or _versions(tensors) != self._versions or _wiring(self.source, tensors) != self.wiring

@@ -1,0 +1,150 @@
+"""Where a model's weights come from: files or a live model, with any state dict laid over them."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..checkpoints.checkpoint import Checkpoint, read_checkpoint
+from ..checkpoints.embeddings import EMBEDDINGS
+from ..checkpoints.files import ModelFiles
+from ..checkpoints.tensors import HeldTensor, Readable
+from ..protocol.stage import WHOLE, Stage
+from .copies import Twin, check_overlay, copy_modules, make_twin, named_weights
+from .peft_layers import base_weights
+
+_TIED_NAMES = {"model.embed_tokens.weight", "lm_head.weight"}
+
+
+@dataclass(frozen=True)
+class FileSource:
+    files: ModelFiles
+    config: Any
+    trust_remote_code: bool
+    overlay: dict[str, Tensor] = field(default_factory=dict)
+    stage: Stage = WHOLE
+    model = None
+
+    @property
+    def name(self) -> str:
+        return self.files.name
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        return self.files.read_json(filename)
+
+    @cached_property
+    def stored(self) -> Checkpoint:
+        """The first use downloads the weights."""
+        return read_checkpoint(self.files)
+
+    def users_tensors(self) -> dict[str, Tensor]:
+        return self.overlay
+
+    def overlaid(self, state: Mapping[str, Tensor]) -> FileSource:
+        tied = self._tied_names(state)
+        kept = {name: tensor for name, tensor in self.overlay.items() if name not in tied}
+        source = dataclasses.replace(self, overlay={**kept, **state})
+        vars(source)["stored"] = self.stored
+        return source
+
+    def _tied_names(self, state: Mapping[str, Tensor]) -> set[str]:
+        """The old head, if the new state has embeddings that it is tied to, and the other way round."""
+        pair = {name for name in self.overlay if EMBEDDINGS.search(name)}
+        return pair if getattr(self.config, "tie_word_embeddings", False) and not pair.isdisjoint(state) else set()
+
+    def checkpoint(self, earlier: Mapping[str, Readable]) -> Checkpoint:
+        """For the Llama family. `earlier` stands in for the files, which may have changed since they were read."""
+        tensors = {**self.stored.tensors, **earlier}
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        if self.config.tie_word_embeddings and not _TIED_NAMES.isdisjoint(self.overlay):
+            shapes |= dict.fromkeys(_TIED_NAMES, (self.config.vocab_size, self.config.hidden_size))
+            tensors = {name: tensor for name, tensor in tensors.items() if name not in _TIED_NAMES}
+        check_overlay(self.overlay, shapes)
+        tensors |= {name: HeldTensor.of("the state dict", tensor) for name, tensor in self.overlay.items()}
+        return Checkpoint(self.name, tensors)
+
+    def twin(
+        self, device: torch.device, dtype: torch.dtype | None, earlier: Twin | None, private: bool = False
+    ) -> Twin:
+        """`earlier` saves reading the files again."""
+        if earlier is not None:
+            module, users = copy_modules(earlier.module), self.overlay.values()
+            return make_twin(module, self.overlay, users, device, None, cast_to=dtype, private=private)
+        assert dtype is not None
+        self.stored  # noqa: B018 - names a damaged file, which transformers does not
+        module = self.build(dtype)
+        # Private, since a view of a file would change or vanish when the user saves over it.
+        return make_twin(module, {}, (), device, None, cast_to=dtype, private=True)
+
+    def build(self, dtype: torch.dtype) -> Any:
+        from .pretrained import build_model
+
+        return build_model(self.files, self.config, self.stored, dtype, self.trust_remote_code, self.stage)
+
+
+@dataclass(frozen=True)
+class LiveSource:
+    model: Any
+    overlay: dict[str, Tensor] = field(default_factory=dict)
+    stage = WHOLE
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.model, "name_or_path", "") or type(self.model).__name__)
+
+    @property
+    def config(self) -> Any:
+        config = copy.deepcopy(self.model.config)
+        config.architectures = [type(self.model).__name__]
+        vars(config).pop("auto_map", None)
+        return config
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        """What `save_pretrained` would write."""
+        config = getattr(self.model, filename.removesuffix(".json"), None)
+        return None if config is None else dict(json.loads(config.to_json_string()))
+
+    def users_tensors(self) -> dict[str, Tensor]:
+        return dict(named_weights(self.model)) | self.overlay
+
+    def overlaid(self, state: Mapping[str, Tensor]) -> LiveSource:
+        own = dict(named_weights(self.model))
+        check_overlay(state, {name: tuple(tensor.shape) for name, tensor in own.items()})
+        replaced = {id(own[name]) for name in state}  # tied names go together
+        kept = {name: tensor for name, tensor in self.overlay.items() if id(own.get(name)) not in replaced}
+        return dataclasses.replace(self, overlay={**kept, **state})
+
+    def checkpoint(self, earlier: Mapping[str, Readable]) -> Checkpoint:
+        """For the Llama family."""
+        own = dict(named_weights(self.model))
+        tied = {id(own[name]): tensor for name, tensor in self.overlay.items()}
+        weights = {name: self.overlay.get(name, tied.get(id(tensor), tensor)) for name, tensor in own.items()}
+        held = {name: HeldTensor.of("the model", tensor) for name, tensor in base_weights(self.model, weights).items()}
+        return Checkpoint(self.name, dict(held))
+
+    def twin(
+        self, device: torch.device, dtype: torch.dtype | None, earlier: Twin | None, private: bool = False
+    ) -> Twin:
+        module, users = copy_modules(self.model), self.users_tensors().values()
+        return make_twin(module, self.overlay, users, device, dtype, cast_to=dtype, private=private)
+
+
+Source = FileSource | LiveSource
+
+
+def digest_of(tensors: Mapping[str, Tensor]) -> str:
+    """Of every byte, since training may change only a few rows."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(name.encode())
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,128 @@
+"""What passes between the engine and a runner, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..serving.request import Sampling
+from ..vision.layout import Sight
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from ..adapters import Adapter
+
+# Why a draw failed.
+NOT_A_NUMBER = "the model's logits are NaN or infinite"
+NO_TOKEN_ALLOWED = "the sampling settings rule out every token"
+
+
+class Draw(NamedTuple):
+    """Asks for a token to be chosen from one row's logits."""
+
+    sampling: Sampling
+    sample_index: int = 0
+    banned_token_ids: frozenset[int] = frozenset()
+    history: Sequence[int] = ()  # the prompt and the output so far; empty without penalties
+    prompt_length: int = 0
+    mask: bytes | None = None  # a bit for each token, from the lowest; 1 allows it
+    forced: int | None = None  # the token is known, and only its logprobs are wanted
+    wants_logits: bool = False  # the engine draws it itself, after running the request's logits processors
+
+
+class Scoring(NamedTuple):
+    """Asks how likely each of `targets` is, after the chunk's rows from `first_row` on."""
+
+    first_row: int
+    targets: Sequence[int]
+    num_logprobs: int
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence. Its block table covers them, and already holds all earlier ones."""
+
+    token_ids: Sequence[int]
+    first_position: int
+    block_table: Sequence[int]
+    draw: Draw | None  # from the last known token's row
+    sequence_id: int = 0
+    adapter: Adapter | None = None
+    scoring: Scoring | None = None
+    pooled_rows: int = 0  # asks for the sum of the final hidden states of this many last rows
+    checks: Sequence[Draw] = ()  # one for each of the last tokens that is a guess. `draw` is for the row before them
+    sequels: Sequence[Draw] = ()  # asks to go on from each token drawn, in further passes. The table covers those too
+    sight: Sight | None = None
+
+    @property
+    def end_position(self) -> int:
+        return self.first_position + len(self.token_ids)
+
+    def questions(self) -> Iterator[tuple[int, Draw]]:
+        """Each row whose logits are needed, in order, with what to do with them."""
+        if self.scoring is not None:
+            sampling = Sampling(logprobs=self.scoring.num_logprobs)
+            for row, target in enumerate(self.scoring.targets, self.scoring.first_row):
+                yield row, Draw(sampling, forced=target)
+        if self.draw is not None:
+            yield from enumerate((self.draw, *self.checks), len(self.token_ids) - 1 - len(self.checks))
+
+    def sequel(self, index: int) -> Chunk:
+        """The chunk of a further pass, with a blank for its token."""
+        position, sight = self.end_position + index, Sight(shift=self.sight.shift) if self.sight else None
+        return Chunk((0,), position, self.block_table, self.sequels[index], adapter=self.adapter, sight=sight)
+
+
+Plan = Sequence[Chunk]
+
+
+def questions_of(plan: Plan) -> list[tuple[Draw, int]]:
+    """Every draw of a plan, with the position of the token that it is for."""
+    return [(draw, chunk.first_position + row + 1) for chunk in plan for row, draw in chunk.questions()]
+
+
+class Scored(NamedTuple):
+    token_id: int
+    logprob: float
+    rank: int
+
+
+class Drawn(NamedTuple):
+    token_id: int
+    logprobs: Sequence[Scored] | None = None  # this token's first, then the likeliest tokens'
+    logits: NDArray[Any] | None = None  # in place of both, if the draw wanted them
+
+
+Answer = Drawn | Exception
+
+
+class ChunkResult(NamedTuple):
+    tokens: Sequence[Drawn] = ()
+    error: Exception | None = None  # fails this chunk's request alone
+    scores: Sequence[Drawn] = ()
+    hidden: NDArray[Any] | None = None
+
+
+def collect_results(plan: Plan, answers: Iterable[Answer], sums: Iterable[NDArray[Any]] = ()) -> list[ChunkResult]:
+    """Hand each chunk its share of the answers to `questions_of`, and of the pooled sums."""
+    answers, sums, results = iter(answers), iter(sums), []
+    for chunk in plan:
+        num_scores = len(chunk.scoring.targets) if chunk.scoring else 0
+        own = [next(answers) for _ in range(num_scores + (chunk.draw is not None))]
+        drawn = [answer for answer in own if not isinstance(answer, Exception)]
+        error = next((answer for answer in own if isinstance(answer, Exception)), None)
+        if chunk.checks:
+            checked = [next(answers) for _ in chunk.checks]
+            drawn += () if error else _confirmed(chunk.token_ids[-len(checked) :], drawn[-1], checked)
+        results.append(
+            ChunkResult(drawn[num_scores:], error, drawn[:num_scores], next(sums) if chunk.pooled_rows else None)
+        )
+    return results
+
+
+def _confirmed(guesses: Sequence[int], last: Drawn, answers: Sequence[Answer]) -> Iterator[Drawn]:
+    """The draws that follow right guesses. One that failed is left for the next step, since the reply may end first."""
+    for guess, answer in zip(guesses, answers, strict=True):
+        if guess != last.token_id or isinstance(answer, Exception):
+            return
+        yield (last := answer)

@@ -1,0 +1,68 @@
+"""Learning what steps cost, to keep them short: a cancel is then prompt, and a long prompt freezes no neighbour."""
+
+from __future__ import annotations
+
+import math
+import sys
+
+from ..protocol.plan import Plan
+from .sequence import Sequence
+
+_TARGET_SECONDS = 0.2
+# While nobody streams, a step may last this many of the quickest, so that its fixed cost counts for little.
+_UNWATCHED_STEPS, _LONGEST_UNWATCHED_SECONDS = 12, 0.8
+_MIN_PREFILL_TOKENS = 16  # fewer would take about as long, since the weights must be read either way
+_SHORTEST_WAIT = 1e-3  # below this, the engine's thread is not being kept from the GIL
+_WAIT_SMOOTHING = 1 / 16 if sys.platform == "win32" else 1 / 4
+_WAITS_PER_CALL, _LONGEST_CALL_SECONDS = 12, 0.1
+
+
+class Pacer:
+    """Learns how much work fits in a step. One unit of work is one token with no context."""
+
+    def __init__(self, attention_parity: float, *, computes_here: bool = True) -> None:
+        """Where others compute, the thread's time off the CPU is the work itself, and no wait for the GIL."""
+        self._attention_parity, self._computes_here = attention_parity, computes_here
+        self._work_per_second = 2 * _MIN_PREFILL_TOKENS / _TARGET_SECONDS
+        self._quickest_step = math.inf
+        self._last_pass = math.inf  # seconds
+        self._wait = 0.0  # the seconds that a step has lately spent off the CPU
+
+    def _work(self, position: float) -> float:
+        return 1 + position / self._attention_parity
+
+    def prefill_budget(self, decoding: list[Sequence], prefilling: list[Sequence]) -> int:
+        seconds = _TARGET_SECONDS
+        if self._quickest_step < math.inf and not any(sequence.watched for sequence in (*decoding, *prefilling)):
+            seconds = max(seconds, min(_UNWATCHED_STEPS * self._quickest_step, _LONGEST_UNWATCHED_SECONDS))
+        left = seconds * self._work_per_second - sum(self._work(sequence.num_computed) for sequence in decoding)
+        dearest = self._work(max(sequence.num_computed for sequence in prefilling))
+        return max(_MIN_PREFILL_TOKENS, int(left / dearest))
+
+    def seconds(self, rows: int, passes: int = 1) -> float:
+        """Roughly, for a decoding step. Reading the weights and multiplying overlap, so the first rows cost little."""
+        reading = max(1e-6, min(self._quickest_step, _TARGET_SECONDS))
+        return passes * math.hypot(reading, rows * min(1 / self._work_per_second, reading / 3)) + max(self._wait, 0)
+
+    def break_even(self, rows: int, tokens: float) -> float:
+        """How likely one more row must be to give a token, for a step of this many to give more of them a second."""
+        return tokens * (self.seconds(rows + 1) / self.seconds(rows) - 1)
+
+    def passes_worth_joining(self) -> int:
+        """How many to make in one call, so that the wait to get the GIL back counts for little."""
+        if self._wait < _SHORTEST_WAIT:
+            return 1
+        return max(1, round(min(_WAITS_PER_CALL * self._wait, _LONGEST_CALL_SECONDS) / self._last_pass))
+
+    def observe(self, plan: Plan, seconds: float, cpu_seconds: float) -> None:
+        passes = 1 + max(len(chunk.sequels) for chunk in plan)
+        self._last_pass = max(seconds / passes, 1e-6)
+        self._quickest_step = min(self._quickest_step, self._last_pass)
+        if self._computes_here:
+            # Not clamped at zero: Windows counts CPU time in ticks, whose errors must cancel out.
+            self._wait += (min(seconds - cpu_seconds, _LONGEST_CALL_SECONDS) - self._wait) * _WAIT_SMOOTHING
+        if passes == 1 and sum(len(chunk.token_ids) for chunk in plan) >= _MIN_PREFILL_TOKENS:
+            work = sum(len(c.token_ids) * self._work(c.first_position + len(c.token_ids) / 2) for c in plan)
+            measured = work / max(seconds, 1e-6)
+            # Slow down at once and speed up by halves, because one long step is what a user notices.
+            self._work_per_second = min(measured, (self._work_per_second + measured) / 2)

@@ -1,0 +1,1 @@
+"""The loop, the step, and each request's jobs and mailbox."""

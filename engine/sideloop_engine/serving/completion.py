@@ -1,0 +1,121 @@
+"""One completion on the engine's thread: its tokens, its text, and the decision to stop."""
+
+from __future__ import annotations
+
+import functools
+import time
+from array import array
+from collections.abc import Sequence
+
+from ..outputs import Logprob
+from ..protocol.plan import Chunk, ChunkResult, Draw, Drawn
+from ..text.detokenizer import Vocabulary
+from ..text.transcript import Transcript
+from .job import Job
+from .mailbox import Mailbox, Progress
+from .speculation import Guesser
+
+
+class Completion(Job):
+    def __init__(self, mailbox: Mailbox, index: int, arrival: int, vocabulary: Vocabulary) -> None:
+        self._request = request = mailbox.request
+        super().__init__(request.prompt.token_ids, mailbox, index, arrival, vocabulary)
+        self._sampling, self._stopping = request.sampling, request.stopping
+        self._guide = request.constraint.guide(request.prompt.thinking) if request.constraint else None
+        skipped = vocabulary.skipped_ids(request.skip_special_tokens, request.prompt.markers)
+        if self._guide is not None:
+            skipped |= self._stopping.eos_token_ids
+        self._transcript = Transcript(
+            vocabulary, skipped, self._stopping.stop_strings, self._stopping.include_stop_string, bool(self._guide)
+        )
+        self._output_ids: list[int] = []
+        self._logprobs: list[dict[int, Logprob]] = []
+        if request.prompt_logprobs is not None and index == 0:
+            self.unreported = range(self.prompt_length - 1)
+
+    def chunk(self, num_tokens: int) -> Chunk:
+        scoring = (
+            self._scoring(num_tokens, self.token_ids, self._request.prompt_logprobs or 0) if self.unreported else None
+        )
+        return self._chunk(num_tokens, self._draw() if num_tokens == self.gap else None, scoring)
+
+    @property
+    def room_ahead(self) -> int:
+        if self._guide or self._request.logits_processors or self.gap != 1 or not self._output_ids:
+            return 0  # the first token comes alone, and so at once
+        return self._stopping.max_tokens - len(self._output_ids) - 1
+
+    @functools.cached_property
+    def guesser(self) -> Guesser:
+        return Guesser(self.token_ids)
+
+    def chunk_with_guesses(self, guesses: Sequence[int]) -> Chunk:
+        chunk, checks = self.chunk(1), [self._draw(guesses[: i + 1]) for i in range(len(guesses))]
+        return chunk._replace(token_ids=[*chunk.token_ids, *guesses], checks=checks)
+
+    def chunk_with_sequels(self, count: int) -> Chunk:
+        """The runner fills in the blanks at the end of their histories."""
+        return self.chunk(1)._replace(sequels=[self._draw([0] * (i + 1)) for i in range(count)])
+
+    def _draw(self, after: Sequence[int] = ()) -> Draw:
+        stopping = self._stopping
+        too_soon = len(self._output_ids) + len(after) < stopping.min_tokens
+        return Draw(
+            sampling=self._sampling,
+            sample_index=self.index,
+            banned_token_ids=stopping.eos_token_ids | stopping.stop_token_ids if too_soon else frozenset(),
+            history=self.token_ids + array("q", after) if self._sampling.has_penalties else (),
+            prompt_length=self.prompt_length,
+            mask=self._guide.mask if self._guide else None,
+            wants_logits=bool(self._request.logits_processors),
+        )
+
+    def record(self, result: ChunkResult) -> None:
+        if result.scores:
+            self.mailbox.prompt_logprobs += map(self._named, result.scores)
+            self.unreported = self.unreported[len(result.scores) :]
+        for drawn in result.tokens:
+            if drawn.logits is not None:
+                from .logits_processors import draw_after  # imports torch
+
+                drawn = draw_after(self._request.logits_processors, drawn.logits, self._draw(), self.token_ids.tolist())
+            self._append(drawn)
+            if self.finished:
+                return
+
+    def _append(self, drawn: Drawn) -> None:
+        self.token_ids.append(drawn.token_id)
+        self._output_ids.append(drawn.token_id)
+        cumulative_logprob = self.progress.cumulative_logprob
+        if drawn.logprobs is not None:
+            cumulative_logprob += drawn.logprobs[0].logprob
+            self._logprobs.append(self._named(drawn))
+
+        stop_string = self._transcript.push(drawn.token_id, may_stop=len(self._output_ids) >= self._stopping.min_tokens)
+        text, held_text = self._transcript.text, self._transcript.held_text
+        if self._guide is not None:
+            self._guide.advance(drawn.token_id, text + held_text)
+        finish_reason, stop_reason = self._reasons(drawn.token_id, stop_string)
+        now = time.perf_counter()
+        self.progress = Progress(
+            text=text + held_text if finish_reason else text,
+            held_text="" if finish_reason else held_text,
+            num_tokens=len(self._output_ids),
+            token_ids=self._output_ids,
+            logprobs=self._logprobs,
+            cumulative_logprob=cumulative_logprob,
+            finish_reason=finish_reason,
+            stop_reason=stop_reason,
+            num_cached_tokens=self.num_cached,
+            first_token_at=self.progress.first_token_at or now,
+            last_token_at=now,
+        )
+
+    def _reasons(self, token_id: int, stop_string: str | None) -> tuple[str | None, int | str | None]:
+        if stop_string is not None:
+            return "stop", stop_string
+        if token_id in self._stopping.eos_token_ids or (self._guide is not None and self._guide.complete):
+            return "stop", None
+        if token_id in self._stopping.stop_token_ids:
+            return "stop", token_id
+        return "length" if len(self._output_ids) >= self._stopping.max_tokens else None, None

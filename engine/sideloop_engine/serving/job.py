@@ -1,0 +1,63 @@
+"""A sequence that belongs to a request: what it asks of a runner, and what it makes of the answer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from collections.abc import Sequence as Tokens
+
+from ..outputs import Logprob
+from ..protocol.plan import Chunk, ChunkResult, Draw, Drawn, Scoring
+from ..scheduling.sequence import Sequence
+from ..text.detokenizer import Vocabulary
+from ..vision.layout import Scene
+from .mailbox import Mailbox, Progress
+
+
+class Job(Sequence):
+    """Only the engine's thread uses it."""
+
+    def __init__(
+        self, token_ids: Iterable[int], mailbox: Mailbox, index: int, arrival: int, vocabulary: Vocabulary
+    ) -> None:
+        self._adapter = mailbox.adapter
+        cache_key = (self._adapter.identity if self._adapter else b"") + mailbox.cache_salt
+        super().__init__(token_ids, mailbox.request.priority, arrival, cache_key)
+        self.mailbox, self.index, self.progress = mailbox, index, Progress()
+        self.watched, self._vocabulary = mailbox.streamed, vocabulary
+        images = mailbox.request.prompt.images
+        self.marks = {image.runs[0].start: image.digest for image in images}
+        self._scene = Scene(images, mailbox.embeddings) if images else None
+
+    @property
+    def finished(self) -> bool:
+        return self.progress.finish_reason is not None
+
+    @property
+    def room_ahead(self) -> int:
+        """How many tokens after the next one may be drawn before the engine has seen that one."""
+        return 0
+
+    def chunk(self, num_tokens: int) -> Chunk:
+        raise NotImplementedError
+
+    def record(self, result: ChunkResult) -> None:
+        """Take in a chunk's result, once `num_computed` has moved past it."""
+        raise NotImplementedError
+
+    def _chunk(
+        self, num_tokens: int, draw: Draw | None = None, scoring: Scoring | None = None, pooled: int = 0
+    ) -> Chunk:
+        start = self.num_computed
+        tokens = self.token_ids[start : start + num_tokens]
+        sight = self._scene.sight(start, start + num_tokens) if self._scene else None
+        return Chunk(tokens, start, tuple(self.block_table), draw, self.id, self._adapter, scoring, pooled, sight=sight)
+
+    def _scoring(self, num_tokens: int, tokens: Tokens[int], num_logprobs: int) -> Scoring | None:
+        """For the unreported positions among the next ones. The row at a position predicts the token after it."""
+        rows = self.unreported_within(num_tokens)
+        targets = tokens[rows.start + 1 : rows.stop + 1]
+        return Scoring(rows.start - self.num_computed, targets, num_logprobs) if rows else None
+
+    def _named(self, drawn: Drawn) -> dict[int, Logprob]:
+        name = self._vocabulary.token_text
+        return {s.token_id: Logprob(s.logprob, s.rank, name(s.token_id)) for s in drawn.logprobs or ()}

@@ -1,0 +1,56 @@
+"""Running a request's logits processors, which are the only user code that the engine calls, and drawing after them."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from ..protocol.plan import Draw, Drawn
+from ..runners.eager.sampling import sample_on_device
+
+
+def draw_after(processors: Sequence[Callable[..., Any]], logits: NDArray[Any], draw: Draw, tokens: list[int]) -> Drawn:
+    """`tokens` are the prompt and the output so far."""
+    raw = torch.from_numpy(logits)
+    processed = raw.clone()
+    for processor in processors:
+        name = getattr(processor, "__name__", type(processor).__name__)
+        try:
+            with torch.no_grad():
+                returned = _call(processor, tokens, draw.prompt_length, processed)
+        except Exception:
+            raise
+        except BaseException as error:  # which would end the engine's thread
+            raise RuntimeError(f"the logits processor {name} raised {type(error).__name__}") from error
+        if returned is not None:  # else it has edited them in place
+            processed = torch.as_tensor(returned, dtype=torch.float32, device="cpu")
+            processed = processed[0] if processed.shape == (1, len(raw)) else processed
+        if processed.shape != raw.shape:
+            raise ValueError(
+                f"the logits processor {name} returned the shape {tuple(processed.shape)}, not ({len(raw)},)"
+            )
+        if processed.isnan().any():
+            raise FloatingPointError(f"the logits processor {name} returned NaN")
+    processed = processed.nan_to_num(posinf=1e38, neginf=-math.inf)
+    (answer,) = sample_on_device(raw[None], [(draw._replace(wants_logits=False), len(tokens))], processed[None])
+    if isinstance(answer, Exception):
+        raise answer
+    return answer
+
+
+def _call(processor: Callable[..., Any], tokens: list[int], prompt_length: int, logits: torch.Tensor) -> Any:
+    """vLLM has two forms, and transformers a third."""
+    if any(kind.__name__ in ("LogitsProcessor", "LogitsProcessorList") for kind in type(processor).__mro__):
+        return processor(torch.tensor([tokens]), logits[None])
+    parameters = inspect.signature(processor).parameters.values()
+    required = [
+        p for p in parameters if p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    ]
+    if len(required) == 3:
+        return processor(tokens[:prompt_length], tokens[prompt_length:], logits)
+    return processor(tokens[prompt_length:], logits)

@@ -1,0 +1,191 @@
+"""A request with every default filled in and every value checked against the model."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import secrets
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ..errors import InvalidRequestError, PromptTooLongError
+from ..params import SamplingParams
+from ..protocol.checks import brief
+from ..structure import reasoning, tool_calls
+from ..structure.reasoning import Thinking
+from ..structure.tool_calls import Tools
+
+if TYPE_CHECKING:
+    from ..structure.constraint import Constraint
+    from ..vision.layout import PlacedImage
+
+DEFAULT_MAX_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: tuple[int, ...]
+    text: str | None = None
+    thinking: Thinking = Thinking.NEVER
+    tools: Tools | None = None
+    templated: bool = False
+    images: tuple[PlacedImage, ...] = ()
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """What the reply is parsed for, and so must stay in its text even if they are special tokens."""
+        thinking = () if self.thinking is Thinking.NEVER else (reasoning.OPEN, reasoning.CLOSE)
+        return (*thinking, tool_calls.OPEN, tool_calls.CLOSE, tool_calls.PYTHON_TAG) if self.tools else thinking
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """What a runner needs to choose a token."""
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # fits a signed 64-bit integer
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
+    allowed_token_ids: tuple[int, ...] = ()  # empty allows all
+    logprobs: int | None = None
+
+    @property
+    def has_penalties(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """What ends a completion."""
+
+    max_tokens: int
+    min_tokens: int
+    eos_token_ids: frozenset[int]
+    stop_token_ids: frozenset[int]
+    stop_strings: tuple[str, ...]
+    include_stop_string: bool
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    prompt: Prompt
+    n: int
+    sampling: Sampling
+    stopping: Stopping
+    skip_special_tokens: bool
+    priority: int = 0
+    prompt_logprobs: int | None = None
+    logits_processors: tuple[Callable[..., Any], ...] = ()
+    constraint: Constraint | None = None
+    json_type: type | None = None  # what `.parsed` gives: a Pydantic class, or `dict` for plain JSON
+    continuations: tuple[tuple[int, ...], ...] = ()  # the completions' tokens, if they are given and not drawn
+    pooling: str | None = None  # "mean" or "last", to embed each of `continuations`
+
+
+@dataclass(frozen=True)
+class RequestRules:
+    """The model's defaults and bounds."""
+
+    vocab_size: int
+    context_length: int
+    eos_token_ids: frozenset[int]
+    samples_by_default: bool
+    defaults: SamplingParams
+
+    def resolve(self, params: SamplingParams) -> SamplingParams:
+        """The settings, with the temperature, top-p and length that they would run with, for controls to start from."""
+        sampling, length = self._sampling(params), self._stopping(params, 0).max_tokens
+        return dataclasses.replace(params, temperature=sampling.temperature, top_p=sampling.top_p, max_tokens=length)
+
+    def check_token_ids(self, name: str, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            if not 0 <= token < self.vocab_size:
+                raise InvalidRequestError(
+                    f"{name} has the token id {brief(token)}, and this model's ids run from 0 to {self.vocab_size - 1}."
+                )
+
+    def make_request(self, request_id: str, prompt: Prompt, params: SamplingParams, priority: int) -> Request:
+        self.check_token_ids("The prompt" if prompt.text is None else "The tokenizer's output", prompt.token_ids)
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+            self.check_token_ids(name, getattr(params, name) or ())
+        sampling, stopping = self._sampling(params), self._stopping(params, len(prompt.token_ids))
+        self._check_some_token_is_possible(sampling, stopping)
+        skip_special_tokens = params.skip_special_tokens is not False
+        prompt_logprobs = None if params.prompt_logprobs is None else min(params.prompt_logprobs, self.vocab_size)
+        request = Request(request_id, prompt, params.n or 1, sampling, stopping, skip_special_tokens, priority)
+        processors = tuple(params.logits_processors or ())
+        return dataclasses.replace(request, prompt_logprobs=prompt_logprobs, logits_processors=processors)
+
+    def make_reading(
+        self, request_id: str, prompt: Prompt, given: Sequence[tuple[int, ...]], priority: int, pooling: str | None
+    ) -> Request:
+        """A request that scores or embeds the given tokens."""
+        self.check_token_ids("The prompt", prompt.token_ids)
+        for tokens in given:
+            self.check_token_ids("A text", tokens)
+            if len(prompt.token_ids) + len(tokens) > self.context_length:
+                raise PromptTooLongError(
+                    f"The prompt has {len(prompt.token_ids):,} tokens and a continuation {len(tokens):,}, and the "
+                    f"context holds {self.context_length:,}. Shorten one."
+                )
+        stopping = Stopping(0, 0, frozenset(), frozenset(), (), False)
+        request = Request(request_id, prompt, len(given), Sampling(logprobs=0), stopping, True, priority)
+        return dataclasses.replace(request, continuations=tuple(given), pooling=pooling)
+
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        several = (params.n or 1) > 1
+        if several and params.temperature == 0:
+            raise InvalidRequestError(
+                f"n={params.n} with temperature=0 would repeat one greedy reply. Raise temperature, or drop n."
+            )
+        knobs = (params.temperature, params.top_k, params.top_p, params.min_p, params.seed)
+        samples = self.samples_by_default or several or any(knob is not None for knob in knobs)
+        settings: dict[str, Any] = self.defaults.given() | params.given()
+        seed = secrets.randbits(64) if params.seed is None or params.seed == -1 else params.seed
+        top_k = settings.get("top_k", 0)
+        return Sampling(
+            temperature=settings.get("temperature", 1.0) if samples else 0.0,
+            top_k=top_k if 0 < top_k < self.vocab_size else 0,
+            top_p=settings.get("top_p", 1.0),
+            min_p=settings.get("min_p", 0.0),
+            seed=(seed + 2**63) % 2**64 - 2**63,
+            repetition_penalty=settings.get("repetition_penalty", 1.0),
+            presence_penalty=settings.get("presence_penalty", 0.0),
+            frequency_penalty=settings.get("frequency_penalty", 0.0),
+            logit_bias=dict(params.logit_bias or {}),
+            allowed_token_ids=tuple(params.allowed_token_ids or ()),
+            logprobs=None if params.logprobs is None else min(params.logprobs, self.vocab_size),
+        )
+
+    def _stopping(self, params: SamplingParams, prompt_length: int) -> Stopping:
+        room, min_tokens = self.context_length - prompt_length, params.min_tokens or 0
+        if min_tokens > room:
+            raise InvalidRequestError(
+                f"min_tokens is {min_tokens:,}, but the prompt leaves room for {room:,} of the context's "
+                f"{self.context_length:,} tokens. Lower min_tokens, or shorten the prompt."
+            )
+        return Stopping(
+            max_tokens=min(room, params.max_tokens or max(DEFAULT_MAX_TOKENS, min_tokens)),
+            min_tokens=min_tokens,
+            eos_token_ids=frozenset() if params.ignore_eos else self.eos_token_ids,
+            stop_token_ids=frozenset(params.stop_token_ids or ()),
+            stop_strings=tuple(params.stop or ()),
+            include_stop_string=bool(params.include_stop_str_in_output),
+        )
+
+    def _check_some_token_is_possible(self, sampling: Sampling, stopping: Stopping) -> None:
+        banned = {token for token, bias in sampling.logit_bias.items() if bias == -math.inf}
+        if stopping.min_tokens:
+            banned |= stopping.eos_token_ids | stopping.stop_token_ids
+        if banned.issuperset(sampling.allowed_token_ids or range(self.vocab_size)):
+            raise InvalidRequestError(
+                "No token could be chosen: logit_bias and min_tokens ban every one of allowed_token_ids. "
+                "Allow more tokens, or drop the bans."
+            )

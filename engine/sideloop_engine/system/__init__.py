@@ -1,0 +1,1 @@
+"""The machine's limits, and signalling between threads."""

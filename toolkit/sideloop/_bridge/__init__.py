@@ -1,0 +1,1 @@
+"""Threads and waits: how any caller reaches the engine's thread."""

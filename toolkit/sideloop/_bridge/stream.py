@@ -1,0 +1,199 @@
+"""A reply in the making, for sync and async readers alike."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Generator
+from typing import Any, Generic, TypeVar
+
+from sideloop_engine.outputs import RequestOutput
+from sideloop_engine.serving.mailbox import Mailbox
+
+from .mailbox_waits import await_for, raise_if_failed, wait_for
+
+T = TypeVar("T")
+_NOTHING = slice(0, 0)
+
+
+def _answer(mailbox: Mailbox) -> str:
+    return mailbox.texts(mailbox.view()[0][0])[1]
+
+
+def _version(mailbox: Mailbox) -> int:
+    completions, ended = mailbox.view()
+    return sum(completion.num_tokens for completion in completions) + ended
+
+
+class _Cursor:
+    """A reader's place in something that only grows. Each stretch goes to one reader, however many share this."""
+
+    def __init__(self, mailbox: Mailbox, size: Callable[[Mailbox], int]) -> None:
+        self._mailbox, self._size, self._place = mailbox, size, 0
+
+    def skip_to(self, place: int) -> None:
+        self._place = max(self._place, place)
+
+    def _has_more(self) -> bool:
+        return self._size(self._mailbox) > self._place
+
+    def _take(self) -> slice | None:
+        """The new stretch, which may be empty. None at the end."""
+        ended = self._mailbox.ending.is_set()
+        size = self._size(self._mailbox)
+        start = self._place
+        if size > start:  # no call between reading and writing the place, so no other thread gets in
+            self._place = size
+            return slice(start, size)
+        if not ended:
+            return _NOTHING
+        raise_if_failed(self._mailbox)
+        return None
+
+    def next(self, timeout: float | None = None) -> slice | None:
+        while True:
+            in_time = wait_for(self._mailbox, self._has_more, timeout)
+            if (stretch := self._take()) is not _NOTHING or not in_time:
+                return stretch
+
+    async def anext(self) -> slice | None:
+        while True:
+            await await_for(self._mailbox, self._has_more)
+            if (stretch := self._take()) is not _NOTHING:
+                return stretch
+
+
+class Updates(Generic[T]):
+    """An iterator for `for` and `async for`. A slow reader gets fewer, larger updates."""
+
+    def __init__(self, cursor: _Cursor, present: Callable[[slice], T]) -> None:
+        self._cursor, self._present = cursor, present
+
+    def __iter__(self) -> Updates[T]:
+        return self
+
+    def __next__(self) -> T:
+        if (stretch := self._cursor.next()) is None:
+            raise StopIteration
+        return self._present(stretch)
+
+    def __aiter__(self) -> Updates[T]:
+        return self
+
+    async def __anext__(self) -> T:
+        if (stretch := await self._cursor.anext()) is None:
+            raise StopAsyncIteration
+        return self._present(stretch)
+
+
+def _text_cursor(mailbox: Mailbox) -> _Cursor:
+    return _Cursor(mailbox, lambda box: len(_answer(box)))
+
+
+class Stream(Updates[str]):
+    """A running request. Iterating gives the first completion's new text, and awaiting gives the result.
+
+    Any thread and any loop may use it. Dropping it cancels the request.
+    """
+
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._mailbox = mailbox
+        super().__init__(_text_cursor(mailbox), lambda stretch: _answer(mailbox)[stretch])
+
+    @property
+    def request_id(self) -> str:
+        return self._mailbox.request.id
+
+    @property
+    def text(self) -> str:
+        """The answer so far, whether or not it has been read."""
+        return _answer(self._mailbox)
+
+    @property
+    def reasoning(self) -> str:
+        """The model's thinking so far."""
+        return self._mailbox.texts(self._mailbox.view()[0][0])[0]
+
+    def texts(self) -> Updates[str]:
+        """The whole answer so far, each time that it grows."""
+        return Updates(_text_cursor(self._mailbox), lambda stretch: self.text[: stretch.stop])
+
+    def outputs(self) -> Updates[RequestOutput]:
+        """A snapshot of every completion, each time that there are new tokens. The last one is `finished`."""
+        mailbox = self._mailbox
+        cursor = _Cursor(mailbox, _version)
+
+        def snapshot(_: slice) -> RequestOutput:
+            output = self._mailbox.output()
+            cursor.skip_to(sum(len(completion.token_ids) for completion in output.outputs) + output.finished)
+            if output.finished:
+                raise_if_failed(mailbox)
+            return output
+
+        return Updates(cursor, snapshot)
+
+    def snapshot(self) -> RequestOutput:
+        """Every completion so far, without waiting."""
+        return self._mailbox.output()
+
+    def show(self) -> None:
+        """Show the reply live from the cell's own thread, and return at its end. Outside Jupyter, print it."""
+        from .._views.live import show
+
+        show({"": self}, block=True)
+        self.result()
+
+    def _ipython_display_(self) -> None:
+        from .._views.live import show
+
+        show({"": self}, block=False)
+
+    def read(self, timeout: float | None = None) -> str | None:
+        """The next text, "" if none comes within `timeout` seconds, or None at the end."""
+        stretch = self._cursor.next(timeout)
+        return None if stretch is None else self._present(stretch)
+
+    def result(self, timeout: float | None = None) -> RequestOutput:
+        """Wait for the end. A TimeoutError from this wait leaves the request running."""
+        if not wait_for(self._mailbox, timeout=timeout):
+            raise TimeoutError(f"Request {self.request_id} is still running after a wait of {timeout} seconds.")
+        raise_if_failed(self._mailbox)
+        return self._mailbox.output()
+
+    async def _result(self) -> RequestOutput:
+        await await_for(self._mailbox)
+        return self.result()
+
+    def __await__(self) -> Generator[Any, None, RequestOutput]:
+        return self._result().__await__()
+
+    def cancel(self) -> None:
+        """Stop the request without waiting. The stream then ends normally, with finish_reason "abort"."""
+        if self._mailbox.process_id == os.getpid():
+            self._mailbox.cancel()
+
+    def close(self) -> None:
+        self.cancel()
+
+    async def aclose(self) -> None:
+        self.cancel()
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.cancel()
+
+    async def __aenter__(self) -> Stream:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.cancel()
+
+    def __del__(self) -> None:
+        if not self._mailbox.ending.is_set():
+            self.cancel()
+
+    def __repr__(self) -> str:
+        (first, *_), ended = self._mailbox.view()
+        state = "failed" if self._mailbox.error() else first.finish_reason if ended else "running"
+        return f"<sideloop.Stream {self.request_id}: {state}, {first.num_tokens} tokens>"

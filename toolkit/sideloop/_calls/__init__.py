@@ -1,0 +1,1 @@
+"""What a handle's methods do, all through a `Starter`."""

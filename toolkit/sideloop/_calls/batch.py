@@ -1,0 +1,279 @@
+"""Many prompts, fed to the engine a few at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from sideloop_engine.errors import EngineError, InvalidRequestError, OverloadedError
+from sideloop_engine.params import SamplingParams
+from sideloop_engine.protocol.checks import check
+from sideloop_engine.serving.mailbox import Mailbox
+from sideloop_engine.system.latch import Latch, Listeners
+
+from .._bridge.dispatcher import Courier
+from .._bridge.threads import start_for_caller
+from .._bridge.waiting import Condition, wait, wait_async
+from .rows import Outcome, RowMaker, error_of
+from .saved_rows import Checkpoint
+
+if TYPE_CHECKING:
+    from .._handle import Handle
+
+Row = tuple[Any, Any]  # a prompt and its SamplingParams
+
+
+def _rows(prompts: Any, params: Any) -> Iterator[Row]:
+    if (
+        isinstance(prompts, str | bytes | Mapping)
+        or hasattr(type(prompts), "columns")
+        or not isinstance(prompts, Iterable)
+    ):
+        check.refuse("prompts", prompts, "an iterable of prompts, such as a list or one column of a DataFrame")
+    # A copy of a list or a Series, so that editing it while the batch runs cannot shift the rows.
+    items = list(prompts) if isinstance(prompts, list) or hasattr(prompts, "iloc") else prompts
+    if params is None or isinstance(params, SamplingParams):
+        return zip(items, itertools.repeat(params))
+    if isinstance(params, str | Mapping) or not isinstance(params, Iterable):
+        check.refuse("The second argument", params, "a sideloop.SamplingParams, or one for each prompt")
+    if isinstance(prompts, Sized) and isinstance(params, Sized) and len(prompts) != len(params):
+        raise InvalidRequestError(f"There are {len(prompts):,} prompts and {len(params):,} SamplingParams.")
+    return zip(items, params, strict=True)
+
+
+def progress_bar(total: int | None, shown: bool) -> Any:
+    from tqdm.auto import tqdm
+
+    without_monitor_thread = type("Bar", (tqdm,), {"monitor_interval": 0})
+    return without_monitor_thread(total=total, unit="row", mininterval=0.2, miniters=1, disable=not shown)
+
+
+def _time_from_first_step(courier: Courier, mailbox: Mailbox, seconds: float) -> None:
+    def start_clock() -> None:
+        mailbox.started.listeners.discard(start_clock)
+        courier.time_out(mailbox, seconds, time.monotonic())
+
+    mailbox.started.listeners.add(start_clock)
+    if mailbox.started.is_set():
+        start_clock()
+
+
+class Batch:
+    """A running batch, made by `handle.batch`. It runs on if dropped.
+
+    One thread feeds rows and another collects them, so a source that blocks delays no result.
+    Any thread may call any method.
+    """
+
+    def __init__(
+        self,
+        handle: Handle,
+        prompts: Any,
+        params: Any,
+        checkpoint: str | os.PathLike[str] | None,
+        progress: bool,
+        maker: RowMaker,
+    ) -> None:
+        rows, model = _rows(prompts, params), handle._host.model()
+        self._maker = maker
+        if checkpoint is not None:
+            maker.by_content(handle, maker.settings(None))  # fails here, and not in every row
+        self._length = len(prompts) if isinstance(prompts, Sized) else None
+        self._index = prompts.index if hasattr(prompts, "iloc") else None
+        self._checkpoint = None if checkpoint is None else Checkpoint(checkpoint, handle._fingerprint())
+        self._window = model.scheduling.max_num_seqs
+        self._process_id = os.getpid()
+
+        self._completed: list[tuple[int, Outcome]] = []
+        self._errors: dict[int, Exception] = {}
+        self._running: dict[Mailbox, tuple[int, str, Mapping[str, Any]]] = {}
+        self._num_read = 0
+        self._fed = False
+        self._failure: Exception | None = None
+        self._cancelled: Latch[bool] = Latch()
+        self._done: Latch[bool] = Latch()
+        self._changed, self._row_recorded = Listeners(), Listeners()  # for our two threads, and for readers
+        self._bar = progress_bar(self._length, check.flag("progress", progress))
+        for job in (partial(self._feed, handle, rows), self._collect):
+            start_for_caller("batch", job)
+
+    @property
+    def done(self) -> bool:
+        return self._done.is_set()
+
+    @property
+    def errors(self) -> dict[int, Exception]:
+        """The failures so far, by position. JSON that was cut short, or that its class refuses, is one too."""
+        return dict(sorted(self._errors.copy().items()))
+
+    def cancel(self) -> None:
+        """Stop the running rows and start no more. What has finished is kept."""
+        self._cancelled.set(True)
+        for mailbox in self._running.copy():
+            mailbox.cancel()
+        self._changed.notify()
+
+    def results(self, return_exceptions: bool = False) -> list[Any]:
+        """Wait for the end, and return the outputs in input order, with None for the rows that a cancel cut off.
+
+        A failed row's error is raised, or with `return_exceptions` stands in its place.
+        """
+        self._wait(self._done.is_set)
+        if not return_exceptions:
+            self._raise_if_broken()
+            if failed := {i: outcome for i, outcome in self._completed[:] if isinstance(outcome, Exception)}:
+                raise failed[min(failed)].with_traceback(None)
+        outcomes, count = dict(self._completed[:]), self._num_read + (self._failure is not None)
+        return [outcomes.get(position, self._failure) for position in range(self._length or count)]
+
+    def as_completed(self) -> Completions:
+        """Each `(position, output or error)` as it ends, for `for` or `async for`."""
+        return Completions(self)
+
+    def to_pandas(self) -> Any:
+        """Wait for the end, and return a DataFrame on the input's index."""
+        import pandas
+
+        outcomes = self.results(return_exceptions=True)
+        return pandas.DataFrame(self._maker.table(outcomes, self._errors), index=self._index)
+
+    def __repr__(self) -> str:
+        state = "cancelled" if self._cancelled.is_set() else "done" if self.done else "running"
+        total = "" if self._length is None else f" of {self._length:,}"
+        return f"<sideloop.Batch: {state}, {len(self._completed):,}{total} rows ended, {len(self.errors):,} failed>"
+
+    @contextlib.contextmanager
+    def _cancelling_on_interrupt(self) -> Iterator[list[Listeners]]:
+        if self._process_id != os.getpid() and not self.done:
+            raise EngineError("This batch belongs to the process that this one was forked from.")
+        try:
+            yield [self._row_recorded, self._done.listeners]
+        except BaseException:
+            self.cancel()
+            raise
+
+    def _wait(self, ready: Condition) -> None:
+        with self._cancelling_on_interrupt() as sources:
+            wait(ready, sources)
+
+    def _raise_if_broken(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    def _feed(self, handle: Handle, rows: Iterator[Row]) -> None:
+        cancelled = self._cancelled.is_set
+        try:
+            while wait(lambda: cancelled() or len(self._running) < self._window, [self._changed]) and not cancelled():
+                handle._host.loop_thread().engine.check_open()  # a closed handle ends the batch, which may be endless
+                if (row := next(rows, None)) is None or cancelled():
+                    break
+                self._num_read += 1
+                self._start_row(handle, self._num_read - 1, *row)
+        except Exception as error:  # the rows that did start still finish
+            self._failure = error
+        finally:
+            self._fed = True
+            self._changed.notify()
+
+    def _collect(self) -> None:
+        def ended() -> list[Mailbox]:
+            return [mailbox for mailbox in self._running.copy() if mailbox.ending.is_set()]
+
+        def over() -> bool:
+            return (self._fed or self._cancelled.is_set()) and not self._running
+
+        try:
+            while not over():
+                wait(lambda: over() or bool(ended()), [self._changed])
+                for mailbox in ended():
+                    self._finish_row(mailbox, *self._running.pop(mailbox))
+                self._changed.notify()
+        finally:
+            if self._checkpoint is not None:
+                self._checkpoint.close()
+            with contextlib.suppress(Exception):
+                self._bar.close()
+            self._done.set(True)
+
+    def _start_row(self, handle: Handle, position: int, prompt: Any, params: Any) -> None:
+        try:
+            prompt, settings = self._maker.with_pictures(handle, prompt), self._maker.settings(params)
+            key = (
+                self._checkpoint.next_key(prompt, self._maker.by_content(handle, settings)) if self._checkpoint else ""
+            )
+            if self._checkpoint and (saved := self._checkpoint.find(key)) and self._maker.stands(saved, settings):
+                self._record(position, self._maker.outcome(saved, settings))
+                return
+            timeout = settings.pop("timeout", None)
+            if mailbox := self._submit(handle, prompt, settings):
+                if timeout is not None:
+                    _time_from_first_step(handle._host.loop_thread().courier, mailbox, timeout)
+                mailbox.ending.listeners.add(self._changed.notify)
+                self._running[mailbox] = position, key, settings
+                if self._cancelled.is_set():
+                    mailbox.cancel()
+                if mailbox.ending.is_set():  # before the collector knew of it
+                    self._changed.notify()
+        except Exception as error:
+            self._record(position, error)
+
+    def _submit(self, handle: Handle, prompt: Any, settings: Mapping[str, Any]) -> Mailbox | None:
+        while True:
+            with contextlib.suppress(OverloadedError):  # a full queue is no fault of this row's
+                return self._maker.start(handle, prompt, settings)
+            if wait(self._cancelled.is_set, [self._cancelled.listeners], timeout=0.05):
+                return None
+
+    def _finish_row(self, mailbox: Mailbox, position: int, key: str, settings: Mapping[str, Any]) -> None:
+        if error := mailbox.error():
+            self._record(position, error)
+        elif (ending := mailbox.ending.value) and not ending.cancelled:
+            output = mailbox.output()
+            if self._checkpoint is not None:
+                self._checkpoint.save(key, position, output)
+            self._record(position, self._maker.outcome(output, settings))
+
+    def _record(self, position: int, outcome: Outcome) -> None:
+        if (error := error_of(outcome)) is not None:
+            self._errors[position] = error
+        self._completed.append((position, outcome))
+        self._row_recorded.notify()
+        with contextlib.suppress(Exception):  # a display error must not stop the batch
+            self._bar.update()
+
+
+class Completions:
+    """A batch's rows in the order that they ended, from the first."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch, self._num_taken = batch, 0
+
+    def _ready(self) -> bool:
+        return self._batch.done or len(self._batch._completed) > self._num_taken
+
+    def _take(self, stop: type[Exception]) -> tuple[int, Outcome]:
+        if len(self._batch._completed) == self._num_taken:
+            self._batch._raise_if_broken()
+            raise stop
+        self._num_taken += 1
+        return self._batch._completed[self._num_taken - 1]
+
+    def __iter__(self) -> Completions:
+        return self
+
+    def __next__(self) -> tuple[int, Outcome]:
+        self._batch._wait(self._ready)
+        return self._take(StopIteration)
+
+    def __aiter__(self) -> Completions:
+        return self
+
+    async def __anext__(self) -> tuple[int, Outcome]:
+        with self._batch._cancelling_on_interrupt() as sources:
+            await wait_async(self._ready, sources)
+        return self._take(StopAsyncIteration)

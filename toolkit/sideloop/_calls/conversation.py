@@ -1,0 +1,246 @@
+"""A chat's history, kept within the context."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import copy
+import functools
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from sideloop_engine.errors import InvalidRequestError, PromptTooLongError
+from sideloop_engine.outputs import RequestOutput
+from sideloop_engine.params import SamplingParams
+from sideloop_engine.protocol.checks import check
+from sideloop_engine.protocol.plain import as_dict, as_list, is_null
+from sideloop_engine.serving.mailbox import Mailbox
+from sideloop_engine.serving.request import DEFAULT_MAX_TOKENS, Prompt
+from sideloop_engine.structure.tool_calls import ToolFormat, Tools
+from sideloop_engine.text.messages import attach, normalize_messages, parts_of, text_of
+from sideloop_engine.vision.images import ImageReader
+
+from .._bridge.off_loop import as_it_is_now
+from .._bridge.stream import Stream
+from . import requests
+from .settings import check_settings
+from .starting import Prepared
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from .._handle import Handle
+    from .settings import Settings
+
+Message = dict[str, Any]
+Content = str | Sequence[Mapping[str, Any]]
+
+
+@dataclass
+class _Turn:
+    messages: list[Message]  # the history, and once the turn is prepared, what of it fits, with the new messages
+    content: Any
+    num_dropped: int = 0
+    mailbox: Mailbox | None = None  # once it has started. Not the Stream, so that dropping that still cancels
+
+
+class Conversation:
+    """A history of turns, made by `handle.conversation`. It runs one turn at a time.
+
+    A turn joins `messages` when it ends with a reply, or is stopped after some text. A failed one changes nothing.
+    """
+
+    def __init__(self, handle: Handle, system: str | None, messages: Sequence[Any] | None, settings: Any) -> None:
+        if "images" in check_settings(None, settings):
+            raise InvalidRequestError(
+                "images= belongs to one turn, so pass it to the conversation's stream or generate."
+            )
+        self.handle = handle
+        self.settings: dict[str, Any] = dict(settings)
+        self._messages = copy.deepcopy(self._normalized(messages, system))
+        self._num_dropped = 0
+        self._warns = True
+        self._turn: _Turn | None = None
+
+    @property
+    def messages(self) -> list[Message]:
+        """The history as plain dicts, which you may edit between turns."""
+        self._settle()
+        return self._messages
+
+    @messages.setter
+    def messages(self, messages: Sequence[Any]) -> None:
+        self._abandon_turn()
+        self._messages = self._normalized(messages, None)
+
+    @property
+    def num_dropped(self) -> int:
+        """How many messages have been dropped to fit the context."""
+        self._settle()
+        return self._num_dropped
+
+    def stream(self, content: Content, params: SamplingParams | None = None, **settings: Unpack[Settings]) -> Stream:
+        """Add a user turn, or a list of `tool` messages, and stream the reply."""
+        with self._next_turn(content) as turn:
+            prepare = partial(self._prepare, turn, content, params, settings)
+            return self._begin(turn, self.handle._starter.start(prepare, Stream))
+
+    async def astream(
+        self, content: Content, params: SamplingParams | None = None, **settings: Unpack[Settings]
+    ) -> Stream:
+        """Like `stream`, but the event loop runs on while the turn is prepared."""
+        content, settings = as_it_is_now((content, settings))
+        with self._next_turn(content) as turn:
+            prepare = partial(self._prepare, turn, content, params, settings)
+            return self._begin(turn, await self.handle._starter.astart(prepare, Stream))
+
+    def generate(
+        self, content: Content, params: SamplingParams | None = None, **settings: Unpack[Settings]
+    ) -> RequestOutput:
+        with self.stream(content, params, **settings) as stream:
+            return stream.result()
+
+    async def agenerate(
+        self, content: Content, params: SamplingParams | None = None, **settings: Unpack[Settings]
+    ) -> RequestOutput:
+        with await self.astream(content, params, **settings) as stream:
+            return await stream
+
+    def undo(self) -> str | None:
+        """Remove the last turn, running or not, and return its user message. None if there is no turn."""
+        messages = self.messages
+        if turn := self._abandon_turn():
+            parts = [as_dict(part) for part in parts_of(as_list(turn.content))]
+            return text_of([part for part in parts if isinstance(part, Mapping)])
+        if not (starts := _turn_starts(messages)):
+            return None
+        asked = messages[starts[-1]]["content"]
+        del messages[starts[-1] :]
+        return text_of(asked)
+
+    def fork(self) -> Conversation:
+        """An independent copy of the finished turns, on the same handle."""
+        twin = Conversation(self.handle, None, self.messages, copy.deepcopy(self.settings))
+        twin._num_dropped = self._num_dropped
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Conversation:
+        return self.fork()
+
+    def __repr__(self) -> str:
+        return f"<sideloop.Conversation with {self.handle.model_name!r}: {len(self.messages)} messages>"
+
+    def _repr_html_(self) -> str:
+        from .._views import markup
+
+        return "".join(
+            markup.faint(message["role"])
+            + markup.pictures_html(message["content"])
+            + markup.reply_html(text_of(message["content"]))
+            + "".join(markup.plain_html(str(call.get("function", call))) for call in message.get("tool_calls") or ())
+            for message in self.messages
+        )
+
+    def _normalized(self, messages: Any, system: str | None) -> list[Message]:
+        listed = [] if is_null(messages) else list(as_list(messages))
+        return normalize_messages(listed, None if is_null(system) else system, self._reader(self.settings))
+
+    def _reader(self, settings: Mapping[str, Any]) -> ImageReader:
+        allowed = settings.get("allow_local_images")
+        return self.handle._images.reader(True if allowed is None else allowed, bounded=False)
+
+    @contextlib.contextmanager
+    def _next_turn(self, content: Content) -> Iterator[_Turn]:
+        history = self.messages
+        if self._turn is not None:
+            raise InvalidRequestError("The previous turn is still running. Wait for its stream, or cancel it.")
+        turn = _Turn(list(history), content)
+        try:
+            self._turn = turn
+            yield turn
+        finally:
+            if self._turn is turn and turn.mailbox is None:
+                self._turn = None
+
+    def _prepare(self, turn: _Turn, content: Any, params: object, settings: Any, started: float) -> Prepared:
+        """This may run on another thread, so it changes nothing but `turn`."""
+        given = check_settings(None, self.settings | check_settings(params, settings))
+        reader, content = self._reader(given), as_list(content)
+        pictures = reader.read_all(given.pop("images", None))
+        if not isinstance(content, str | list | tuple) or not (content or (pictures and content == "")):
+            check.refuse("A turn", content, "a string that is not empty, or a list of parts")
+        entries = [] if isinstance(content, str) else list(map(as_dict, content))
+        are_messages = bool(entries) and all(isinstance(entry, Mapping) and "role" in entry for entry in entries)
+        added = entries if are_messages else [{"role": "user", "content": content}]
+        attach(whole := normalize_messages([*turn.messages, *added], None, reader), pictures)
+        turn.messages, encoded = self._fit(whole, given)
+        turn.num_dropped, turn.content = len(whole) - len(turn.messages), whole[-1]["content"]
+        return self.handle._starter.prepare(partial(requests.generation, encoded), given, started, streamed=True)
+
+    def _begin(self, turn: _Turn, stream: Stream) -> Stream:
+        turn.mailbox = stream._mailbox
+        if self._turn is not turn:  # undone while it was prepared
+            stream.cancel()
+        elif turn.num_dropped and self._warns:
+            warnings.warn(f"The context is full, so the oldest {turn.num_dropped} messages are dropped.", stacklevel=3)
+        return stream
+
+    def _abandon_turn(self) -> _Turn | None:
+        turn, self._turn = self._turn, None
+        if turn is not None and turn.mailbox is not None:
+            turn.mailbox.cancel()
+        return turn
+
+    def _settle(self) -> None:
+        turn = self._turn
+        if turn is None or turn.mailbox is None or not turn.mailbox.ending.is_set():
+            return
+        output = turn.mailbox.output()
+        if not turn.mailbox.error() and (output.text or output.tool_calls or output.finish_reason != "abort"):
+            self._messages[:] = [*turn.messages, *_reply(output, turn.mailbox.request.prompt.tools)]
+            self._num_dropped += turn.num_dropped
+        self._turn = None
+
+    def _fit(self, messages: list[Message], settings: Mapping[str, Any]) -> tuple[list[Message], Prompt]:
+        """Drop whole turns from the start until there is room for a reply. System messages before them stay."""
+        context, starts = self.handle.max_model_len, _turn_starts(messages)
+
+        @functools.cache
+        def without(turns: int) -> tuple[list[Message], Prompt]:
+            kept = messages[: starts[0]] + messages[starts[turns] :] if turns else messages
+            return kept, self.handle._encode(kept, settings)
+
+        def length(turns: int) -> int:
+            try:
+                return len(without(turns)[1].token_ids)
+            except PromptTooLongError:
+                return context
+
+        limit = context - max(1, min(settings.get("max_tokens") or DEFAULT_MAX_TOKENS, context // 4))
+        if len(starts) <= 1 or length(0) <= limit:
+            return without(0)
+        # A drop spoils the prefix cache, so cut only every `context` characters, about a quarter of the context.
+        # These places stay put as a history grows, which serves callers who pass the whole of it each time.
+        sizes = [0, *itertools.accumulate(len(text_of(message["content"])) for message in messages)]
+        strides = [(sizes[start] - sizes[starts[0]]) // context for start in starts]
+        cuts = [n for n in range(1, len(starts) - 1) if strides[n] > strides[n - 1]]
+        if not cuts or length(cuts[-1]) > limit:  # few characters to a token, or a few long turns
+            cuts, limit = list(range(1, len(starts))), limit * 3 // 4
+        return without(cuts[bisect.bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda n: length(n) <= limit)])
+
+
+def _reply(output: RequestOutput, tools: Tools | None) -> list[Message]:
+    calls = [call.to_dict() for call in output.tool_calls]
+    if tools is not None and tools.format is ToolFormat.LLAMA and calls:  # its templates take one call to a message
+        return [
+            {"role": "assistant", "content": "" if i else output.text, "tool_calls": [c]} for i, c in enumerate(calls)
+        ]
+    return [{"role": "assistant", "content": output.text, **({"tool_calls": calls} if calls else {})}]
+
+
+def _turn_starts(messages: list[Message]) -> list[int]:
+    return [i for i, message in enumerate(messages) if message["role"] == "user"]

@@ -1,0 +1,149 @@
+"""From a call's checked arguments to a request. All of this runs on the caller's thread."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from sideloop_engine.adapters import Adapter, LoRARequest
+from sideloop_engine.errors import InvalidRequestError
+from sideloop_engine.outputs import Classification, RequestOutput, Score
+from sideloop_engine.params import CONSTRAINTS
+from sideloop_engine.protocol import limits
+from sideloop_engine.protocol.checks import check
+from sideloop_engine.protocol.plain import as_list
+from sideloop_engine.protocol.schemas import is_pydantic
+from sideloop_engine.serving.request import Prompt, Request
+
+from .._bridge.background import Errand
+from .settings import PROMPT_KEYWORDS, sampling_params
+
+if TYPE_CHECKING:
+    from sideloop_engine.loading.loader import LoadedModel
+
+ADAPTER_NOT_LOADED = "The adapter could not be loaded."
+_CUTTING_SHORT = ("stop", "stop_token_ids", "min_tokens", "ignore_eos")
+
+Given = Mapping[str, Any]
+
+
+def encode(model: LoadedModel, prompt: object, given: Given) -> Prompt:
+    if isinstance(prompt, Prompt):  # a conversation has encoded it, to see whether it fits
+        return prompt
+    return model.prompts.encode(prompt, **{name: given[name] for name in PROMPT_KEYWORDS if name in given})
+
+
+def json_type(given: Given) -> type | None:
+    schema = given.get("json_schema")
+    return None if schema is None else schema if is_pydantic(schema) else dict
+
+
+def generation(prompt: object, model: LoadedModel, request_id: str, given: Given) -> Request:
+    encoded = encode(model, prompt, given)
+    request = model.rules.make_request(request_id, encoded, sampling_params(given), given.get("priority", 0))
+    kind, tools = next((kind for kind in CONSTRAINTS if kind in given), None), encoded.tools
+    must_call = tools is not None and tools.choice != "auto"
+    if kind is None and not must_call:
+        return request
+    if must_call and kind:
+        raise InvalidRequestError(f"tool_choice makes the reply a call, so {kind} would have no effect. Drop one.")
+    if clash := next((name for name in _CUTTING_SHORT if given.get(name)), None):
+        raise InvalidRequestError(
+            f"{kind or 'tool_choice'} decides where the reply ends, so {clash} cannot. Drop {clash}."
+        )
+    constraint = model.compiler().compile(kind, given.get(kind or ""), tools)
+    return dataclasses.replace(request, constraint=constraint, json_type=json_type(given))
+
+
+def listed(name: str, items: Any, wanted: str, limit: float = limits.MAX_CONTINUATIONS) -> list[Any]:
+    if isinstance(items, str | bytes | Mapping) or not hasattr(items, "__iter__") or hasattr(type(items), "columns"):
+        check.refuse(name, items, wanted)
+    if len(items := list(as_list(items))) > limit:
+        raise InvalidRequestError(f"{name} has {len(items):,} entries, and the limit is {limit:,}.")
+    return items  # type: ignore[no-any-return]
+
+
+def check_labels(given: Any) -> list[str]:
+    labels = listed("labels", given, "a list of strings")
+    if not labels or not all(isinstance(label, str) and label for label in labels) or len(set(labels)) < len(labels):
+        check.refuse("labels", given, "one or more different strings that are not empty")
+    return list(map(str, labels))
+
+
+def scoring(prompt: object, continuations: Sequence[Any], model: LoadedModel, request_id: str, given: Given) -> Request:
+    if not continuations:
+        raise InvalidRequestError("continuations is empty. Pass at least one.")
+    encoded = encode(model, prompt, given)
+    tokens = [model.prompts.encode_continuation(f"continuations[{i}]", c, encoded) for i, c in enumerate(continuations)]
+    return model.rules.make_reading(request_id, encoded, tokens, given.get("priority", 0), None)
+
+
+def scores(continuations: Sequence[Any], output: RequestOutput) -> list[Score]:
+    return [
+        Score(
+            given if isinstance(given, str) else scored.token_ids,
+            scored.cumulative_logprob or 0.0,
+            scored.token_ids,
+            [step[token].logprob for token, step in zip(scored.token_ids, scored.logprobs or (), strict=True)],
+        )
+        for given, scored in zip(continuations, output.outputs, strict=True)
+    ]
+
+
+def classifying(prompt: object, labels: Sequence[str], model: LoadedModel, request_id: str, given: Given) -> Request:
+    encoded, continuing = encode(model, prompt, given), bool(given.get("continue_final_message"))
+    encoded, tokens = model.prompts.encode_labels(encoded, labels, continuing)
+    return model.rules.make_reading(request_id, encoded, tokens, given.get("priority", 0), None)
+
+
+def classification(labels: Sequence[str], output: RequestOutput) -> Classification:
+    logprobs = [scored.cumulative_logprob or 0.0 for scored in output.outputs]
+    peak = max(logprobs)
+    weights = [math.exp(logprob - peak) for logprob in logprobs]
+    total = math.fsum(weights)
+    return Classification(labels[logprobs.index(peak)], {k: w / total for k, w in zip(labels, weights, strict=True)})
+
+
+def embedding(
+    texts: Sequence[Any], first: int, pooling: str, model: LoadedModel, request_id: str, given: Given
+) -> Request:
+    if not model.runner.embeds:
+        raise InvalidRequestError(f"The {model.runner.name} runner lacks embed for this model.")
+    tokens = []
+    for index, text in enumerate(texts, first):
+        try:
+            tokens.append(model.prompts.encode(text, raw=isinstance(text, str)).token_ids)
+        except InvalidRequestError as error:
+            raise type(error)(f"texts[{index}]: {error}") from None
+    return model.rules.make_reading(request_id, Prompt(()), tokens, given.get("priority", 0), pooling)
+
+
+def find_adapter(
+    model: LoadedModel, lora: object, finish: Callable[[Errand[Any]], Any] = Errand.result
+) -> Adapter | None:
+    """The adapter that `lora=` selects. One in a folder or on the Hub is loaded if need be."""
+    if lora is None:
+        return model.default_adapter or model.weights.own_adapter
+    if obstacle := model.weights.why_no_base:
+        raise InvalidRequestError(f"lora= cannot replace the live model's own adapter: {obstacle}.")
+    if lora is False:
+        return None
+    source: str | os.PathLike[str]
+    if isinstance(lora, LoRARequest):
+        source, name = lora.lora_path or lora.lora_name, None if lora.lora_path else lora.lora_name
+    elif isinstance(lora, str | os.PathLike):
+        source, name = lora, lora if isinstance(lora, str) else None
+    else:
+        check.refuse("lora", lora, "a name from load_lora, a PEFT folder, a Hub name, a LoRARequest or False")
+    if adapter := model.adapters.named.get(name or "") or model.adapters.find(source):
+        return adapter
+    if name is not None and "/" not in name and not os.path.isdir(name):
+        raise InvalidRequestError(
+            f"lora={name!r} is neither a folder nor a loaded adapter: {list(model.adapters.named)}."
+        )
+    loaded: Adapter = finish(Errand(partial(model.adapters.load, source, None), ADAPTER_NOT_LOADED))
+    return loaded

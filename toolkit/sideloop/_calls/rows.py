@@ -1,0 +1,134 @@
+"""What a batch does with one row: generate from it, or classify it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from sideloop_engine.errors import InvalidRequestError
+from sideloop_engine.outputs import Classification, RequestOutput
+from sideloop_engine.params import CONSTRAINTS
+from sideloop_engine.protocol.plain import as_dict, as_list
+from sideloop_engine.protocol.schemas import read_schema
+from sideloop_engine.serving.mailbox import Mailbox
+from sideloop_engine.structure.tools import describe_tools
+from sideloop_engine.text.messages import normalize_messages
+from sideloop_engine.vision.images import ImageReader
+
+from . import requests
+from .settings import PromptSettings, Settings, check_settings
+
+if TYPE_CHECKING:
+    from .._handle import Handle
+
+BATCH_PRIORITY = 100
+Outcome = RequestOutput | Classification | Exception
+
+
+class RowMaker:
+    """It holds no handle, since a finished batch must not keep one alive."""
+
+    def __init__(self, handle: Handle, params: object, labels: Any, settings: Mapping[str, Any]) -> None:
+        if not isinstance(params, Iterable):
+            check_settings(params, {})
+        self._labels = None if labels is None else requests.check_labels(labels)
+        if labels is not None and params is not None:
+            raise InvalidRequestError(
+                "With labels no reply is written, so SamplingParams would have no effect. Drop them."
+            )
+        self._settings = {"priority": BATCH_PRIORITY} | check_settings(
+            None, settings, Settings if labels is None else PromptSettings
+        )
+        # What is wrong with these is wrong with every row, so the call itself should say so.
+        model = handle._host.model()
+        self._eos_token_ids = model.rules.eos_token_ids
+        requests.find_adapter(model, lora := self._settings.get("lora"))
+        if isinstance(lora, str | os.PathLike) and lora not in model.adapters.named and os.path.isdir(lora):
+            self._settings["lora"] = os.path.abspath(lora)  # later rows may start in another working directory
+        if "images" in self._settings:
+            self._settings["images"] = self._reader(handle).read_all(self._settings["images"])
+        if kind := next((kind for kind in CONSTRAINTS if kind in self._settings), None):
+            model.compiler().compile(kind, self._settings[kind], None)
+
+    def _reader(self, handle: Handle) -> ImageReader:
+        return handle._images.reader(self._settings.get("allow_local_images", True))
+
+    def with_pictures(self, handle: Handle, prompt: Any) -> Any:
+        """The prompt with its images decoded, so that a checkpoint knows them by their pixels."""
+        listed = as_list(prompt) if handle.takes_images else []
+        are_messages = isinstance(listed, list | tuple) and listed and isinstance(as_dict(listed[0]), Mapping)
+        return normalize_messages(listed, None, self._reader(handle)) if are_messages else prompt
+
+    def settings(self, params: object) -> dict[str, Any]:
+        return check_settings(params, self._settings)
+
+    def start(self, handle: Handle, prompt: object, settings: Mapping[str, Any]) -> Mailbox:
+        make = (
+            partial(requests.classifying, prompt, self._labels)
+            if self._labels
+            else partial(requests.generation, prompt)
+        )
+        return handle._starter.start(partial(handle._starter.prepare, make, settings), lambda mailbox: mailbox)
+
+    def by_content(self, handle: Handle, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings for a checkpoint's key, with each class, function and adapter replaced by what it holds now."""
+        if settings.get("logits_processors"):
+            raise InvalidRequestError(
+                "A checkpoint cannot tell whether logits_processors have changed. Drop one of the two."
+            )
+        plain = {name: value for name, value in settings.items() if name != "lora"}
+        if adapter := requests.find_adapter(handle._host.model(), settings.get("lora")):
+            plain["lora"] = adapter.identity.hex()
+        if "json_schema" in plain:  # as text, since the order of its properties shapes the reply
+            plain["json_schema"] = repr(read_schema("json_schema", plain["json_schema"]))
+        if "tools" in plain:
+            plain["tools"] = repr(describe_tools(plain["tools"]))
+        if callable(plain.get("tool_choice")):
+            plain["tool_choice"] = plain["tool_choice"].__name__
+        return plain | ({"labels": self._labels} if self._labels else {})
+
+    def stands(self, saved: RequestOutput, settings: Mapping[str, Any]) -> bool:
+        """False for a stored reply that ran on past the end of its turn."""
+        ends = () if self._labels or settings.get("ignore_eos") else self._eos_token_ids
+        return all(set(completion.token_ids[:-1]).isdisjoint(ends) for completion in saved.outputs)
+
+    def outcome(self, output: RequestOutput, settings: Mapping[str, Any]) -> Outcome:
+        for completion in output.outputs:  # a stored row has lost its Pydantic class
+            completion.json_type = requests.json_type(settings)
+        return requests.classification(self._labels, output) if self._labels else output
+
+    def table(self, outcomes: list[Outcome | None], errors: Mapping[int, Exception]) -> dict[str, list[Any]]:
+        """The columns of `to_pandas`."""
+        outputs = [outcome for outcome in outcomes if isinstance(outcome, RequestOutput)]
+        names = ["label", "probability", "probs"] if self._labels else ["text", "finish_reason"]
+        names += ["parsed"] * ("json_schema" in self._settings or any(o.outputs[0].json_type for o in outputs))
+        names += ["tool_calls"] * ("tools" in self._settings)
+        records = [_record(outcome, position in errors) for position, outcome in enumerate(outcomes)]
+        failures = [o if isinstance(o, Exception) else errors.get(position) for position, o in enumerate(outcomes)]
+        columns = {name: [record.get(name) for record in records] for name in names}
+        return columns | {
+            "error": [None if error is None else f"{type(error).__name__}: {error}" for error in failures]
+        }
+
+
+def error_of(outcome: Outcome) -> Exception | None:
+    """Why a row has no usable answer: it failed, or its JSON was cut short or refused by its class."""
+    try:
+        if isinstance(outcome, RequestOutput):
+            outcome.parsed  # noqa: B018
+    except Exception as error:
+        return error.with_traceback(None)
+    return outcome if isinstance(outcome, Exception) else None
+
+
+def _record(outcome: Outcome | None, has_error: bool) -> dict[str, Any]:
+    if outcome is None:
+        return {"finish_reason": "abort"}
+    if isinstance(outcome, Exception):
+        return {"finish_reason": "error"}
+    if isinstance(outcome, Classification):
+        return {"label": outcome.label, "probability": outcome.probs[outcome.label], "probs": outcome.probs}
+    record = {"text": outcome.text, "finish_reason": outcome.finish_reason, "tool_calls": outcome.tool_calls}
+    return record if has_error else record | {"parsed": outcome.parsed}

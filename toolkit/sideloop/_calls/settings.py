@@ -1,0 +1,100 @@
+"""The keywords that every call takes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from sideloop_engine.adapters import LoRARequest
+from sideloop_engine.errors import InvalidRequestError
+from sideloop_engine.params import FIELD_CHECKS, KEYWORD_ADVICE, SamplingParams
+from sideloop_engine.protocol.checks import check, check_keywords
+from sideloop_engine.protocol.plain import is_null
+
+PROMPT_KEYWORDS = (
+    "raw",
+    "system",
+    "chat_template_kwargs",
+    "continue_final_message",
+    "tools",
+    "tool_choice",
+    "images",
+    "allow_local_images",
+)
+
+
+class QueueSettings(TypedDict, total=False):
+    """The keywords of every call: which adapter to use, and how to queue the request."""
+
+    lora: str | os.PathLike[str] | LoRARequest | Literal[False] | None
+    priority: int
+    request_id: object
+    timeout: float | None
+
+
+class PromptSettings(QueueSettings, total=False):
+    """With those for how to read a prompt."""
+
+    raw: bool
+    system: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool
+    images: Any
+    allow_local_images: bool
+
+
+class Settings(PromptSettings, total=False):
+    """With those for writing a reply: tools, and `SamplingParams`' fields."""
+
+    tools: Sequence[Any] | None
+    tool_choice: Any
+    n: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    allowed_token_ids: Sequence[int] | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    include_stop_str_in_output: bool | None
+    min_tokens: int | None
+    max_tokens: int | None
+    ignore_eos: bool | None
+    skip_special_tokens: bool | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    logits_processors: Sequence[Callable[..., Any]] | None
+    json_schema: Any
+    regex: str | None
+    choices: Sequence[str] | None
+    grammar: str | None
+
+
+def check_settings(params: object, settings: Mapping[str, Any], kind: type = Settings) -> dict[str, Any]:
+    """Merge a call's keywords over its `SamplingParams`, and check all that needs no model. None means unset."""
+    advice = dict.fromkeys(Settings.__annotations__, "This call writes no reply, so it has no use for it.")
+    check_keywords(settings, kind.__annotations__, KEYWORD_ADVICE if kind is Settings else advice)
+    if params is not None and not isinstance(params, SamplingParams):
+        if type(params).__name__ == "SamplingParams":
+            raise InvalidRequestError(
+                "The second argument is vLLM's kind of SamplingParams, whose defaults differ. "
+                "Use `from sideloop import SamplingParams`, or pass this one to sideloop.compat's classes."
+            )
+        check.refuse("The second argument", params, "a sideloop.SamplingParams")
+    unset = {name for name, value in settings.items() if value is None or (name in PROMPT_KEYWORDS and is_null(value))}
+    given = (params.given() if params else {}) | {name: value for name, value in settings.items() if name not in unset}
+    if "timeout" in given:
+        given["timeout"] = check.number("timeout", given["timeout"], lambda s: s >= 0, "of seconds, at least 0")
+    if "priority" in given:
+        given["priority"] = check.integer("priority", given["priority"])
+    return given | sampling_params(given).given()
+
+
+def sampling_params(settings: Mapping[str, Any]) -> SamplingParams:
+    return SamplingParams(**{name: value for name, value in settings.items() if name in FIELD_CHECKS})
