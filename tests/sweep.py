@@ -20,9 +20,8 @@ from sideloop_engine.loading.configs import read_config
 from sideloop_engine.loading.placing import place
 from sideloop_engine.modules.source import FileSource
 from sideloop_engine.protocol.options import LoadOptions
-from sideloop_engine.protocol.plan import Chunk, Draw
+from sideloop_engine.protocol.plan import Chunk, Draw, Sampling
 from sideloop_engine.protocol.stage import WHOLE, Stage
-from sideloop_engine.serving.request import Sampling
 from support import Gate, random_tokens
 from tiny import make_tokenizer
 

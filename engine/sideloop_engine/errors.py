@@ -48,3 +48,13 @@ class EngineError(SideloopError):
 
 class IncompleteOutputError(SideloopError, ValueError):
     """`.parsed` was read from a reply that did not reach the end of its JSON."""
+
+
+class UnsupportedError(LoadError):
+    """A runner cannot serve this model, though another might."""
+
+    def __init__(self, runner: str, reason: str) -> None:
+        super().__init__(runner, reason)
+
+    def __str__(self) -> str:
+        return "the {} runner cannot serve it: {}".format(*self.args)

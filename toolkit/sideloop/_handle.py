@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from sideloop_engine.loading.loader import LoadedModel
-    from sideloop_engine.serving.request import Prompt as EncodedPrompt
+    from sideloop_engine.text.prompt import Prompt as EncodedPrompt
 
     Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any] | NDArray[Any] | Tensor
 

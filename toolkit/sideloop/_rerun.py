@@ -6,25 +6,21 @@ IPython keeps every displayed value and many tracebacks alive, so each run would
 from __future__ import annotations
 
 import os
-import sys
 import weakref
 from collections import Counter
 from collections.abc import Hashable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sideloop_engine.protocol.options import LoadOptions
+
+from ._bridge.threads import current_shell
 
 if TYPE_CHECKING:
     from ._handle import Handle
 
 handles: weakref.WeakValueDictionary[Hashable, Handle] = weakref.WeakValueDictionary()
 _calls: dict[int, Counter[Hashable]] = {}  # in the current run of a cell
-
-
-def current_shell() -> Any:
-    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
-    return get_ipython() if get_ipython else None
 
 
 def _stamps(source: object) -> Hashable:

@@ -17,8 +17,8 @@ from ..checkpoints.tensors import Readable
 from ..errors import LoadError
 from ..modules import live
 from ..modules.peft_layers import active_factors, inseparable_layer, is_merged, peft_layers
+from ..protocol.adapter import MAX_RANK, Factors
 from ..protocol.checks import brief
-from . import MAX_RANK, Factors
 from .settings import AdapterSettings
 
 CONFIG_FILE = "adapter_config.json"

@@ -14,9 +14,10 @@ from torch import nn
 from ..checkpoints.files import ModelFiles
 from ..checkpoints.tensors import Readable
 from ..errors import LoadError, OverloadedError
+from ..protocol.adapter import Adapter, Factors
 from ..protocol.checks import brief
 from ..runners.base import Runner
-from . import Adapter, Factors, extraction
+from . import extraction
 
 
 def make_adapter(

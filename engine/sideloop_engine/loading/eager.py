@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
+import transformers
 
-from ..errors import LoadError
+from ..checkpoints.files import untrusted_code
+from ..errors import LoadError, UnsupportedError
 from ..families.lengths import Lengths, read_lengths
 from ..modules.copies import Twin
-from ..modules.devices import choose_dtypes, memory_of
-from ..modules.pretrained import check_is_causal
+from ..modules.devices import choose_dtypes
 from ..modules.source import FileSource, Source
 from ..modules.staging import check_boundaries
 from ..protocol.options import LoadOptions
-from ..runners.base import UnsupportedError
 from ..runners.eager.context import Place
 from ..runners.eager.probing import PROBE_LENGTH
 from ..runners.eager.runner import EagerRunner
 from ..runners.eager.trial import Trial
 from ..runners.native.backend import NativeBackend
 from ..runners.paged.backend import PagedBackend, admit
-from .sizing import Placement, choose_sizes, schedule_for
+from ..vision.families import SUPPORTED
+from .sizing import Placement, choose_sizes, memory_of, schedule_for
 
 _NATIVE_SEATS = 8  # its sequences take turns, so more would only make each wait longer
 
@@ -95,3 +97,24 @@ def _place_native(trial: Trial, twin: Twin, lengths: Lengths, options: LoadOptio
     limits = schedule_for(options, sizes, shares_prefixes=False)
     place = Place(twin.device)
     return Placement(EagerRunner(backend, place, options, limits.max_logit_rows), limits, sizes, backend.vocab_size)
+
+
+def check_is_causal(name: str, config: Any, trust_remote_code: bool) -> None:
+    """transformers would put a fresh head on a classifier, or its own code in place of a model's, and say little."""
+    own_code = (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM")
+    if own_code and trust_remote_code:
+        return
+    if config.is_encoder_decoder:
+        raise LoadError(f"{name!r} is an encoder-decoder model, and only causal language models are supported.")
+    built_in: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if own_code and own_code.rpartition(".")[2] != getattr(built_in, "__name__", None):
+        raise untrusted_code(name)
+    if built_in is None and hasattr(config, "vision_config"):
+        raise LoadError(
+            f"{name!r} is a vision model of model_type={config.model_type!r}, which is not supported. {SUPPORTED} are."
+        )
+    if built_in is None:
+        raise LoadError(f"{name!r} has model_type={config.model_type!r}, which is not a causal language model.")
+    classes = [getattr(transformers, architecture, built_in) for architecture in config.architectures or ()]
+    if classes and not any(kind is built_in or kind.can_generate() for kind in classes):
+        raise LoadError(f"{name!r} is a {config.architectures[0]}, which is not a causal language model.")

@@ -13,19 +13,19 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import nn
 
-from ..adapters import Adapter
 from ..adapters.extraction import CONFIG_FILE, find_adapter, has_weights
 from ..adapters.settings import AdapterSettings
 from ..adapters.store import AdapterStore
 from ..checkpoints.checkpoint import find_weights
 from ..checkpoints.files import ModelFiles
-from ..errors import InvalidRequestError, LoadError
+from ..errors import InvalidRequestError, LoadError, UnsupportedError
 from ..modules import live
 from ..modules.snapshot import Snapshot
 from ..modules.source import FileSource, LiveSource, Source
+from ..protocol.adapter import Adapter
 from ..protocol.checks import brief
 from ..protocol.options import LoadOptions
-from ..runners.base import Runner, UnsupportedError
+from ..runners.base import Runner
 from ..runners.eager.probing import probe_tokens
 from ..scheduling.scheduler import SchedulerConfig
 from ..serving.request import RequestRules

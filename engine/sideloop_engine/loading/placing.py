@@ -5,11 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
-from ..errors import LoadError
+from ..errors import LoadError, UnsupportedError
 from ..modules.devices import choose_device
 from ..modules.source import Source
 from ..protocol.options import LoadOptions
-from ..runners.base import UnsupportedError
 from .sizing import Memory, Placement, choose_sizes, schedule_for
 
 _MAX_PASSES = 8

@@ -16,13 +16,13 @@ from ..adapters.extraction import check_fit
 from ..adapters.store import make_adapter
 from ..checkpoints import embeddings
 from ..checkpoints.tensors import HeldTensor, Readable
-from ..errors import LoadError
+from ..errors import LoadError, UnsupportedError
 from ..modules import live
 from ..modules.peft_layers import active_factors, inseparable_layer, is_merged, peft_layers
 from ..modules.snapshot import Snapshot, settings_of
 from ..modules.source import LiveSource, Source, digest_of
 from ..protocol.checks import brief
-from ..runners.base import Runner, UnsupportedError
+from ..runners.base import Runner
 
 
 class Weights:

@@ -7,7 +7,6 @@ import math
 import torch
 
 from ..errors import LoadError
-from ..loading.sizing import Memory
 from ..protocol.options import LoadOptions
 from ..system import hardware
 from .source import LiveSource, Source
@@ -46,10 +45,3 @@ def choose_dtypes(source: Source, device: torch.device, options: LoadOptions) ->
     if stored == torch.bfloat16 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
         return [torch.float16, torch.float32]  # a T4 has no bfloat16, and some models overflow float16
     return [stored]
-
-
-def memory_of(device: torch.device) -> Memory:
-    if device.type != "cuda":
-        return Memory.of_host()
-    free, total = torch.cuda.mem_get_info(device)
-    return Memory(total, free, default_cache_bytes=total)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..adapters import MAX_RANK, Factors
+from ..protocol.adapter import MAX_RANK, Factors
 
 _WITHIN_ONE_BLOCK = re.compile(r"(?:[^.]*[^.\d][^.]*\.)*\d+(?:\.[^.]*[^.\d][^.]*)+")
 

@@ -13,34 +13,12 @@ import torch
 import transformers
 
 from ..checkpoints.checkpoint import Checkpoint, find_weights
-from ..checkpoints.files import ModelFiles, starts_with_mark, untrusted_code
+from ..checkpoints.files import ModelFiles, starts_with_mark
 from ..errors import LoadError
 from ..protocol.stage import Stage
-from ..vision.families import SUPPORTED
 from .staging import staged_class, trim_ends
 
 _locks: dict[int, threading.Lock] = {}  # by process id
-
-
-def check_is_causal(name: str, config: Any, trust_remote_code: bool) -> None:
-    """transformers would put a fresh head on a classifier, or its own code in place of a model's, and say little."""
-    own_code = (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM")
-    if own_code and trust_remote_code:
-        return
-    if config.is_encoder_decoder:
-        raise LoadError(f"{name!r} is an encoder-decoder model, and only causal language models are supported.")
-    built_in: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    if own_code and own_code.rpartition(".")[2] != getattr(built_in, "__name__", None):
-        raise untrusted_code(name)
-    if built_in is None and hasattr(config, "vision_config"):
-        raise LoadError(
-            f"{name!r} is a vision model of model_type={config.model_type!r}, which is not supported. {SUPPORTED} are."
-        )
-    if built_in is None:
-        raise LoadError(f"{name!r} has model_type={config.model_type!r}, which is not a causal language model.")
-    classes = [getattr(transformers, architecture, built_in) for architecture in config.architectures or ()]
-    if classes and not any(kind is built_in or kind.can_generate() for kind in classes):
-        raise LoadError(f"{name!r} is a {config.architectures[0]}, which is not a causal language model.")
 
 
 def build_model(

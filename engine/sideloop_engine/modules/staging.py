@@ -18,8 +18,8 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutput
 
+from ..errors import UnsupportedError
 from ..protocol.stage import Stage
-from ..runners.base import UnsupportedError
 
 
 class _Current(threading.local):

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..adapters import Adapter, Factors
 from ..errors import InvalidRequestError
-from ..protocol.plan import Chunk, ChunkResult, Draw, Drawn, Plan, Scored, Scoring
-from ..serving.request import Sampling
+from ..protocol.adapter import Adapter, Factors
+from ..protocol.plan import Chunk, ChunkResult, Draw, Drawn, Plan, Sampling, Scored, Scoring
 
 _ERRORS = {kind.__name__: kind for kind in (FloatingPointError, ValueError, InvalidRequestError, MemoryError)}
 

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 
 from ..errors import LoadError
-from ..protocol.options import LoadOptions
+from ..protocol.options import LoadOptions, parse_address
 from ..runners.base import RunnerDiedError
 from . import wire
 from .links import TICK_SECONDS, Link, Links, LocalWorker
@@ -29,7 +29,7 @@ _START = f"import sys; sys.path[:] = filter(None, sys.path); from {__package__}.
 def gather(options: LoadOptions, devices: list[str], check_cancelled: Callable[[], None]) -> Links:
     """`devices` has an entry for each stage to start here. Those are the first stages."""
     address = options.pipeline_address
-    host, port = wire.parse_address("pipeline_address", address) if address else ("127.0.0.1", 0)
+    host, port = parse_address("pipeline_address", address) if address else ("127.0.0.1", 0)
     try:
         listener = wire.listen(host, port)
     except OSError as error:

@@ -8,9 +8,9 @@ import socket
 import weakref
 from collections.abc import Awaitable, Callable, Generator, Sequence
 
-from ..adapters import Adapter, Factors
 from ..errors import LoadError
 from ..modules.source import Source
+from ..protocol.adapter import Adapter, Factors
 from ..protocol.plan import ChunkResult, Plan
 from ..runners.base import RunnerDefaults, RunnerDiedError, Spawn
 from . import codec

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any, cast
 import psutil
 import torch
 
-from ..adapters import Adapter
 from ..checkpoints.files import ModelFiles
 from ..errors import LoadError
 from ..loading.configs import read_config
 from ..loading.placing import place
 from ..loading.sizing import Placement
 from ..modules.source import FileSource
+from ..protocol.adapter import Adapter
 from ..protocol.options import LoadOptions
 from ..protocol.stage import Stage
 from ..runners.base import StageRunner

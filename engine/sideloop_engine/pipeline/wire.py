@@ -8,8 +8,6 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from ..errors import LoadError
-
 PROTOCOL = 2
 TOKEN_VARIABLE = "SIDELOOP_WORKER_TOKEN"
 _SIZES = struct.Struct("<QQ")  # of the JSON, and of the bytes after it
@@ -60,13 +58,6 @@ class Unframer:
                 raise ValueError("the message is malformed") from error
             del buffer[: start + blob_size]
             yield message
-
-
-def parse_address(name: str, address: object) -> tuple[str, int]:
-    host, _, port = address.rpartition(":") if isinstance(address, str) else ("", "", "")
-    if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
-        raise LoadError(f"{name} must be HOST:PORT, such as '10.0.0.5:29600', not {address!r}.")
-    return host.strip("[]"), int(port)
 
 
 def listen(host: str, port: int) -> socket.socket:

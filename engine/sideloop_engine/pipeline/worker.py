@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from ..errors import LoadError
+from ..protocol.options import parse_address
 from . import wire
 from .wire import Message
 
@@ -76,7 +77,7 @@ class Tie:
 
 
 def _connect(address: str, seconds: float) -> socket.socket:
-    target, deadline = wire.parse_address("The driver's address", address), time.monotonic() + seconds
+    target, deadline = parse_address("The driver's address", address), time.monotonic() + seconds
     while True:
         try:
             connection = socket.create_connection(target, timeout=5)

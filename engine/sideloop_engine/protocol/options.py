@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import LoadError
-from ..pipeline.wire import parse_address
 from .checks import Checker, brief, check_keywords
 
 _check = Checker(LoadError)
@@ -148,3 +147,10 @@ def _parse(name: str, value: Any) -> Any:
 
 def _choice(name: str, value: object, *choices: str) -> object:
     return value if value in choices else _check.refuse(name, value, " or ".join(map(repr, choices)))
+
+
+def parse_address(name: str, address: object) -> tuple[str, int]:
+    host, _, port = address.rpartition(":") if isinstance(address, str) else ("", "", "")
+    if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise LoadError(f"{name} must be HOST:PORT, such as '10.0.0.5:29600', not {address!r}.")
+    return host.strip("[]"), int(port)

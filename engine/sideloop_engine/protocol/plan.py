@@ -2,20 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..serving.request import Sampling
-from ..vision.layout import Sight
+from .adapter import Adapter
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from ..adapters import Adapter
-
 # Why a draw failed.
 NOT_A_NUMBER = "the model's logits are NaN or infinite"
 NO_TOKEN_ALLOWED = "the sampling settings rule out every token"
+
+
+Place = tuple[int, int, int]  # a rotary position on three axes: time, row and column
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """What a runner needs to choose a token."""
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # fits a signed 64-bit integer
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
+    allowed_token_ids: tuple[int, ...] = ()  # empty allows all
+    logprobs: int | None = None
+
+    @property
+    def has_penalties(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+
+class Sight(NamedTuple):
+    """What images change for one chunk."""
+
+    embeddings: Sequence[tuple[int, NDArray[Any]]] = ()  # each a first row, and float32 rows in place of the tokens'
+    shift: int = 0  # from a row's position to its rotary position
+    places: Sequence[Place] = ()  # for the first rows, in place of that
+    axes: Sequence[int] = ()
 
 
 class Draw(NamedTuple):

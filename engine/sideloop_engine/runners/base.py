@@ -6,8 +6,7 @@ import socket
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from ..adapters import Factors
-from ..errors import LoadError
+from ..protocol.adapter import Factors
 from ..protocol.plan import ChunkResult, Plan
 
 if TYPE_CHECKING:
@@ -16,16 +15,6 @@ if TYPE_CHECKING:
     from ..modules.source import Source
 
 Spawn = Callable[[str, Callable[[], None]], object]  # starts a named thread, which its owner joins
-
-
-class UnsupportedError(LoadError):
-    """A runner cannot serve this model, though another might."""
-
-    def __init__(self, runner: str, reason: str) -> None:
-        super().__init__(runner, reason)
-
-    def __str__(self) -> str:
-        return "the {} runner cannot serve it: {}".format(*self.args)
 
 
 class RunnerDiedError(Exception):

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..adapters import Adapter
 from ..errors import RequestTimeoutError, SideloopError
 from ..outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, ToolCall
+from ..protocol.adapter import Adapter
 from ..structure.reasoning import split_reasoning
 from ..structure.tool_calls import Call, split_tool_calls
 from ..system.latch import Latch, Listeners

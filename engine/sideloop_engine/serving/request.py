@@ -5,59 +5,20 @@ from __future__ import annotations
 import dataclasses
 import math
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..errors import InvalidRequestError, PromptTooLongError
 from ..params import SamplingParams
 from ..protocol.checks import brief
-from ..structure import reasoning, tool_calls
-from ..structure.reasoning import Thinking
-from ..structure.tool_calls import Tools
+from ..protocol.plan import Sampling
+from ..text.prompt import Prompt
 
 if TYPE_CHECKING:
     from ..structure.constraint import Constraint
-    from ..vision.layout import PlacedImage
 
 DEFAULT_MAX_TOKENS = 2048
-
-
-@dataclass(frozen=True)
-class Prompt:
-    token_ids: tuple[int, ...]
-    text: str | None = None
-    thinking: Thinking = Thinking.NEVER
-    tools: Tools | None = None
-    templated: bool = False
-    images: tuple[PlacedImage, ...] = ()
-
-    @property
-    def markers(self) -> tuple[str, ...]:
-        """What the reply is parsed for, and so must stay in its text even if they are special tokens."""
-        thinking = () if self.thinking is Thinking.NEVER else (reasoning.OPEN, reasoning.CLOSE)
-        return (*thinking, tool_calls.OPEN, tool_calls.CLOSE, tool_calls.PYTHON_TAG) if self.tools else thinking
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """What a runner needs to choose a token."""
-
-    temperature: float = 0.0
-    top_k: int = 0  # 0 is off
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int = 0  # fits a signed 64-bit integer
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
-    allowed_token_ids: tuple[int, ...] = ()  # empty allows all
-    logprobs: int | None = None
-
-    @property
-    def has_penalties(self) -> bool:
-        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ from ..errors import InvalidRequestError, PromptTooLongError
 from ..protocol import limits
 from ..protocol.checks import brief, check
 from ..protocol.plain import as_dict, as_list
-from ..serving.request import Prompt
 from ..structure.reasoning import CLOSE, Thinking
 from ..structure.tools import choose_tools, describe_tools
 from ..vision.images import ImagePolicy
 from ..vision.layout import Speller
 from ..vision.picture import Picture
 from .messages import Message, attach, image_parts, normalize_messages, text_of
+from .prompt import Prompt
 from .template import ChatTemplate
 from .tokenizing import Encode, tokenize
 

@@ -5,16 +5,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from ..errors import InvalidRequestError
+from ..protocol.plan import Place, Sight
 from .families import Family
 from .picture import Picture
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
-
-Place = tuple[int, int, int]  # a rotary position on three axes: time, row and column
 
 
 @dataclass(frozen=True)
@@ -65,15 +64,6 @@ class Speller:
                 runs += [range(start, len(spelled))] * (value == self.token_id)
             placed.append(PlacedImage(picture, picture.digest, tuple(runs), grid, self.family.axes))
         return spelled, tuple(placed)
-
-
-class Sight(NamedTuple):
-    """What images change for one chunk."""
-
-    embeddings: Sequence[tuple[int, NDArray[Any]]] = ()  # each a first row, and float32 rows in place of the tokens'
-    shift: int = 0  # from a row's position to its rotary position
-    places: Sequence[Place] = ()  # for the first rows, in place of that
-    axes: Sequence[int] = ()
 
 
 class Scene:

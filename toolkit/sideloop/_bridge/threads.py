@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextvars
+import sys
 import threading
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from sideloop_engine.system.sleeper import gevent_is_active, unpatched
 
@@ -66,3 +68,8 @@ def start_for_caller(name: str, target: Callable[[], None]) -> Thread:
     Under gevent it is a greenlet: the job may import a library that starts a subprocess, or run the user's code.
     """
     return Thread(name, partial(contextvars.copy_context().run, target), greenlet_under_gevent=True)
+
+
+def current_shell() -> Any:
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    return get_ipython() if get_ipython else None

@@ -19,9 +19,10 @@ from sideloop_engine.params import SamplingParams
 from sideloop_engine.protocol.checks import check
 from sideloop_engine.protocol.plain import as_dict, as_list, is_null
 from sideloop_engine.serving.mailbox import Mailbox
-from sideloop_engine.serving.request import DEFAULT_MAX_TOKENS, Prompt
+from sideloop_engine.serving.request import DEFAULT_MAX_TOKENS
 from sideloop_engine.structure.tool_calls import ToolFormat, Tools
 from sideloop_engine.text.messages import attach, normalize_messages, parts_of, text_of
+from sideloop_engine.text.prompt import Prompt
 from sideloop_engine.vision.images import ImageReader
 
 from .._bridge.off_loop import as_it_is_now

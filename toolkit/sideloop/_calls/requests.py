@@ -9,15 +9,17 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from sideloop_engine.adapters import Adapter, LoRARequest
+from sideloop_engine.adapters import LoRARequest
 from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.outputs import Classification, RequestOutput, Score
 from sideloop_engine.params import CONSTRAINTS
 from sideloop_engine.protocol import limits
+from sideloop_engine.protocol.adapter import Adapter
 from sideloop_engine.protocol.checks import check
 from sideloop_engine.protocol.plain import as_list
 from sideloop_engine.protocol.schemas import is_pydantic
-from sideloop_engine.serving.request import Prompt, Request
+from sideloop_engine.serving.request import Request
+from sideloop_engine.text.prompt import Prompt
 
 from .._bridge.background import Errand
 from .settings import PROMPT_KEYWORDS, sampling_params

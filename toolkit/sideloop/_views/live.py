@@ -15,9 +15,8 @@ import ipywidgets
 from IPython import display as ipython_display
 
 from .._bridge.stream import Stream
-from .._bridge.threads import start_for_caller
+from .._bridge.threads import current_shell, start_for_caller
 from .._bridge.waiting import wait
-from .._rerun import current_shell
 from . import markup
 
 _logger = logging.getLogger("sideloop")

@@ -8,8 +8,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from sideloop_engine.adapters import MAX_RANK
 from sideloop_engine.errors import LoadError
+from sideloop_engine.protocol.adapter import MAX_RANK
 from sideloop_engine.protocol.checks import Checker
 
 from .._loading import DEFAULT_MODEL

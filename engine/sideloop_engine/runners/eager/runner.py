@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Protocol, cast
 
 from torch import Tensor
 
-from ...adapters import Factors
 from ...modules.copies import Twin
 from ...modules.source import Source
 from ...modules.staging import receiving
+from ...protocol.adapter import Factors
 from ...protocol.options import LoadOptions
 from ...protocol.plan import Answer, ChunkResult, Plan, collect_results, questions_of
 from ...system import hardware

@@ -12,12 +12,12 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from sideloop_kernels.cpu.attention import Heads
 
+from ...errors import UnsupportedError
 from ...families.lengths import Lengths, read_lengths
 from ...modules.source import Source
 from ...modules.stock import FAMILIES, changed_module
 from ...protocol.checks import brief
 from ...protocol.stage import Stage
-from ..base import UnsupportedError
 
 # "dynamic" starts to rescale only past max_position_embeddings, which is as far as we let it go.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic")

@@ -13,8 +13,7 @@ from sideloop_kernels.cpu.pointers import WORD_BYTES, Floats, Ints
 from sideloop_kernels.cpu.program import Batch
 from sideloop_kernels.cpu.sampling import Carry
 
-from ...protocol.plan import ChunkResult, Drawn, Plan, collect_results, questions_of
-from ...vision.layout import Sight
+from ...protocol.plan import ChunkResult, Drawn, Plan, Sight, collect_results, questions_of
 from ..samples import Buffers, PackedDraws
 
 MAX_PARTIALS = 512

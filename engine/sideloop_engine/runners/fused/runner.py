@@ -13,9 +13,9 @@ from torch import Tensor
 from sideloop_kernels.cpu.lora import PackedAdapter
 from sideloop_kernels.cpu.team import Team, TeamStoppedError
 
-from ...adapters import Factors
 from ...errors import LoadError
 from ...modules.source import Source
+from ...protocol.adapter import Factors
 from ...protocol.options import LoadOptions
 from ...protocol.plan import ChunkResult, Plan
 from ...scheduling.scheduler import SchedulerConfig

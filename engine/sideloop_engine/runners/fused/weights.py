@@ -14,10 +14,9 @@ from sideloop_kernels.cpu.memory import Arena
 
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.tensors import DTYPES, HeldTensor, Readable, convert
-from ...errors import LoadError
+from ...errors import LoadError, UnsupportedError
 from ...modules.source import Source
 from ...protocol.options import LoadOptions
-from ..base import UnsupportedError
 from .architecture import Architecture
 
 _ORIGIN = "the loaded model"

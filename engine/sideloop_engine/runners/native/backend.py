@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ...adapters import Factors
 from ...modules.copies import Twin
 from ...modules.source import Source
+from ...protocol.adapter import Factors
 from ...protocol.plan import Chunk, Plan
 from ..eager.context import also_between_layers
 from ..eager.probing import PROBE_LENGTH

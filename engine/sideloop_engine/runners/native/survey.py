@@ -8,8 +8,8 @@ import math
 import torch
 from torch import Tensor
 
+from ...errors import UnsupportedError
 from ...modules.copies import Twin
-from ..base import UnsupportedError
 from ..eager.probing import PROBE_LENGTH, agree, describe
 from .stepper import State, Stepper
 

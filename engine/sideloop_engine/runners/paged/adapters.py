@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ...adapters import Factors
 from ...modules.peft_layers import lies_in_one_block
+from ...protocol.adapter import Factors
 
 if TYPE_CHECKING:
     from .packing import Inputs

@@ -11,13 +11,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ...adapters import Factors
-from ...errors import LoadError
+from ...errors import LoadError, UnsupportedError
 from ...modules.copies import Twin
 from ...modules.source import Source
+from ...protocol.adapter import Factors
 from ...protocol.plan import Plan
 from ...scheduling.scheduler import SchedulerConfig
-from ..base import UnsupportedError
 from ..eager.probing import agree, describe
 from ..eager.trial import Trial
 from . import graphs

@@ -12,8 +12,7 @@ from torch import Tensor
 from sideloop_kernels.paging import Attention
 from sideloop_kernels.portable.attention import TorchAttention
 
-from ...protocol.plan import Chunk, Draw, Plan
-from ...serving.request import Sampling
+from ...protocol.plan import Chunk, Draw, Plan, Sampling
 from .adapters import DecodeKernel
 from .packing import Inputs, Packing
 from .stock import Outputs, StockModel

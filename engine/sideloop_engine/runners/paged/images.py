@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...vision.layout import Sight
+from ...protocol.plan import Sight
 
 
 @contextlib.contextmanager

@@ -14,8 +14,8 @@ from transformers import cache_utils
 
 from sideloop_kernels.paging import Attention
 
+from ...errors import UnsupportedError
 from ...modules.copies import Twin
-from ..base import UnsupportedError
 from ..eager.probing import OperationSpy
 from .stock import MaskRule, StockModel
 
