@@ -101,8 +101,8 @@ def force(handle, token_ids):
     async def scripted(plan):
         results = list(await execute(plan))
         for i, chunk in enumerate(plan):
-            if chunk.draw:
-                written = chunk.end_position - len(chunk.checks) - chunk.draw.prompt_length
+            if chunk.sample:
+                written = chunk.end_position - len(chunk.verifications) - chunk.sample.prompt_length
                 results[i] = results[i]._replace(tokens=[results[i].tokens[0]._replace(token_id=script[written])])
         return results
 
@@ -129,7 +129,11 @@ class Gate:
             self.plans.append(plan)
             if not self._open:
                 plan = [
-                    c._replace(token_ids=c.token_ids[: len(c.token_ids) - len(c.checks)], checks=(), sequels=())
+                    c._replace(
+                        token_ids=c.token_ids[: len(c.token_ids) - len(c.verifications)],
+                        verifications=(),
+                        extra_passes=(),
+                    )
                     for c in plan
                 ]
                 self._arrivals.release()

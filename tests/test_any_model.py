@@ -84,7 +84,10 @@ def test_preemption_and_prefix_hits_change_nothing(runner, family, tmp_path, loa
         outputs = [future.result() for future in futures]
     assert [output.token_ids for output in outputs] == expected
     assert any(
-        len(c.token_ids) > 1 and len(c.draw.history) > c.draw.prompt_length for p in gate.plans for c in p if c.draw
+        len(c.token_ids) > 1 and len(c.sample.history) > c.sample.prompt_length
+        for p in gate.plans
+        for c in p
+        if c.sample
     )
     assert (handle.runner, outputs[2].num_cached_tokens) == (runner, 16 if runner == "paged" else 0)
 

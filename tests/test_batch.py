@@ -11,7 +11,7 @@ import pandas
 import pytest
 
 import sideloop
-from sideloop._calls.saved_rows import Checkpoint
+from sideloop._calls.saved_rows import SavedRows
 from support import ENDLESS, Gate, eventually, run_python
 from tiny import save_model
 
@@ -187,7 +187,7 @@ def test_a_version_1_row_still_opens(tiny, tmp_path):
     output |= {"outputs": [completion], "metrics": {"time_to_first_token": 0.1, "tokens_per_second": None}}
     row = {"key": "9ab39c6e34946573af97db684a217049-1", "position": 0, "output": output | {"num_cached_tokens": 0}}
     (tmp_path / "old").write_text(f'{{"format": "sideloop-batch", "version": 1}}\n{json.dumps(row)}\n')
-    checkpoint = Checkpoint(tmp_path / "old", "model")
+    checkpoint = SavedRows(tmp_path / "old", "model")
     assert checkpoint.find(checkpoint.next_key("A", {"max_tokens": 6, "stop": ("x",), "priority": 3})).text == "Hi"
     checkpoint.close()
 

@@ -102,8 +102,10 @@ def test_logits_are_bit_identical_after_preemption(solo, caching, load):
         futures = [handle.submit(prompt, **SAMPLED) for prompt in PROMPTS]
         gate.open()
         assert [future.result().logprobs for future in futures] == expected
-    chunks = [chunk for plan in gate.plans for chunk in plan if chunk.draw]
-    assert any(len(c.token_ids) > 1 and len(c.draw.history) > c.draw.prompt_length for c in chunks), "none preempted"
+    chunks = [chunk for plan in gate.plans for chunk in plan if chunk.sample]
+    assert any(len(c.token_ids) > 1 and len(c.sample.history) > c.sample.prompt_length for c in chunks), (
+        "none preempted"
+    )
 
 
 @pytest.mark.slow

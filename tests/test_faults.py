@@ -167,7 +167,9 @@ def model_memory(handle):
     """Weak references to every mapping: weights, cache and activations."""
     if handle.runner != "fused":
         backend = runner_of(handle)._backend
-        return [weakref.ref(tensor) for tensor in (*backend.twin.module.parameters(), *getattr(backend, "_cache", ()))]
+        return [
+            weakref.ref(tensor) for tensor in (*backend.model_copy.module.parameters(), *getattr(backend, "_cache", ()))
+        ]
     references = []
     for phase in runner_of(handle)._step().program.phases:
         for owner in phase.arguments:

@@ -160,7 +160,7 @@ def test_float16_is_exact_on_a_cpu_without_conversion_instructions(tmp_path):
         packed = matrix.Matrix(memory.Arena(), *table.shape, table.dtype)
         packed.fill(0, table)
         out, tokens = memory.lazy_floats(*table.shape), array("q", range(32))
-        batch = program.Batch(num_rows=32, tokens=pointers.Ints.to(tokens))
+        batch = program.ForwardPass(num_rows=32, tokens=pointers.Ints.to(tokens))
         team.Team(1, 0).run(program.Program([linear.embed(packed, out)]), batch)
         print(np.array_equal(out, table.astype(np.float32)))
     """

@@ -136,7 +136,7 @@ def test_many_threads_that_notice_a_change_update_once(model, serve):
     train(model)
     outputs = in_threads(lambda _: handle.generate(PROMPT, **SCORED), range(8))
     assert {tuple(output.token_ids) for output in outputs} == {tuple(assert_serves(handle, model).token_ids)}
-    assert handle._host.model().weights.revision == 1
+    assert handle._host.model().updater.revision == 1
 
 
 def test_the_callers_torch_modes_play_no_part(model, serve):
@@ -200,7 +200,7 @@ def test_one_state_dict_after_another_and_then_the_live_model_again(model, store
 
 def test_a_slow_update_obeys_the_timeout_and_close_and_does_not_land_later(model, serve, monkeypatch):
     handle, resume = serve(model), threading.Event()
-    weights, check = handle._host.model().weights, live.check_servable
+    weights, check = handle._host.model().updater, live.check_servable
     monkeypatch.setattr(live, "check_servable", lambda model: (resume.wait(DEADLINE), check(model)))
     train(model)
     with pytest.raises(sideloop.RequestTimeoutError):
@@ -296,7 +296,7 @@ class TestChoice:
         def addresses(module):
             return [parameter.data_ptr() for parameter in module.parameters()]
 
-        assert addresses(runner_of(serve(model, runner="paged"))._backend.twin.module) == addresses(model)
+        assert addresses(runner_of(serve(model, runner="paged"))._backend.model_copy.module) == addresses(model)
         handle = serve(model.bfloat16(), runner="paged", dtype="float32")
         train(model)
         assert_serves(handle, copy.deepcopy(model).float())

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sideloop_engine.scheduling.pacer import Pacer
-from sideloop_engine.serving.speculation import Guesser
+from sideloop_engine.serving.speculation import NgramProposer
 from support import ENDLESS, SMOL, Gate, random_tokens, runner_of
 from test_loading import refused
 from test_lora import adapt
@@ -36,7 +36,7 @@ def gist(output):
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
-@pytest.mark.parametrize("way", ["checks", "sequels"])
+@pytest.mark.parametrize("way", ["verifications", "extra_passes"])
 def test_looking_ahead_changes_no_result(way, quantization, tiny_folder, load, monkeypatch, tmp_path):
     adapt(tiny_folder, tmp_path / "lora")
     requests = [*REQUESTS, REQUESTS[0] | {"lora": tmp_path / "lora"}, *UNPREDICTABLE]
@@ -45,11 +45,11 @@ def test_looking_ahead_changes_no_result(way, quantization, tiny_folder, load, m
     plain = load(tiny_folder, speculative=False, quantization=quantization, num_threads=1)
     expected = [gist(plain.generate(prompt, **each)) for prompt, each in zip(prompts, requests, strict=True)]
 
-    monkeypatch.setattr(Pacer, "passes_worth_joining", lambda _: 5 if way == "sequels" else 1)
+    monkeypatch.setattr(Pacer, "passes_worth_joining", lambda _: 5 if way == "extra_passes" else 1)
     monkeypatch.setattr(Pacer, "break_even", lambda *_: 0.0)
     monkeypatch.setattr(Pacer, "seconds", lambda *_: 1.0)
     tight = {"block_size": 4, "kv_cache_memory_bytes": 540 * 384, "num_threads": 2}  # 540 tokens, so some are preempted
-    ahead = load(tiny_folder, speculative=way == "checks", quantization=quantization, **tight)
+    ahead = load(tiny_folder, speculative=way == "verifications", quantization=quantization, **tight)
     with Gate(ahead) as gate:
         gate.open()
         assert [gist(ahead.generate(p, **each)) for p, each in zip(prompts, requests, strict=True)] == expected
@@ -80,7 +80,7 @@ def test_a_busy_thread_makes_the_engine_join_passes(tiny_folder, load):
     handle, joined = load(tiny_folder, speculative=False), threading.Event()
     runner = runner_of(handle)
     execute = runner.execute
-    runner.execute = lambda plan: (plan[0].sequels and joined.set(), execute(plan))[1]
+    runner.execute = lambda plan: (plan[0].extra_passes and joined.set(), execute(plan))[1]
     with handle.stream([5], **ENDLESS):
         while not joined.is_set():  # pure Python, which keeps the GIL for as long as it may
             pass
@@ -88,29 +88,29 @@ def test_a_busy_thread_makes_the_engine_join_passes(tiny_folder, load):
 
 
 @given(st.lists(st.integers(0, 3) | st.just(0xD800), min_size=1, max_size=60), st.data())
-def test_a_guess_follows_a_longest_earlier_match(tokens, data):
+def test_a_proposal_follows_a_longest_earlier_match(tokens, data):
     known = tokens[: data.draw(st.integers(1, len(tokens)))]
-    guesser = Guesser(known)
+    proposer = NgramProposer(known)
     known += tokens[len(known) :]
     matches = {
         length: [tokens[end] for end in range(length, len(tokens)) if tokens[end - length : end] == tokens[-length:]]
         for length in range(1, 9)
     }
     best = next((found for found in reversed(matches.values()) if found), [])
-    guesses = list(itertools.islice(guesser.guesses(), 20))
-    assert guesses[0][0] in best if best else not guesses
-    assert all(1 > a[1] > b[1] > 0 for a, b in itertools.pairwise(guesses))
+    speculative = list(itertools.islice(proposer.proposals(), 20))
+    assert speculative[0][0] in best if best else not speculative
+    assert all(1 > a[1] > b[1] > 0 for a, b in itertools.pairwise(speculative))
 
 
-def test_guesses_lose_heart_when_they_fail_and_regain_it():
+def test_proposals_lose_confidence_when_they_fail_and_regain_it():
     tokens = [1, 2, 3, 4, 1, 2, 3]
-    guesser = Guesser(tokens)
-    fresh = next(guesser.guesses())[1]
+    proposer = NgramProposer(tokens)
+    fresh = next(proposer.proposals())[1]
     for stranger in range(100, 140):
         tokens += [stranger, 1, 2, 3]
-    assert next(guesser.guesses())[1] < fresh / 4
+    assert next(proposer.proposals())[1] < fresh / 4
     tokens += [*range(200, 240), *range(200, 230)]
-    assert next(guesser.guesses()) == (230, pytest.approx(0.95, abs=0.05))
+    assert next(proposer.proposals()) == (230, pytest.approx(0.95, abs=0.05))
 
 
 def test_guessing_must_be_surer_the_more_sequences_share_a_step():
@@ -122,7 +122,7 @@ def test_guessing_must_be_surer_the_more_sequences_share_a_step():
 @pytest.mark.parametrize("computes_here", [True, False])
 def test_time_off_the_cpu_makes_guesses_cheap_only_where_it_is_a_wait_for_the_gil(computes_here):
     idle, waiting = (Pacer(1000, computes_here=computes_here) for _ in range(2))
-    plan = [SimpleNamespace(token_ids=[5], sequels=())]
+    plan = [SimpleNamespace(token_ids=[5], extra_passes=())]
     for _ in range(20):
         idle.observe(plan, 0.05, cpu_seconds=0.05)
         waiting.observe(plan, 0.05, cpu_seconds=0.001)

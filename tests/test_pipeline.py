@@ -23,7 +23,7 @@ import torch
 import sideloop
 import sweep
 from sideloop_engine.pipeline import group, wire
-from sideloop_engine.pipeline.serving import _foresee
+from sideloop_engine.pipeline.orders import _foresee
 from sideloop_engine.protocol.stage import Stage
 from support import (
     DEADLINE,

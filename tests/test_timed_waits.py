@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 import sideloop
-from sideloop._bridge.dispatcher import Courier
+from sideloop._bridge.dispatcher import Dispatcher
 from sideloop._bridge.threads import Thread
 from sideloop._bridge.waiting import wait
 from sideloop_engine.pipeline.links import Link, Links
@@ -70,19 +70,19 @@ class Box:
         self.ending, self.request = Latch(), SimpleNamespace(id="a")
 
 
-def test_the_courier_loses_no_deadline():
-    courier = Courier()
-    Thread("courier", courier.run)
+def test_the_dispatcher_loses_no_deadline():
+    dispatcher = Dispatcher()
+    Thread("dispatcher", dispatcher.run)
 
     def expire(seconds):
         box = Box()
-        courier.post(lambda: courier._add_deadline(time.monotonic() + seconds, seconds, lambda: box))
+        dispatcher.post(lambda: dispatcher._add_deadline(time.monotonic() + seconds, seconds, lambda: box))
         wait(box.ending.is_set, [box.ending.listeners])
 
     try:
         assert_ends(expire, TINY * 50)
     finally:
-        courier.stop()
+        dispatcher.stop()
 
 
 def test_no_request_outlives_a_tiny_timeout(tiny):

@@ -61,7 +61,7 @@ def test_each_family_matches_transformers_alone_and_in_a_mixed_batch(family, set
             for prompt, future in zip(prompts, futures, strict=True):
                 for output in (future.result(), alone.generate(prompt, **SCORED)):
                     assert_matches_transformers(tiny.model, tiny.processor, prompt, output)
-        assert any(len({bool(c.sight and c.sight.embeddings) for c in plan}) == 2 for plan in gate.plans)
+        assert any(len({bool(c.image_span and c.image_span.embeddings) for c in plan}) == 2 for plan in gate.plans)
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_vl"])
@@ -143,7 +143,7 @@ def test_encoding_holds_up_nobody_and_can_be_stopped(qwen, load, monkeypatch):
     watch.go.clear(), watch.held.clear()
     with handle.stream("Hi", images=noise(seed=4)):
         assert watch.held.wait(DEADLINE)
-    eventually(lambda: is_idle(handle) and not handle._host.loop_thread().engine.encoder._waiting)
+    eventually(lambda: is_idle(handle) and not handle._host.loop_thread().engine.image_encoder._waiting)
     assert len(watch.encoded) == 2
 
     watch.held.clear()

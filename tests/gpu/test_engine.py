@@ -156,7 +156,7 @@ def test_a_bfloat16_checkpoint(tmp_path, load, monkeypatch, capability, dtype):
         monkeypatch.setattr("sideloop_engine.modules.devices.torch.cuda.get_device_capability", lambda *_: capability)
     handle = load(tmp_path, **SMALL)
     native = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
-    assert paged_model(handle).twin.dtype == (dtype or native)
+    assert paged_model(handle).model_copy.dtype == (dtype or native)
     output = handle.generate(random_tokens(50), **SCORED)
     logprobs = reference_model(tmp_path)(torch.tensor([output.prompt_token_ids])).logits[0, -1].log_softmax(-1)
     assert all(abs(entry.logprob - logprobs[token]) < 0.25 for token, entry in output.logprobs[0].items())

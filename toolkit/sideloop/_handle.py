@@ -15,7 +15,7 @@ from sideloop_engine.params import SamplingParams
 from sideloop_engine.protocol.checks import brief, check
 
 from . import _rerun
-from ._bridge.background import Errand
+from ._bridge.background import BackgroundTask
 from ._bridge.future import RequestFuture
 from ._bridge.host import Host
 from ._bridge.off_loop import as_it_is_now
@@ -92,7 +92,8 @@ class Handle:
     ) -> RequestFuture:
         """Start a request, and return a future for its result."""
         return self._starter.start(
-            self._generation(prompt, params, settings), lambda box: RequestFuture(box, self._host.loop_thread().courier)
+            self._generation(prompt, params, settings),
+            lambda box: RequestFuture(box, self._host.loop_thread().dispatcher),
         )
 
     def batch(
@@ -165,9 +166,11 @@ class Handle:
 
     def update_weights(self, weights: Module | Mapping[str, Tensor] | None = None) -> None:
         """Serve the live model as it is now, or another model or a state dict. Your tensors are never written to."""
-        current = self._host.model().weights
+        current = self._host.model().updater
         current.is_stale()  # on a GPU, this waits for the optimizer step that the caller has queued
-        Errand(partial(current.update, weights), NOT_UPDATED).result(ending=self._host.loop_thread().engine.ending)
+        BackgroundTask(partial(current.update, weights), NOT_UPDATED).result(
+            ending=self._host.loop_thread().engine.ending
+        )
         _rerun.forget(self)
 
     def sleep(self, timeout: float | None = None) -> None:
@@ -239,10 +242,10 @@ class Handle:
     def __reduce__(self) -> NoReturn:
         raise TypeError("A Handle cannot be copied or pickled. Share it between threads, or load in each process.")
 
-    def _loading_lora(self, name: str, source: object) -> Errand[object]:
+    def _loading_lora(self, name: str, source: object) -> BackgroundTask[object]:
         if not isinstance(name, str) or not name:
             check.refuse("The adapter's name", name, "a string that is not empty")
-        return Errand(partial(self._host.model().adapters.load, source, name), requests.ADAPTER_NOT_LOADED)
+        return BackgroundTask(partial(self._host.model().adapters.load, source, name), requests.ADAPTER_NOT_LOADED)
 
     def _generation(
         self, prompt: Prompt, params: object, settings: Mapping[str, Any], streamed: bool = False
@@ -252,7 +255,7 @@ class Handle:
 
     def _fingerprint(self) -> str:
         self._starter.refresh_weights()
-        return self._host.model().weights.fingerprint()
+        return self._host.model().updater.fingerprint()
 
     def _resolved(self, settings: Mapping[str, Any]) -> SamplingParams:
         return self._host.model().rules.resolve(sampling_params(check_settings(None, settings)))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from sideloop_engine.protocol.options import LoadOptions, parse_options
 
 from . import _rerun
-from ._bridge.background import CheckCancelled, Errand
+from ._bridge.background import BackgroundTask, CheckCancelled
 from ._bridge.off_loop import import_backends
 from ._handle import Handle
 
@@ -50,10 +50,10 @@ class _Load:
         earlier = _rerun.handles.get(self._identity)
         self.earlier = earlier if earlier and not earlier.closed else None
 
-    def start(self) -> Errand[LoadedModel]:
+    def start(self) -> BackgroundTask[LoadedModel]:
         model = self._model
         name = repr(os.fspath(model)) if isinstance(model, str | os.PathLike) else f"The {type(model).__name__}"
-        return Errand(partial(_load, model, self._options), f"{name} could not be loaded.")
+        return BackgroundTask(partial(_load, model, self._options), f"{name} could not be loaded.")
 
     def finish(self, model: LoadedModel) -> Handle:
         handle = Handle(model)

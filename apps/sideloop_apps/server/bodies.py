@@ -39,8 +39,8 @@ def _at_most(limit: int) -> BeforeValidator:
 T = TypeVar("T")
 Entries = Annotated[list[T], Field(fail_fast=True), _at_most(_MAX_ENTRIES)]
 Tokens = Annotated[list[T], Field(fail_fast=True), _at_most(_MAX_TOKENS)]
-Batch = Annotated[list[T], Field(fail_fast=True), _at_most(MAX_PROMPTS)]
-Prompts = str | Batch[str] | Batch[Tokens[StrictInt]] | Tokens[StrictInt]
+PerPrompt = Annotated[list[T], Field(fail_fast=True), _at_most(MAX_PROMPTS)]
+Prompts = str | PerPrompt[str] | PerPrompt[Tokens[StrictInt]] | Tokens[StrictInt]
 
 
 class _Body(BaseModel):

@@ -11,12 +11,12 @@ import transformers
 from ..checkpoints.files import untrusted_code
 from ..errors import LoadError, UnsupportedError
 from ..families.lengths import Lengths, read_lengths
-from ..modules.copies import Twin
+from ..modules.copies import ModelCopy
 from ..modules.devices import choose_dtypes
 from ..modules.source import FileSource, Source
 from ..modules.staging import check_boundaries
 from ..protocol.options import LoadOptions
-from ..runners.eager.context import Place
+from ..runners.eager.context import DeviceContext
 from ..runners.eager.probing import PROBE_LENGTH
 from ..runners.eager.runner import EagerRunner
 from ..runners.eager.trial import Trial
@@ -44,59 +44,61 @@ def load_eager(
         from ..runners.compiling import compile_kernels
 
         compile_kernels(check_cancelled)
-    trial = Trial(Place(device), probe_tokens, check_cancelled)
+    trial = Trial(DeviceContext(device), probe_tokens, check_cancelled)
     dtypes = choose_dtypes(source, device, options)
     if source.stage.of > 1:
         if options.runner == "native":
             raise UnsupportedError("native", "it lacks pipeline_parallel_size")
-        twin = trial.twin(source, dtypes[0])
+        model_copy = trial.model_copy(source, dtypes[0])
         with trial.running():
-            check_boundaries(twin.module, torch.tensor(probe_tokens, device=device))
-        return _place_paged(trial, twin, lengths, options)
-    twin = _finite_twin(trial, source, dtypes)
+            check_boundaries(model_copy.module, torch.tensor(probe_tokens, device=device))
+        return _place_paged(trial, model_copy, lengths, options)
+    model_copy = _finite_copy(trial, source, dtypes)
     try:
         if options.runner != "native":
-            return _place_paged(trial, twin, lengths, options)
+            return _place_paged(trial, model_copy, lengths, options)
     except UnsupportedError:
         if options.runner == "paged":
             raise
-    return _place_native(trial, twin, lengths, options)
+    return _place_native(trial, model_copy, lengths, options)
 
 
-def _finite_twin(trial: Trial, source: Source, dtypes: list[torch.dtype | None]) -> Twin:
+def _finite_copy(trial: Trial, source: Source, dtypes: list[torch.dtype | None]) -> ModelCopy:
     for dtype in dtypes[:-1]:
-        twin = trial.twin(source, dtype)
+        model_copy = trial.model_copy(source, dtype)
         with trial.running():
-            tokens = torch.tensor([trial.tokens[:PROBE_LENGTH]], device=twin.device)
-            if twin.module(input_ids=tokens, return_dict=True).logits.amax().isfinite():
-                return twin
-        del twin
-    return trial.twin(source, dtypes[-1])
+            tokens = torch.tensor([trial.tokens[:PROBE_LENGTH]], device=model_copy.device)
+            if model_copy.module(input_ids=tokens, return_dict=True).logits.amax().isfinite():
+                return model_copy
+        del model_copy
+    return trial.model_copy(source, dtypes[-1])
 
 
-def _place_paged(trial: Trial, twin: Twin, lengths: Lengths, options: LoadOptions) -> Placement:
+def _place_paged(trial: Trial, model_copy: ModelCopy, lengths: Lengths, options: LoadOptions) -> Placement:
     if lengths.steady < (options.max_model_len or 0):
         raise UnsupportedError("paged", f"past {lengths.steady:,} tokens, a result depends on how the prompt is cut up")
     lengths = lengths._replace(usual=min(lengths.usual, lengths.steady))
-    model = admit(trial, twin, options.block_size, lengths.choose(options))
-    options = options.with_defaults(*((256, 8192) if twin.device.type == "cuda" else ()))
-    sizes = choose_sizes(options, lengths, model.layout.bytes_per_token, twin.num_bytes, memory_of(twin.device))
+    model = admit(trial, model_copy, options.block_size, lengths.choose(options))
+    options = options.with_defaults(*((256, 8192) if model_copy.device.type == "cuda" else ()))
+    sizes = choose_sizes(
+        options, lengths, model.layout.bytes_per_token, model_copy.num_bytes, memory_of(model_copy.device)
+    )
     limits = schedule_for(options, sizes)
-    place = Place(twin.device)
-    with place.running():
+    context = DeviceContext(model_copy.device)
+    with context.running():
         backend = PagedBackend(trial, model, limits, sizes.context_length)
-    return Placement(EagerRunner(backend, place, options, limits.max_logit_rows), limits, sizes, backend.vocab_size)
+    return Placement(EagerRunner(backend, context, options, limits.max_logit_rows), limits, sizes, backend.vocab_size)
 
 
-def _place_native(trial: Trial, twin: Twin, lengths: Lengths, options: LoadOptions) -> Placement:
+def _place_native(trial: Trial, model_copy: ModelCopy, lengths: Lengths, options: LoadOptions) -> Placement:
     if options.enable_prefix_caching:
         raise LoadError("This model runs on the native runner, which lacks prefix caching. Drop enable_prefix_caching.")
-    backend = NativeBackend(trial, twin, may_chunk=lengths.choose(options) <= lengths.steady)
+    backend = NativeBackend(trial, model_copy, may_chunk=lengths.choose(options) <= lengths.steady)
     options = options.with_defaults(_NATIVE_SEATS)
-    sizes = choose_sizes(options, lengths, backend.bytes_per_token, twin.num_bytes, memory_of(twin.device))
+    sizes = choose_sizes(options, lengths, backend.bytes_per_token, model_copy.num_bytes, memory_of(model_copy.device))
     limits = schedule_for(options, sizes, shares_prefixes=False)
-    place = Place(twin.device)
-    return Placement(EagerRunner(backend, place, options, limits.max_logit_rows), limits, sizes, backend.vocab_size)
+    context = DeviceContext(model_copy.device)
+    return Placement(EagerRunner(backend, context, options, limits.max_logit_rows), limits, sizes, backend.vocab_size)
 
 
 def check_is_causal(name: str, config: Any, trust_remote_code: bool) -> None:

@@ -31,12 +31,12 @@ from ..scheduling.scheduler import SchedulerConfig
 from ..serving.request import RequestRules
 from ..text.detokenizer import Vocabulary
 from ..text.encoder import PromptEncoder
-from ..vision.families import FAMILIES, SUPPORTED
+from ..vision.families import SUPPORTED, VISION_FAMILIES
 from ..vision.images import ImagePolicy
 from .configs import describe_behaviour, read_config, read_rules, read_tokenizer, with_end_of_turn, without_marks
 from .placing import place
 from .sizing import Placement
-from .updates import Weights
+from .updates import WeightUpdater
 
 if TYPE_CHECKING:
     from ..modules.language_source import LanguageSource
@@ -49,7 +49,7 @@ class LoadedModel:
     name: str
     options: LoadOptions
     runner: Runner
-    weights: Weights
+    updater: WeightUpdater
     adapters: AdapterStore
     default_adapter: Adapter | None  # of an adapter folder that was loaded as the model
     scheduling: SchedulerConfig
@@ -64,7 +64,7 @@ class LoadedModel:
     @property
     def reuses_prefixes(self) -> bool:
         """A hook may read a value that has changed since a prefix was computed, and nothing shows that."""
-        return bool(self.options.enable_prefix_caching) or not self.weights.is_hooked
+        return bool(self.options.enable_prefix_caching) or not self.updater.is_hooked
 
     def compiler(self) -> Compiler:
         """Made at load, since llguidance holds the GIL while it indexes the vocabulary, and would stall every loop."""
@@ -91,8 +91,8 @@ def load_model(model: object, options: LoadOptions, check_cancelled: Callable[[]
         way_out = "" if options.runner == "auto" else " Drop runner= to let another try."
         raise LoadError(f"{source.name!r} is not supported: {error}.{way_out}") from error.__cause__
     images = ImagePolicy(None if tower else _why_no_images(source), options.allowed_media_domains)
-    speller = tower.speller if tower else None
-    prompts = PromptEncoder(tokenizer, sizes.context_length, sizes.how_to_lengthen, images, speller)
+    expander = tower.expander if tower else None
+    prompts = PromptEncoder(tokenizer, sizes.context_length, sizes.how_to_lengthen, images, expander)
     rules = read_rules(source, tokenizer, vocab_size, sizes.context_length)
     behaviour = [*describe_behaviour(source, tokenizer, rules), *_precision(options)]
     rules = with_end_of_turn(rules, prompts.end_of_turn())  # after that, so that stored batches still know the model
@@ -101,15 +101,15 @@ def load_model(model: object, options: LoadOptions, check_cancelled: Callable[[]
             raise LoadError(f"{source.name!r} is not supported: the native runner lacks images.")
         tower.load(cast("LanguageSource", source), torch.device(runner.device))
         behaviour += tower.description
-    weights = Weights(snapshot, runner, behaviour)
-    adapters = AdapterStore(runner, options.max_loras, weights.has_embeddings)
+    updater = WeightUpdater(snapshot, runner, behaviour)
+    adapters = AdapterStore(runner, options.max_loras, updater.has_embeddings)
     loaded = LoadedModel(
         name=(adapter_files or source).name,
         adapters=adapters,
         default_adapter=adapters.read(adapter_files) if adapter_files else None,
         options=options,
         runner=runner,
-        weights=weights,
+        updater=updater,
         scheduling=scheduling,
         rules=rules,
         tokenizer=tokenizer,
@@ -142,7 +142,7 @@ def _why_no_images(source: Source) -> str:
     kind = source.config.model_type
     if not hasattr(source.config, "vision_config"):
         return "this model reads only text"
-    if kind in FAMILIES:
+    if kind in VISION_FAMILIES:
         return "a model in memory reads only text here. Save it with its processor, and load that folder"
     return f"a model of model_type={kind!r} reads only text here. {SUPPORTED} take images"
 
@@ -166,7 +166,7 @@ def _open(model: object, options: LoadOptions, check_cancelled: Callable[[], Non
             adapter_files = None
         if adapter_files:
             files = _base_of(adapter_files, is_whole, trust)
-        if (config := read_config(files, trust)).model_type in FAMILIES:
+        if (config := read_config(files, trust)).model_type in VISION_FAMILIES:
             from ..modules.language_source import LanguageSource  # transformers' model code takes seconds to import
 
             return LanguageSource.of(files, config, trust), adapter_files

@@ -25,7 +25,7 @@ from ..protocol.checks import brief
 from ..runners.base import Runner
 
 
-class Weights:
+class WeightUpdater:
     """Any thread may call any method. `update` takes a lock, so it belongs on a thread of its own."""
 
     def __init__(self, snapshot: Snapshot, runner: Runner, description: list[Any]) -> None:

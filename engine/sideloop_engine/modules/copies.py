@@ -39,7 +39,7 @@ def own_weights(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 @dataclass(frozen=True)
-class Twin:
+class ModelCopy:
     """`module` is in eval mode, and nobody else holds it."""
 
     module: Any
@@ -81,7 +81,7 @@ class Twin:
             "max_position_embeddings": getattr(config, "max_position_embeddings", None),
         }
 
-    def without_lora(self) -> Twin:
+    def without_lora(self) -> ModelCopy:
         """Less its LoRA layers, if they are all plain ones."""
         if not peft_layers(self.module) or inseparable_layer(self.module):
             return self
@@ -132,15 +132,15 @@ def copy_modules(model: nn.Module) -> Any:
         memo |= {id(state[kind]): OrderedDict() for kind in _BACKWARD_HOOKS}
         if "_original_forward" in state:  # accelerate's wrapper for mixed precision, which calls the original
             memo |= {id(state[name]): None for name in ("forward", "_original_forward") if name in state}
-    twin = copy.deepcopy(model, memo)
-    for module in twin.modules():
+    copied = copy.deepcopy(model, memo)
+    for module in copied.modules():
         if "_original_forward" in vars(module):
             vars(module).pop("forward", None)
             del module._original_forward
-    return twin
+    return copied
 
 
-def make_twin(
+def make_copy(
     module: Any,
     overlay: Mapping[str, Tensor],
     users_tensors: Collection[Tensor],
@@ -149,8 +149,8 @@ def make_twin(
     *,
     cast_to: torch.dtype | None,
     private: bool,
-) -> Twin:
-    """Turn `module`, which is ours, into a twin. Its tensors may be the user's, and are replaced, never written to."""
+) -> ModelCopy:
+    """Make one of `module`, which is ours. Its tensors may be the user's, and are replaced, never written to."""
     from transformers import GenerationConfig
 
     weights = dict(named_weights(module))
@@ -189,7 +189,7 @@ def make_twin(
     module.generation_config = GenerationConfig(do_sample=False, use_cache=True)
     users = {storage_address(tensor) for tensor in users_tensors}
     borrowed = frozenset(users.intersection(map(storage_address, placed.values())))
-    return Twin(module, device, cast_to, borrowed, shares_weights=borrowed == users)
+    return ModelCopy(module, device, cast_to, borrowed, shares_weights=borrowed == users)
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

@@ -35,7 +35,7 @@ def settings_of(model: nn.Module | None) -> list[Any]:
 
 
 def _wiring(source: Source, tensors: dict[str, Tensor]) -> list[Any]:
-    """All that a twin has copied, and so does not follow."""
+    """All that a model copy has copied, and so does not follow."""
     places = [(name, tensor.data_ptr(), tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
     if (model := source.model) is None:
         return places

@@ -19,7 +19,7 @@ from ..checkpoints.embeddings import EMBEDDINGS
 from ..checkpoints.files import ModelFiles
 from ..checkpoints.tensors import HeldTensor, Readable
 from ..protocol.stage import WHOLE, Stage
-from .copies import Twin, check_overlay, copy_modules, make_twin, named_weights
+from .copies import ModelCopy, check_overlay, copy_modules, make_copy, named_weights
 from .peft_layers import base_weights
 
 _TIED_NAMES = {"model.embed_tokens.weight", "lm_head.weight"}
@@ -72,18 +72,18 @@ class FileSource:
         tensors |= {name: HeldTensor.of("the state dict", tensor) for name, tensor in self.overlay.items()}
         return Checkpoint(self.name, tensors)
 
-    def twin(
-        self, device: torch.device, dtype: torch.dtype | None, earlier: Twin | None, private: bool = False
-    ) -> Twin:
+    def model_copy(
+        self, device: torch.device, dtype: torch.dtype | None, earlier: ModelCopy | None, private: bool = False
+    ) -> ModelCopy:
         """`earlier` saves reading the files again."""
         if earlier is not None:
             module, users = copy_modules(earlier.module), self.overlay.values()
-            return make_twin(module, self.overlay, users, device, None, cast_to=dtype, private=private)
+            return make_copy(module, self.overlay, users, device, None, cast_to=dtype, private=private)
         assert dtype is not None
         self.stored  # noqa: B018 - names a damaged file, which transformers does not
         module = self.build(dtype)
         # Private, since a view of a file would change or vanish when the user saves over it.
-        return make_twin(module, {}, (), device, None, cast_to=dtype, private=True)
+        return make_copy(module, {}, (), device, None, cast_to=dtype, private=True)
 
     def build(self, dtype: torch.dtype) -> Any:
         from .pretrained import build_model
@@ -131,11 +131,11 @@ class LiveSource:
         held = {name: HeldTensor.of("the model", tensor) for name, tensor in base_weights(self.model, weights).items()}
         return Checkpoint(self.name, dict(held))
 
-    def twin(
-        self, device: torch.device, dtype: torch.dtype | None, earlier: Twin | None, private: bool = False
-    ) -> Twin:
+    def model_copy(
+        self, device: torch.device, dtype: torch.dtype | None, earlier: ModelCopy | None, private: bool = False
+    ) -> ModelCopy:
         module, users = copy_modules(self.model), self.users_tensors().values()
-        return make_twin(module, self.overlay, users, device, dtype, cast_to=dtype, private=private)
+        return make_copy(module, self.overlay, users, device, dtype, cast_to=dtype, private=private)
 
 
 Source = FileSource | LiveSource

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ..errors import InvalidRequestError
 from ..protocol.adapter import Adapter, Factors
-from ..protocol.plan import Chunk, ChunkResult, Draw, Drawn, Plan, Sampling, Scored, Scoring
+from ..protocol.plan import Chunk, ChunkResult, Plan, Sample, Sampled, Sampling, Scored, Scoring
 
 _ERRORS = {kind.__name__: kind for kind in (FloatingPointError, ValueError, InvalidRequestError, MemoryError)}
 
@@ -36,45 +36,45 @@ def count_rows(chunks: list[Any]) -> int:
     return sum(len(tokens) for tokens, *_ in chunks)
 
 
-def pack_questions(plan: Plan) -> list[Any]:
+def pack_samples(plan: Plan) -> list[Any]:
     """What the last stage needs besides."""
     return [
         [
-            c.draw and _pack_draw(c.draw),
+            c.sample and _pack_sample(c.sample),
             c.scoring and c.scoring._replace(targets=list(c.scoring.targets)),
             c.pooled_rows,
-            [_pack_draw(check) for check in c.checks],
+            [_pack_sample(each) for each in c.verifications],
         ]
         for c in plan
     ]
 
 
-def _pack_draw(draw: Draw) -> list[Any]:
-    sampling = vars(draw.sampling) | {"logit_bias": list(draw.sampling.logit_bias.items())}
-    return [sampling, draw.sample_index, list(draw.banned_token_ids), list(draw.history), *draw[4:]]
+def _pack_sample(sample: Sample) -> list[Any]:
+    sampling = vars(sample.sampling) | {"logit_bias": list(sample.sampling.logit_bias.items())}
+    return [sampling, sample.completion_index, list(sample.banned_token_ids), list(sample.history), *sample[4:]]
 
 
-def _unpack_draw(packed: list[Any]) -> Draw:
+def _unpack_sample(packed: list[Any]) -> Sample:
     sampling, index, banned, history, prompt_length, mask, *rest = packed
     rules = Sampling(**sampling | {"logit_bias": dict(sampling["logit_bias"])})
-    return Draw(rules, index, frozenset(banned), history, prompt_length, mask and bytes(mask), *rest)
+    return Sample(rules, index, frozenset(banned), history, prompt_length, mask and bytes(mask), *rest)
 
 
-def unpack_plan(chunks: list[Any], questions: list[Any] | None, adapters: Mapping[str, Adapter]) -> Plan:
+def unpack_plan(chunks: list[Any], samples: list[Any] | None, adapters: Mapping[str, Adapter]) -> Plan:
     return [
         Chunk(
             tokens,
             first,
             table,
-            draw and _unpack_draw(draw),
+            sample and _unpack_sample(sample),
             0,
             name and adapters[name],
             scoring and Scoring(*scoring),
             pooled,
-            [_unpack_draw(check) for check in checks],
+            [_unpack_sample(each) for each in verifications],
         )
-        for (tokens, first, table, name), (draw, scoring, pooled, checks) in zip(
-            chunks, questions or [(None, None, 0, ())] * len(chunks), strict=True
+        for (tokens, first, table, name), (sample, scoring, pooled, verifications) in zip(
+            chunks, samples or [(None, None, 0, ())] * len(chunks), strict=True
         )
     ]
 
@@ -91,16 +91,17 @@ def unpack_error(packed: list[str], stage: str) -> Exception:
 
 
 def pack_results(results: Sequence[ChunkResult]) -> list[Any]:
-    def pack(all_drawn: Sequence[Drawn]) -> list[Any]:
-        return [[drawn.token_id, drawn.logprobs, _pack_array(drawn.logits)] for drawn in all_drawn]
+    def pack(all_sampled: Sequence[Sampled]) -> list[Any]:
+        return [[sampled.token_id, sampled.logprobs, _pack_array(sampled.logits)] for sampled in all_sampled]
 
     return [[pack(r.tokens), r.error and pack_error(r.error), pack(r.scores), _pack_array(r.hidden)] for r in results]
 
 
 def unpack_results(packed: list[Any], stage: str) -> list[ChunkResult]:
-    def unpack(all_drawn: list[Any]) -> list[Drawn]:
+    def unpack(all_sampled: list[Any]) -> list[Sampled]:
         return [
-            Drawn(t, scores and [Scored(*s) for s in scores], _unpack_array(logits)) for t, scores, logits in all_drawn
+            Sampled(t, scores and [Scored(*s) for s in scores], _unpack_array(logits))
+            for t, scores, logits in all_sampled
         ]
 
     return [

@@ -44,7 +44,7 @@ class PipelineRunner(RunnerDefaults):
         message = {"kind": "plan", "chunks": codec.pack_plan(plan)}
         for link in self._links.links[:-1]:
             link.send(message)
-        self._links.links[-1].send(message | {"questions": codec.pack_questions(plan)})
+        self._links.links[-1].send(message | {"samples": codec.pack_samples(plan)})
         return _Later(self._results)
 
     def _results(self) -> Sequence[ChunkResult]:

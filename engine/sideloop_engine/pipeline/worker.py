@@ -1,4 +1,4 @@
-"""A worker process's tie to its driver. It connects before the slow imports, and ends when that connection does."""
+"""A worker process's connection to its driver. It is made before the slow imports, and the process ends with it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _leave(status: int, reason: str = "") -> NoReturn:
     os._exit(status)
 
 
-class Tie:
+class DriverConnection:
     """One thread reads, and another tells the driver that we are alive, but only while there is work."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -94,27 +94,27 @@ def _connect(address: str, seconds: float) -> socket.socket:
 def run(
     address: str, stage: int | None, device: str, num_threads: int | None, trust_remote_code: bool, wait: float
 ) -> NoReturn:
-    tie, rank = Tie(_connect(address, wait)), os.environ.get("RANK", "")
+    driver, rank = DriverConnection(_connect(address, wait)), os.environ.get("RANK", "")
     hello = {"kind": "hello", "protocol": wire.PROTOCOL, "stage": stage, "token": os.environ.get(wire.TOKEN_VARIABLE)}
     try:
-        tie.send(hello | {"rank": int(rank) if rank.isdecimal() else None})
-        _serve(tie, device, num_threads, trust_remote_code)
-    except BaseException:  # if the caller caught it and lived on, the tie would go on saying that we are alive
+        driver.send(hello | {"rank": int(rank) if rank.isdecimal() else None})
+        _serve(driver, device, num_threads, trust_remote_code)
+    except BaseException:  # if the caller caught it and lived on, the connection would go on saying that we are alive
         _leave(130, "The worker was interrupted.")
     _leave(1)
 
 
-def _serve(tie: Tie, device: str, num_threads: int | None, trust_remote_code: bool) -> None:
-    order = tie.next_order()
+def _serve(driver: DriverConnection, device: str, num_threads: int | None, trust_remote_code: bool) -> None:
+    order = driver.next_order()
     try:
-        from .serving import serve
+        from .orders import serve
 
-        serve(tie, order, device, num_threads, trust_remote_code)
+        serve(driver, order, device, num_threads, trust_remote_code)
     except Exception as error:
         reason = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
         with contextlib.suppress(OSError):
             print(f"sideloop: {reason}", file=sys.stderr, flush=True)
-        tie.send({"kind": "broken", "reason": f"failed: {reason.rstrip('.')}"})
+        driver.send({"kind": "broken", "reason": f"failed: {reason.rstrip('.')}"})
     time.sleep(10)  # the driver closes the connection first, once it knows which stage to blame
 
 

@@ -12,12 +12,12 @@ from .adapter import Adapter
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-# Why a draw failed.
+# Why sampling failed.
 NOT_A_NUMBER = "the model's logits are NaN or infinite"
 NO_TOKEN_ALLOWED = "the sampling settings rule out every token"
 
 
-Place = tuple[int, int, int]  # a rotary position on three axes: time, row and column
+RopePosition = tuple[int, int, int]  # a rotary position on three axes: time, row and column
 
 
 @dataclass(frozen=True)
@@ -41,26 +41,26 @@ class Sampling:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
 
-class Sight(NamedTuple):
+class ImageSpan(NamedTuple):
     """What images change for one chunk."""
 
     embeddings: Sequence[tuple[int, NDArray[Any]]] = ()  # each a first row, and float32 rows in place of the tokens'
     shift: int = 0  # from a row's position to its rotary position
-    places: Sequence[Place] = ()  # for the first rows, in place of that
+    places: Sequence[RopePosition] = ()  # for the first rows, in place of that
     axes: Sequence[int] = ()
 
 
-class Draw(NamedTuple):
+class Sample(NamedTuple):
     """Asks for a token to be chosen from one row's logits."""
 
     sampling: Sampling
-    sample_index: int = 0
+    completion_index: int = 0
     banned_token_ids: frozenset[int] = frozenset()
     history: Sequence[int] = ()  # the prompt and the output so far; empty without penalties
     prompt_length: int = 0
     mask: bytes | None = None  # a bit for each token, from the lowest; 1 allows it
     forced: int | None = None  # the token is known, and only its logprobs are wanted
-    wants_logits: bool = False  # the engine draws it itself, after running the request's logits processors
+    wants_logits: bool = False  # the engine samples it itself, after running the request's logits processors
 
 
 class Scoring(NamedTuple):
@@ -77,40 +77,40 @@ class Chunk(NamedTuple):
     token_ids: Sequence[int]
     first_position: int
     block_table: Sequence[int]
-    draw: Draw | None  # from the last known token's row
+    sample: Sample | None  # from the last known token's row
     sequence_id: int = 0
     adapter: Adapter | None = None
     scoring: Scoring | None = None
     pooled_rows: int = 0  # asks for the sum of the final hidden states of this many last rows
-    checks: Sequence[Draw] = ()  # one for each of the last tokens that is a guess. `draw` is for the row before them
-    sequels: Sequence[Draw] = ()  # asks to go on from each token drawn, in further passes. The table covers those too
-    sight: Sight | None = None
+    verifications: Sequence[Sample] = ()  # one for each speculative token. These come last, after `sample`'s row
+    extra_passes: Sequence[Sample] = ()  # each goes on from the token sampled before. The table covers those too
+    image_span: ImageSpan | None = None
 
     @property
     def end_position(self) -> int:
         return self.first_position + len(self.token_ids)
 
-    def questions(self) -> Iterator[tuple[int, Draw]]:
+    def sampled_rows(self) -> Iterator[tuple[int, Sample]]:
         """Each row whose logits are needed, in order, with what to do with them."""
         if self.scoring is not None:
             sampling = Sampling(logprobs=self.scoring.num_logprobs)
             for row, target in enumerate(self.scoring.targets, self.scoring.first_row):
-                yield row, Draw(sampling, forced=target)
-        if self.draw is not None:
-            yield from enumerate((self.draw, *self.checks), len(self.token_ids) - 1 - len(self.checks))
+                yield row, Sample(sampling, forced=target)
+        if self.sample is not None:
+            yield from enumerate((self.sample, *self.verifications), len(self.token_ids) - 1 - len(self.verifications))
 
-    def sequel(self, index: int) -> Chunk:
+    def extra_pass(self, index: int) -> Chunk:
         """The chunk of a further pass, with a blank for its token."""
-        position, sight = self.end_position + index, Sight(shift=self.sight.shift) if self.sight else None
-        return Chunk((0,), position, self.block_table, self.sequels[index], adapter=self.adapter, sight=sight)
+        position, span = self.end_position + index, self.image_span and ImageSpan(shift=self.image_span.shift)
+        return Chunk((0,), position, self.block_table, self.extra_passes[index], adapter=self.adapter, image_span=span)
 
 
 Plan = Sequence[Chunk]
 
 
-def questions_of(plan: Plan) -> list[tuple[Draw, int]]:
-    """Every draw of a plan, with the position of the token that it is for."""
-    return [(draw, chunk.first_position + row + 1) for chunk in plan for row, draw in chunk.questions()]
+def samples_of(plan: Plan) -> list[tuple[Sample, int]]:
+    """Every sample of a plan, with the position of the token that it is for."""
+    return [(sample, chunk.first_position + row + 1) for chunk in plan for row, sample in chunk.sampled_rows()]
 
 
 class Scored(NamedTuple):
@@ -119,42 +119,44 @@ class Scored(NamedTuple):
     rank: int
 
 
-class Drawn(NamedTuple):
+class Sampled(NamedTuple):
     token_id: int
     logprobs: Sequence[Scored] | None = None  # this token's first, then the likeliest tokens'
-    logits: NDArray[Any] | None = None  # in place of both, if the draw wanted them
+    logits: NDArray[Any] | None = None  # in place of both, if they were asked for
 
 
-Answer = Drawn | Exception
+SampleResult = Sampled | Exception
 
 
 class ChunkResult(NamedTuple):
-    tokens: Sequence[Drawn] = ()
+    tokens: Sequence[Sampled] = ()
     error: Exception | None = None  # fails this chunk's request alone
-    scores: Sequence[Drawn] = ()
+    scores: Sequence[Sampled] = ()
     hidden: NDArray[Any] | None = None
 
 
-def collect_results(plan: Plan, answers: Iterable[Answer], sums: Iterable[NDArray[Any]] = ()) -> list[ChunkResult]:
-    """Hand each chunk its share of the answers to `questions_of`, and of the pooled sums."""
-    answers, sums, results = iter(answers), iter(sums), []
+def collect_results(
+    plan: Plan, outcomes: Iterable[SampleResult], sums: Iterable[NDArray[Any]] = ()
+) -> list[ChunkResult]:
+    """Hand each chunk its share of the outcomes to `samples_of`, and of the pooled sums."""
+    outcomes, sums, results = iter(outcomes), iter(sums), []
     for chunk in plan:
         num_scores = len(chunk.scoring.targets) if chunk.scoring else 0
-        own = [next(answers) for _ in range(num_scores + (chunk.draw is not None))]
-        drawn = [answer for answer in own if not isinstance(answer, Exception)]
-        error = next((answer for answer in own if isinstance(answer, Exception)), None)
-        if chunk.checks:
-            checked = [next(answers) for _ in chunk.checks]
-            drawn += () if error else _confirmed(chunk.token_ids[-len(checked) :], drawn[-1], checked)
+        own = [next(outcomes) for _ in range(num_scores + (chunk.sample is not None))]
+        sampled = [outcome for outcome in own if not isinstance(outcome, Exception)]
+        error = next((outcome for outcome in own if isinstance(outcome, Exception)), None)
+        if chunk.verifications:
+            checked = [next(outcomes) for _ in chunk.verifications]
+            sampled += () if error else _confirmed(chunk.token_ids[-len(checked) :], sampled[-1], checked)
         results.append(
-            ChunkResult(drawn[num_scores:], error, drawn[:num_scores], next(sums) if chunk.pooled_rows else None)
+            ChunkResult(sampled[num_scores:], error, sampled[:num_scores], next(sums) if chunk.pooled_rows else None)
         )
     return results
 
 
-def _confirmed(guesses: Sequence[int], last: Drawn, answers: Sequence[Answer]) -> Iterator[Drawn]:
-    """The draws that follow right guesses. One that failed is left for the next step, since the reply may end first."""
-    for guess, answer in zip(guesses, answers, strict=True):
-        if guess != last.token_id or isinstance(answer, Exception):
+def _confirmed(speculative: Sequence[int], last: Sampled, outcomes: Sequence[SampleResult]) -> Iterator[Sampled]:
+    """What follows accepted speculative tokens. A failure is left for the next step, since the reply may end first."""
+    for token_id, outcome in zip(speculative, outcomes, strict=True):
+        if token_id != last.token_id or isinstance(outcome, Exception):
             return
-        yield (last := answer)
+        yield (last := outcome)

@@ -47,7 +47,7 @@ class Runner(Protocol):
         """Set up what belongs to one process. A forked child calls this again."""
 
     def execute(self, plan: Plan) -> Awaitable[Sequence[ChunkResult]]:
-        """Compute each chunk's keys and values, and its draw. After an error, the same chunks can be run again.
+        """Compute each chunk's keys and values, and its sample. After an error, the same chunks can be run again.
 
         Plans take effect in the order of these calls, and are awaited in that order.
         """

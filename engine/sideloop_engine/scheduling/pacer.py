@@ -41,8 +41,10 @@ class Pacer:
 
     def seconds(self, rows: int, passes: int = 1) -> float:
         """Roughly, for a decoding step. Reading the weights and multiplying overlap, so the first rows cost little."""
-        reading = max(1e-6, min(self._quickest_step, _TARGET_SECONDS))
-        return passes * math.hypot(reading, rows * min(1 / self._work_per_second, reading / 3)) + max(self._wait, 0)
+        memory_bound = max(1e-6, min(self._quickest_step, _TARGET_SECONDS))
+        return passes * math.hypot(memory_bound, rows * min(1 / self._work_per_second, memory_bound / 3)) + max(
+            self._wait, 0
+        )
 
     def break_even(self, rows: int, tokens: float) -> float:
         """How likely one more row must be to give a token, for a step of this many to give more of them a second."""
@@ -55,7 +57,7 @@ class Pacer:
         return max(1, round(min(_WAITS_PER_CALL * self._wait, _LONGEST_CALL_SECONDS) / self._last_pass))
 
     def observe(self, plan: Plan, seconds: float, cpu_seconds: float) -> None:
-        passes = 1 + max(len(chunk.sequels) for chunk in plan)
+        passes = 1 + max(len(chunk.extra_passes) for chunk in plan)
         self._last_pass = max(seconds / passes, 1e-6)
         self._quickest_step = min(self._quickest_step, self._last_pass)
         if self._computes_here:

@@ -24,7 +24,7 @@ class Sequence:
         self.watched = True  # someone reads its text as it comes
         self.flight: object = None  # the plan that is computing some of its tokens, if one is
         self.outdated = False  # its blocks were computed with weights that have since changed
-        self.unreported = range(0)  # positions whose results are still wanted, besides the last one's draw
+        self.unreported = range(0)  # positions whose results are still wanted, besides the last one's sample
         self.marks: dict[int, bytes] = {}  # by position, what the tokens from there on stand for
         self._hashes = [cache_key]
 

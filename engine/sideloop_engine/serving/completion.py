@@ -8,12 +8,12 @@ from array import array
 from collections.abc import Sequence
 
 from ..outputs import Logprob
-from ..protocol.plan import Chunk, ChunkResult, Draw, Drawn
+from ..protocol.plan import Chunk, ChunkResult, Sample, Sampled
 from ..text.detokenizer import Vocabulary
 from ..text.transcript import Transcript
 from .job import Job
 from .mailbox import Mailbox, Progress
-from .speculation import Guesser
+from .speculation import NgramProposer
 
 
 class Completion(Job):
@@ -37,7 +37,7 @@ class Completion(Job):
         scoring = (
             self._scoring(num_tokens, self.token_ids, self._request.prompt_logprobs or 0) if self.unreported else None
         )
-        return self._chunk(num_tokens, self._draw() if num_tokens == self.gap else None, scoring)
+        return self._chunk(num_tokens, self._sample() if num_tokens == self.gap else None, scoring)
 
     @property
     def room_ahead(self) -> int:
@@ -46,23 +46,23 @@ class Completion(Job):
         return self._stopping.max_tokens - len(self._output_ids) - 1
 
     @functools.cached_property
-    def guesser(self) -> Guesser:
-        return Guesser(self.token_ids)
+    def proposer(self) -> NgramProposer:
+        return NgramProposer(self.token_ids)
 
-    def chunk_with_guesses(self, guesses: Sequence[int]) -> Chunk:
-        chunk, checks = self.chunk(1), [self._draw(guesses[: i + 1]) for i in range(len(guesses))]
-        return chunk._replace(token_ids=[*chunk.token_ids, *guesses], checks=checks)
+    def chunk_with_speculation(self, speculative: Sequence[int]) -> Chunk:
+        chunk, verifications = self.chunk(1), [self._sample(speculative[: i + 1]) for i in range(len(speculative))]
+        return chunk._replace(token_ids=[*chunk.token_ids, *speculative], verifications=verifications)
 
-    def chunk_with_sequels(self, count: int) -> Chunk:
+    def chunk_with_extra_passes(self, count: int) -> Chunk:
         """The runner fills in the blanks at the end of their histories."""
-        return self.chunk(1)._replace(sequels=[self._draw([0] * (i + 1)) for i in range(count)])
+        return self.chunk(1)._replace(extra_passes=[self._sample([0] * (i + 1)) for i in range(count)])
 
-    def _draw(self, after: Sequence[int] = ()) -> Draw:
+    def _sample(self, after: Sequence[int] = ()) -> Sample:
         stopping = self._stopping
         too_soon = len(self._output_ids) + len(after) < stopping.min_tokens
-        return Draw(
+        return Sample(
             sampling=self._sampling,
-            sample_index=self.index,
+            completion_index=self.index,
             banned_token_ids=stopping.eos_token_ids | stopping.stop_token_ids if too_soon else frozenset(),
             history=self.token_ids + array("q", after) if self._sampling.has_penalties else (),
             prompt_length=self.prompt_length,
@@ -74,28 +74,32 @@ class Completion(Job):
         if result.scores:
             self.mailbox.prompt_logprobs += map(self._named, result.scores)
             self.unreported = self.unreported[len(result.scores) :]
-        for drawn in result.tokens:
-            if drawn.logits is not None:
-                from .logits_processors import draw_after  # imports torch
+        for sampled in result.tokens:
+            if sampled.logits is not None:
+                from .logits_processors import sample_after  # imports torch
 
-                drawn = draw_after(self._request.logits_processors, drawn.logits, self._draw(), self.token_ids.tolist())
-            self._append(drawn)
+                sampled = sample_after(
+                    self._request.logits_processors, sampled.logits, self._sample(), self.token_ids.tolist()
+                )
+            self._append(sampled)
             if self.finished:
                 return
 
-    def _append(self, drawn: Drawn) -> None:
-        self.token_ids.append(drawn.token_id)
-        self._output_ids.append(drawn.token_id)
+    def _append(self, sampled: Sampled) -> None:
+        self.token_ids.append(sampled.token_id)
+        self._output_ids.append(sampled.token_id)
         cumulative_logprob = self.progress.cumulative_logprob
-        if drawn.logprobs is not None:
-            cumulative_logprob += drawn.logprobs[0].logprob
-            self._logprobs.append(self._named(drawn))
+        if sampled.logprobs is not None:
+            cumulative_logprob += sampled.logprobs[0].logprob
+            self._logprobs.append(self._named(sampled))
 
-        stop_string = self._transcript.push(drawn.token_id, may_stop=len(self._output_ids) >= self._stopping.min_tokens)
+        stop_string = self._transcript.push(
+            sampled.token_id, may_stop=len(self._output_ids) >= self._stopping.min_tokens
+        )
         text, held_text = self._transcript.text, self._transcript.held_text
         if self._guide is not None:
-            self._guide.advance(drawn.token_id, text + held_text)
-        finish_reason, stop_reason = self._reasons(drawn.token_id, stop_string)
+            self._guide.advance(sampled.token_id, text + held_text)
+        finish_reason, stop_reason = self._reasons(sampled.token_id, stop_string)
         now = time.perf_counter()
         self.progress = Progress(
             text=text + held_text if finish_reason else text,

@@ -16,7 +16,7 @@ from ..outputs import Stats
 from ..runners.base import RunnerDiedError
 from ..system.latch import Latch
 from .core import EngineCore
-from .image_encoder import Encoder
+from .image_encoder import ImageEncoder
 from .mailbox import Ending, Mailbox
 
 
@@ -25,7 +25,7 @@ class Engine:
 
     def __init__(self, total_blocks: int, max_queued_requests: int) -> None:
         self.ending: Latch[Ending] = Latch()
-        self.encoder = Encoder()
+        self.image_encoder = ImageEncoder()
         self._max_queued_requests = max_queued_requests
         self._inbox: SimpleQueue[Mailbox] = SimpleQueue()  # each mailbox arrives when submitted and when ended
         self._unfinished: set[Mailbox] = set()  # from submit until the loop has let go of it
@@ -45,7 +45,7 @@ class Engine:
         mailbox.ending.listeners.add(partial(self._on_end, weakref.ref(mailbox)))
         self._open.add(mailbox)
         self._unfinished.add(mailbox)
-        self.encoder.prepare(mailbox, self._post)
+        self.image_encoder.prepare(mailbox, self._post)
         if self.ending.is_set():  # `stop` may have swept the set just before this joined it
             self.stop(Ending())
 
@@ -56,7 +56,7 @@ class Engine:
     def stop(self, ending: Ending) -> None:
         """End every request, now, and refuse later ones. The first call's `ending` holds."""
         ending = self.ending.set(ending)
-        self.encoder.stop()
+        self.image_encoder.stop()
         for mailbox in self._unfinished.copy():
             mailbox.ending.set(ending)
             self._unfinished.discard(mailbox)

@@ -33,7 +33,7 @@ class _Entry:
     last_used: float
 
 
-class Encoder:
+class ImageEncoder:
     """`run` has a thread of its own. Any thread may call the other methods, which take no lock."""
 
     def __init__(self) -> None:

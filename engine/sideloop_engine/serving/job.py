@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from collections.abc import Sequence as Tokens
 
 from ..outputs import Logprob
-from ..protocol.plan import Chunk, ChunkResult, Draw, Drawn, Scoring
+from ..protocol.plan import Chunk, ChunkResult, Sample, Sampled, Scoring
 from ..scheduling.sequence import Sequence
 from ..text.detokenizer import Vocabulary
-from ..vision.layout import Scene
+from ..vision.layout import ImageLayout
 from .mailbox import Mailbox, Progress
 
 
@@ -26,7 +26,7 @@ class Job(Sequence):
         self.watched, self._vocabulary = mailbox.streamed, vocabulary
         images = mailbox.request.prompt.images
         self.marks = {image.runs[0].start: image.digest for image in images}
-        self._scene = Scene(images, mailbox.embeddings) if images else None
+        self._image_layout = ImageLayout(images, mailbox.embeddings) if images else None
 
     @property
     def finished(self) -> bool:
@@ -34,7 +34,7 @@ class Job(Sequence):
 
     @property
     def room_ahead(self) -> int:
-        """How many tokens after the next one may be drawn before the engine has seen that one."""
+        """How many tokens after the next one may be sampled before the engine has seen that one."""
         return 0
 
     def chunk(self, num_tokens: int) -> Chunk:
@@ -45,12 +45,22 @@ class Job(Sequence):
         raise NotImplementedError
 
     def _chunk(
-        self, num_tokens: int, draw: Draw | None = None, scoring: Scoring | None = None, pooled: int = 0
+        self, num_tokens: int, sample: Sample | None = None, scoring: Scoring | None = None, pooled: int = 0
     ) -> Chunk:
         start = self.num_computed
         tokens = self.token_ids[start : start + num_tokens]
-        sight = self._scene.sight(start, start + num_tokens) if self._scene else None
-        return Chunk(tokens, start, tuple(self.block_table), draw, self.id, self._adapter, scoring, pooled, sight=sight)
+        image_span = self._image_layout.image_span(start, start + num_tokens) if self._image_layout else None
+        return Chunk(
+            tokens,
+            start,
+            tuple(self.block_table),
+            sample,
+            self.id,
+            self._adapter,
+            scoring,
+            pooled,
+            image_span=image_span,
+        )
 
     def _scoring(self, num_tokens: int, tokens: Tokens[int], num_logprobs: int) -> Scoring | None:
         """For the unreported positions among the next ones. The row at a position predicts the token after it."""
@@ -58,6 +68,6 @@ class Job(Sequence):
         targets = tokens[rows.start + 1 : rows.stop + 1]
         return Scoring(rows.start - self.num_computed, targets, num_logprobs) if rows else None
 
-    def _named(self, drawn: Drawn) -> dict[int, Logprob]:
+    def _named(self, sampled: Sampled) -> dict[int, Logprob]:
         name = self._vocabulary.token_text
-        return {s.token_id: Logprob(s.logprob, s.rank, name(s.token_id)) for s in drawn.logprobs or ()}
+        return {s.token_id: Logprob(s.logprob, s.rank, name(s.token_id)) for s in sampled.logprobs or ()}

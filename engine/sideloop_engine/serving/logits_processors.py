@@ -1,4 +1,4 @@
-"""Running a request's logits processors, which are the only user code that the engine calls, and drawing after them."""
+"""Running a request's logits processors, the only user code that the engine calls, and sampling after them."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from ..protocol.plan import Draw, Drawn
+from ..protocol.plan import Sample, Sampled
 from ..runners.eager.sampling import sample_on_device
 
 
-def draw_after(processors: Sequence[Callable[..., Any]], logits: NDArray[Any], draw: Draw, tokens: list[int]) -> Drawn:
+def sample_after(
+    processors: Sequence[Callable[..., Any]], logits: NDArray[Any], sample: Sample, tokens: list[int]
+) -> Sampled:
     """`tokens` are the prompt and the output so far."""
     raw = torch.from_numpy(logits)
     processed = raw.clone()
@@ -22,7 +24,7 @@ def draw_after(processors: Sequence[Callable[..., Any]], logits: NDArray[Any], d
         name = getattr(processor, "__name__", type(processor).__name__)
         try:
             with torch.no_grad():
-                returned = _call(processor, tokens, draw.prompt_length, processed)
+                returned = _call(processor, tokens, sample.prompt_length, processed)
         except Exception:
             raise
         except BaseException as error:  # which would end the engine's thread
@@ -37,10 +39,10 @@ def draw_after(processors: Sequence[Callable[..., Any]], logits: NDArray[Any], d
         if processed.isnan().any():
             raise FloatingPointError(f"the logits processor {name} returned NaN")
     processed = processed.nan_to_num(posinf=1e38, neginf=-math.inf)
-    (answer,) = sample_on_device(raw[None], [(draw._replace(wants_logits=False), len(tokens))], processed[None])
-    if isinstance(answer, Exception):
-        raise answer
-    return answer
+    (outcome,) = sample_on_device(raw[None], [(sample._replace(wants_logits=False), len(tokens))], processed[None])
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
 
 
 def _call(processor: Callable[..., Any], tokens: list[int], prompt_length: int, logits: torch.Tensor) -> Any:

@@ -1,6 +1,6 @@
-"""Getting several tokens from one decoding step: by checking guesses, or by several passes in one call.
+"""Getting several tokens from one decoding step: by checking speculative tokens, or by several passes in one call.
 
-A draw depends only on the logits and the position, so neither changes a result.
+A sample depends only on the logits and the position, so neither changes a result.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from ..scheduling.scheduler import Scheduler
 from .completion import Completion
 from .job import Job
 
-_MAX_GUESSES = 11
-_MARGIN = 0.08  # by which a guess's chance must clear its cost, since both are estimates
+_MAX_SPECULATIVE = 11
+_MARGIN = 0.08  # by which a speculative token's chance must clear its cost, since both are estimates
 
 
 def look_ahead(jobs: Collection[Job], scheduler: Scheduler, pacer: Pacer) -> Plan | None:
@@ -27,37 +27,41 @@ def look_ahead(jobs: Collection[Job], scheduler: Scheduler, pacer: Pacer) -> Pla
     passes = min(config.max_passes, pacer.passes_worth_joining())
     if not all(job.room_ahead for job in jobs):
         passes = 1  # one that must see each token would be left waiting
-    guesses: dict[Job, list[int]] = {}
+    speculative: dict[Job, list[int]] = {}
     if config.speculative:
-        guesses, expected = _guess(jobs, scheduler, pacer)
-        rows = len(jobs) + sum(map(len, guesses.values()))
+        speculative, expected = _speculate(jobs, scheduler, pacer)
+        rows = len(jobs) + sum(map(len, speculative.values()))
         if expected / pacer.seconds(rows) < passes * len(jobs) / pacer.seconds(len(jobs), passes):
-            guesses = {}
-    if guesses:
-        return [cast(Completion, j).chunk_with_guesses(guesses[j]) if j in guesses else j.chunk(1) for j in jobs]
+            speculative = {}
+    if speculative:
+        return [
+            cast(Completion, j).chunk_with_speculation(speculative[j]) if j in speculative else j.chunk(1) for j in jobs
+        ]
     if passes == 1:
         return None
     counts = [scheduler.reserve(job, min(passes - 1, job.room_ahead)) for job in jobs]
-    return [cast(Completion, j).chunk_with_sequels(n) if n else j.chunk(1) for j, n in zip(jobs, counts, strict=True)]
+    return [
+        cast(Completion, j).chunk_with_extra_passes(n) if n else j.chunk(1) for j, n in zip(jobs, counts, strict=True)
+    ]
 
 
-def _guess(jobs: Collection[Job], scheduler: Scheduler, pacer: Pacer) -> tuple[dict[Job, list[int]], float]:
-    """The guesses that pay, likeliest first and with blocks reserved, and the tokens to expect of the step."""
+def _speculate(jobs: Collection[Job], scheduler: Scheduler, pacer: Pacer) -> tuple[dict[Job, list[int]], float]:
+    """The proposals that pay, likeliest first and with blocks reserved, and the tokens to expect of the step."""
 
     def offers(job: Completion) -> Iterator[tuple[float, int, Job]]:
-        for token_id, chance in itertools.islice(job.guesser.guesses(), min(job.room_ahead, _MAX_GUESSES)):
+        for token_id, chance in itertools.islice(job.proposer.proposals(), min(job.room_ahead, _MAX_SPECULATIVE)):
             yield chance, token_id, job
 
-    guesses: dict[Job, list[int]] = {}
+    speculative: dict[Job, list[int]] = {}
     rows, expected = len(jobs), float(len(jobs))
     if pacer.break_even(rows, expected) + _MARGIN >= 1:
-        return guesses, expected
+        return speculative, expected
     everyone = [offers(cast(Completion, job)) for job in jobs if job.room_ahead]
     for chance, token_id, job in heapq.merge(*everyone, key=itemgetter(0), reverse=True):
         if rows >= scheduler.config.max_logit_rows or chance < pacer.break_even(rows, expected) + _MARGIN:
             break
-        wanted = len(guesses.get(job, ())) + 1
+        wanted = len(speculative.get(job, ())) + 1
         if scheduler.reserve(job, wanted) == wanted:
-            guesses.setdefault(job, []).append(token_id)
+            speculative.setdefault(job, []).append(token_id)
             rows, expected = rows + 1, expected + chance
-    return guesses, expected
+    return speculative, expected

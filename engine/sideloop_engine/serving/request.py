@@ -46,7 +46,7 @@ class Request:
     logits_processors: tuple[Callable[..., Any], ...] = ()
     constraint: Constraint | None = None
     json_type: type | None = None  # what `.parsed` gives: a Pydantic class, or `dict` for plain JSON
-    continuations: tuple[tuple[int, ...], ...] = ()  # the completions' tokens, if they are given and not drawn
+    continuations: tuple[tuple[int, ...], ...] = ()  # the completions' tokens, if they are given and not sampled
     pooling: str | None = None  # "mean" or "last", to embed each of `continuations`
 
 
@@ -84,7 +84,7 @@ class RequestRules:
         processors = tuple(params.logits_processors or ())
         return dataclasses.replace(request, prompt_logprobs=prompt_logprobs, logits_processors=processors)
 
-    def make_reading(
+    def make_scoring(
         self, request_id: str, prompt: Prompt, given: Sequence[tuple[int, ...]], priority: int, pooling: str | None
     ) -> Request:
         """A request that scores or embeds the given tokens."""

@@ -1,4 +1,4 @@
-"""Prompt lookup: guessing that a text goes on as it did the last time that its latest tokens came up."""
+"""Prompt lookup: speculating that a text goes on as it did the last time that its latest tokens came up."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ def _letter(token_id: int) -> str:
     return chr(token_id % (sys.maxunicode + 1))
 
 
-class Guesser:
-    """Keeps score of its guesses, by the length of the match, whether or not a step has tried them."""
+class NgramProposer:
+    """Keeps score of its proposals, by the length of the match, whether or not a step has tried them."""
 
     def __init__(self, token_ids: Sequence[int]) -> None:
         """`token_ids` is the sequence's own, which grows."""
@@ -25,7 +25,7 @@ class Guesser:
         self._length = self._next = 0  # of the longest earlier match of the text's end, and the place after it
         self._search()
 
-    def guesses(self) -> Iterator[tuple[int, float]]:
+    def proposals(self) -> Iterator[tuple[int, float]]:
         """The tokens that may come next, each with the chance that it and all before it are right."""
         self._catch_up()
         chance, length, known = 1.0, self._length, len(self._text)

@@ -15,7 +15,7 @@ from ..protocol.plain import as_dict, as_list
 from ..structure.reasoning import CLOSE, Thinking
 from ..structure.tools import choose_tools, describe_tools
 from ..vision.images import ImagePolicy
-from ..vision.layout import Speller
+from ..vision.layout import ImageExpander
 from ..vision.picture import Picture
 from .messages import Message, attach, image_parts, normalize_messages, text_of
 from .prompt import Prompt
@@ -29,15 +29,20 @@ _CUT_SLACK = 64  # cutting a text in mid-word can add a few tokens
 
 class PromptEncoder:
     def __init__(
-        self, tokenizer: Any, context_length: int, how_to_lengthen: str, images: ImagePolicy, speller: Speller | None
+        self,
+        tokenizer: Any,
+        context_length: int,
+        how_to_lengthen: str,
+        images: ImagePolicy,
+        expander: ImageExpander | None,
     ) -> None:
         """`tokenizer` is a transformers tokenizer that nobody else holds."""
         self._backend = backend = tokenizer.backend_tokenizer
         self._context_length, self._how_to_lengthen = context_length, how_to_lengthen
         # The template gets a function that does not hold `self`, so that no cycle keeps the tokenizer alive.
         self._encode: Encode = partial(tokenize, backend)
-        self._images, self._speller = images, speller
-        placeholder = speller.family.placeholder if speller else None
+        self._images, self._expander = images, expander
+        placeholder = expander.family.placeholder if expander else None
         self._template = ChatTemplate(tokenizer, self._encode, placeholder) if tokenizer.chat_template else None
         sample = backend.encode("a")
         self._bos = sample.ids[: len(list(itertools.takewhile(bool, sample.special_tokens_mask)))]
@@ -104,9 +109,9 @@ class PromptEncoder:
         return list(map(self._backend.token_to_id, self._template.end_of_turn())) if self._template else []
 
     def _with_images(self, prompt: Prompt, pictures: Sequence[Picture]) -> Prompt:
-        if not pictures or self._speller is None:
+        if not pictures or self._expander is None:
             return prompt
-        tokens, placed = self._speller.place(prompt.token_ids, pictures, self._encode)
+        tokens, placed = self._expander.place(prompt.token_ids, pictures, self._encode)
         if len(tokens) >= self._context_length:
             self._refuse_length(f"{len(tokens):,} tokens, {len(tokens) - len(prompt.token_ids):,} of them for images")
         return dataclasses.replace(prompt, token_ids=tuple(tokens), images=placed)
@@ -145,7 +150,7 @@ class PromptEncoder:
                 chosen = choose_tools(tools, tool_choice, self._template.tool_format(messages, variables))
         rendered = self._template.render(messages, variables or {}, continue_final)
         tokens = self._tokenize(rendered.source, rendered.encode)
-        if self._speller is not None:  # unlike a tokenizer, a processor adds it to what the template wrote
+        if self._expander is not None:  # unlike a tokenizer, a processor adds it to what the template wrote
             tokens = self._with_bos(tokens)
         self._check_length(len(tokens))
         return self._with_images(Prompt(tuple(tokens), rendered.text, rendered.thinking, chosen, True), pictures)

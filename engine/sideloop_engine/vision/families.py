@@ -1,6 +1,6 @@
-"""How each family of vision models spells an image in tokens, and calls its tower.
+"""How each family of vision models expands an image in tokens, and calls its tower.
 
-A spelling follows from the image's size alone, so that a call need not wait for any pixel to be processed.
+A expansion follows from the image's size alone, so that a call need not wait for any pixel to be processed.
 """
 
 from __future__ import annotations
@@ -13,12 +13,12 @@ from ..errors import LoadError
 Inputs = Mapping[str, Any]
 
 
-class Spelling(NamedTuple):
+class Expansion(NamedTuple):
     text: str  # stands in for the one image token that a template writes
     grid: tuple[int, int] | None = None  # rows and columns, if the tokens' positions follow them
 
 
-class Family:
+class VisionFamily:
     _PLACEHOLDER = "{}"
     axes: tuple[int, ...] = ()  # with three-axis positions, the axis of each rotary frequency
 
@@ -27,7 +27,7 @@ class Family:
         self._processor, self._token = processor, image_token
         self.placeholder = self._PLACEHOLDER.format(image_token)  # what its own chat template writes for an image
 
-    def spell(self, width: int, height: int) -> Spelling:
+    def expand(self, width: int, height: int) -> Expansion:
         raise NotImplementedError
 
     def pieces(self, inputs: Inputs) -> Iterator[Inputs]:
@@ -35,7 +35,7 @@ class Family:
         yield inputs
 
 
-class Idefics3(Family):
+class Idefics3(VisionFamily):
     """And SmolVLM: square tiles in rows, and then the whole image as one more."""
 
     def __init__(self, config: Any, processor: Any, image_token: str) -> None:
@@ -45,14 +45,14 @@ class Idefics3(Family):
             raise LoadError(f"Images must be resized to whole tiles, so size must be a multiple of {tile}, not {side}.")
         self._tile = image_token * ((tile // config.vision_config.patch_size) ** 2 // config.scale_factor**2)
 
-    def spell(self, width: int, height: int) -> Spelling:
+    def expand(self, width: int, height: int) -> Expansion:
         _, rows, columns = self._processor.get_number_of_image_patches(height, width, {})
         edge, several = "<fake_token_around_image>", rows * columns > 1
         lines = [
             "".join(f"{edge}<row_{row + 1}_col_{column + 1}>{self._tile}" for column in range(columns)) + "\n"
             for row in range(rows if several else 0)
         ]
-        return Spelling("".join(lines) + "\n" * several + f"{edge}<global-img>{self._tile}{edge}")
+        return Expansion("".join(lines) + "\n" * several + f"{edge}<global-img>{self._tile}{edge}")
 
     def pieces(self, inputs: Inputs) -> Iterator[Inputs]:
         # One tile's activations stay in the CPU's caches, and a cancel waits for one layer of one tile.
@@ -60,7 +60,7 @@ class Idefics3(Family):
             yield {name: values[:, tile : tile + 1] for name, values in inputs.items()}
 
 
-class Llava(Family):
+class Llava(VisionFamily):
     _PLACEHOLDER = "{}\n"
 
     def __init__(self, config: Any, processor: Any, image_token: str) -> None:
@@ -71,13 +71,13 @@ class Llava(Family):
         extra = (tower.model_type == "clip_vision_model") - (config.vision_feature_select_strategy == "default")
         self._count = (tower.image_size // tower.patch_size) ** 2 + extra
 
-    def spell(self, width: int, height: int) -> Spelling:
+    def expand(self, width: int, height: int) -> Expansion:
         if max(width, height) > 200 * min(width, height):  # its short side would be stretched to the tower's size
             raise ValueError("its long side must be at most 200 times its short one")
-        return Spelling(self._token * self._count)
+        return Expansion(self._token * self._count)
 
 
-class QwenVL(Family):
+class QwenVL(VisionFamily):
     _PLACEHOLDER = "<|vision_start|>{}<|vision_end|>"
 
     def __init__(self, config: Any, processor: Any, image_token: str) -> None:
@@ -87,16 +87,16 @@ class QwenVL(Family):
         if not processor.do_resize:
             raise LoadError("Images must be resized to whole patches, so do_resize must be True.")
 
-    def spell(self, width: int, height: int) -> Spelling:
+    def expand(self, width: int, height: int) -> Expansion:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
         cell, size = self._processor.patch_size * self._processor.merge_size, self._processor.size
         height, width = smart_resize(height, width, cell, size["shortest_edge"], size["longest_edge"])
         rows, columns = height // cell, width // cell
-        return Spelling(self._token * (rows * columns), (rows, columns))
+        return Expansion(self._token * (rows * columns), (rows, columns))
 
 
-FAMILIES: dict[str, type[Family]] = {
+VISION_FAMILIES: dict[str, type[VisionFamily]] = {
     "idefics3": Idefics3,
     "smolvlm": Idefics3,
     "llava": Llava,

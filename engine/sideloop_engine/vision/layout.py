@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..errors import InvalidRequestError
-from ..protocol.plan import Place, Sight
-from .families import Family
+from ..protocol.plan import ImageSpan, RopePosition
+from .families import VisionFamily
 from .picture import Picture
 
 if TYPE_CHECKING:
@@ -30,48 +30,48 @@ class PlacedImage:
 
 
 @dataclass(frozen=True)
-class Speller:
-    family: Family
+class ImageExpander:
+    family: VisionFamily
     token: str
     token_id: int
 
     def place(
         self, tokens: Sequence[int], pictures: Sequence[Picture], encode: Callable[[str], list[int]]
     ) -> tuple[list[int], tuple[PlacedImage, ...]]:
-        """Spell out each image token."""
+        """Expand each image token."""
         if (found := tokens.count(self.token_id)) != len(pictures):
             raise InvalidRequestError(
                 f"There are {len(pictures)} images, and the prompt has {found} of {self.token}. Raw text and token "
                 "ids need one for each image, and a chat template may show only a user's images."
             )
-        spelled: list[int] = []
+        expanded: list[int] = []
         placed: list[PlacedImage] = []
         for token in tokens:
             if token != self.token_id:
-                spelled.append(token)
+                expanded.append(token)
                 continue
             picture = pictures[len(placed)]
             try:
-                text, grid = self.family.spell(*picture.size)
+                text, grid = self.family.expand(*picture.size)
             except ValueError as error:
                 raise InvalidRequestError(
                     "The model cannot take an image of {:,} by {:,}: {}.".format(*picture.size, error)
                 ) from None
             runs = []
             for value, group in itertools.groupby(encode(text)):
-                start = len(spelled)
-                spelled += group
-                runs += [range(start, len(spelled))] * (value == self.token_id)
+                start = len(expanded)
+                expanded += group
+                runs += [range(start, len(expanded))] * (value == self.token_id)
             placed.append(PlacedImage(picture, picture.digest, tuple(runs), grid, self.family.axes))
-        return spelled, tuple(placed)
+        return expanded, tuple(placed)
 
 
-class Scene:
+class ImageLayout:
     """A prompt's images with their embeddings."""
 
     def __init__(self, images: Sequence[PlacedImage], embeddings: Mapping[bytes, NDArray[Any]]) -> None:
         self._runs: list[tuple[range, NDArray[Any]]] = []
-        self._places: list[Place] = []  # up to the last image's end
+        self._places: list[RopePosition] = []  # up to the last image's end
         self._shift, self._axes = 0, images[0].axes
         for image in images:
             starts = itertools.accumulate(map(len, image.runs), initial=0)
@@ -85,10 +85,10 @@ class Scene:
         self._places += [(corner, corner + row, corner + column) for row in range(rows) for column in range(columns)]
         self._shift = corner + max(rows, columns) - run.stop
 
-    def sight(self, start: int, end: int) -> Sight:
+    def image_span(self, start: int, end: int) -> ImageSpan:
         embeddings = [
             (low - start, rows[low - run.start : high - run.start])
             for run, rows in self._runs
             if (low := max(start, run.start)) < (high := min(end, run.stop))
         ]
-        return Sight(embeddings, self._shift, self._places[start:end], self._axes)
+        return ImageSpan(embeddings, self._shift, self._places[start:end], self._axes)

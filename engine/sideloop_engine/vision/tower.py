@@ -12,18 +12,18 @@ import transformers
 from numpy.typing import NDArray
 
 from ..errors import LoadError
-from ..modules.copies import make_twin
+from ..modules.copies import make_copy
 from ..modules.devices import choose_dtypes
 from ..modules.language_source import LanguageSource
 from ..modules.mps import give_way
 from ..modules.pretrained import build_from_tensors
 from ..protocol.options import LoadOptions
 from ..runners.base import Spawn
-from ..runners.eager.context import Place, hook_layers, set_own_thread_count
+from ..runners.eager.context import DeviceContext, hook_layers, set_own_thread_count
 from ..runners.eager.starvation import Starvation
 from ..system import hardware
-from .families import FAMILIES
-from .layout import Speller
+from .families import VISION_FAMILIES
+from .layout import ImageExpander
 from .picture import Picture
 from .slicing import Slicing
 
@@ -38,8 +38,8 @@ class Tower:
         token = tokenizer.convert_ids_to_tokens(config.image_token_id)
         if not token or tokenizer.backend_tokenizer.encode(2 * token, add_special_tokens=False).tokens != [token] * 2:
             raise LoadError(f"The tokenizer of {source.name!r} lacks the image token, {config.image_token_id}.")
-        self._family = FAMILIES[config.model_type](config, self._processor, token)
-        self.speller = Speller(self._family, token, config.image_token_id)
+        self._family = VISION_FAMILIES[config.model_type](config, self._processor, token)
+        self.expander = ImageExpander(self._family, token, config.image_token_id)
         self.description = [*stored, options.mm_processor_kwargs]
 
     def load(self, source: LanguageSource, device: torch.device) -> None:
@@ -53,11 +53,11 @@ class Tower:
             text.layer_types = []
         maker = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
         model = build_from_tensors(maker, source.files, config, dtype, source.tower_tensors())
-        self._model = make_twin(model, {}, (), device, None, cast_to=dtype, private=True).module
+        self._model = make_copy(model, {}, (), device, None, cast_to=dtype, private=True).module
         hook_layers(self._model)
-        self._place, self._dtype = Place(device), dtype
-        if self._place.stream is not None:
-            self._place.stream.wait_stream(torch.cuda.current_stream(device))
+        self._context, self._dtype = DeviceContext(device), dtype
+        if self._context.stream is not None:
+            self._context.stream.wait_stream(torch.cuda.current_stream(device))
 
     def start(self, spawn: Spawn) -> None:
         """On the thread that will call `encode`."""
@@ -69,16 +69,16 @@ class Tower:
 
         def between_layers() -> None:
             check_wanted()
-            give_way(self._place.device)
+            give_way(self._context.device)
             if self._options.adapt_switch_interval:
                 self._starvation.look()
 
         rows, inputs = [], self._processor(images=[picture.to_pil()], return_tensors="pt")
-        slicing = Slicing(between_layers) if self._place.device.type == "cpu" else contextlib.nullcontext()
+        slicing = Slicing(between_layers) if self._context.device.type == "cpu" else contextlib.nullcontext()
         try:
-            with self._place.running(between_layers), slicing:
+            with self._context.running(between_layers), slicing:
                 tensors = {
-                    name: value.to(self._place.device, self._dtype if value.is_floating_point() else None)
+                    name: value.to(self._context.device, self._dtype if value.is_floating_point() else None)
                     for name, value in inputs.items()
                     if name.startswith(("pixel_", "image_grid"))
                 }

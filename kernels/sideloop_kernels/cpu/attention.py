@@ -22,7 +22,7 @@ from .jit import Native, helper
 from .matrix import PAIR, whole_pairs
 from .panels import FLOAT32
 from .pointers import Floats, Ints, address_of, as_floats, as_ints, read
-from .program import SPANS, SPLIT_SPANS, Batch, Phase, phase_arguments
+from .program import SPANS, SPLIT_SPANS, ForwardPass, Phase, phase_arguments
 from .tiles import MAX_ROWS, max_rows, multiply, multiply_pieces
 from .vectors import LANES, exp, exponentiate, largest, load, maximum, padded, splat, store, whole_vectors
 
@@ -190,8 +190,8 @@ def _write(a: _Attend, first_row: int, kv_head: int, query: int, state: Floats) 
 
 
 @Native
-def attend_kernel(arguments: int, batch: int, index: int, end_index: int, kv_head: int, scratch: int) -> None:
-    a, rows = read(_Attend, arguments, 0), read(Batch, batch, 0)
+def attend_kernel(arguments: int, forward: int, index: int, end_index: int, kv_head: int, scratch: int) -> None:
+    a, rows = read(_Attend, arguments, 0), read(ForwardPass, forward, 0)
     span = read(Span, rows.spans, index)
     size, count, position = padded(a.head_size), span.num_rows * a.group, rows.positions[span.first_row]
     cache, table = a.cache + 2 * kv_head * a.head_size * a.block_size, span.block_table
@@ -245,8 +245,8 @@ def attend_kernel(arguments: int, batch: int, index: int, end_index: int, kv_hea
 
 
 @Native
-def gather_kernel(arguments: int, batch: int, index: int, end_index: int, part: int, scratch: int) -> None:
-    a, split = read(_Attend, arguments, 0), read(SplitSpan, read(Batch, batch, 0).split_spans, index)
+def gather_kernel(arguments: int, forward: int, index: int, end_index: int, part: int, scratch: int) -> None:
+    a, split = read(_Attend, arguments, 0), read(SplitSpan, read(ForwardPass, forward, 0).split_spans, index)
     for kv_head in range(a.kv_heads):
         for q in range(split.num_rows * a.group):
             state = a.partials + ((split.first_partial * a.kv_heads + kv_head) * a.partial_stride + q * a.state_stride)
@@ -265,7 +265,7 @@ def attend(
 ) -> list[Phase]:
     """Attend from each row's queries to the last `window` positions up to its own.
 
-    `partials` is [the most that a batch's split spans have, *heads.partial_shape].
+    `partials` is [the most that a pass's split spans have, *heads.partial_shape].
     """
     _, queries, state_stride = heads.partial_shape
     arguments = phase_arguments(

@@ -11,7 +11,7 @@ from .jit import Native
 from .matrix import PAIR, Matrix
 from .panels import INT8, LINE_BYTES, STORAGES, panel_element
 from .pointers import Floats, address_of, as_floats, read
-from .program import ROWS, Batch, Phase, phase_arguments
+from .program import ROWS, ForwardPass, Phase, phase_arguments
 from .quantize import quantize
 from .tiles import max_rows, multiply
 from .vectors import LANES
@@ -41,7 +41,7 @@ def _linear_kernel(storage: int) -> Native:
     """One for each storage, so that a model compiles only what it needs."""
     tall, quad_rows, octet_rows = (max_rows(storage, panels) for panels in (2, 4, 8))
 
-    def linear_kernel(arguments: int, batch: int, first: int, end: int, part: int, scratch: int) -> None:
+    def linear_kernel(arguments: int, forward: int, first: int, end: int, part: int, scratch: int) -> None:
         a = read(_Linear, arguments, 0)
         panel, end_panel = part * a.pairs // a.parts * 2, (part + 1) * a.pairs // a.parts * 2
         count, panel_floats = end - first, a.panel_bytes // 4
@@ -117,8 +117,8 @@ class _Embed(NamedTuple):
 
 
 @Native
-def embed_kernel(arguments: int, batch: int, first: int, end: int, part: int, scratch: int) -> None:
-    a, rows = read(_Embed, arguments, 0), read(Batch, batch, 0)
+def embed_kernel(arguments: int, forward: int, first: int, end: int, part: int, scratch: int) -> None:
+    a, rows = read(_Embed, arguments, 0), read(ForwardPass, forward, 0)
     tokens = rows.tokens
     for row in range(first, end):
         if address_of(rows.given) and rows.given[row]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from .jit import Native
 from .panels import FLOAT32, LINE_BYTES
 from .pointers import Floats, Ints, as_floats, pack_records, read
-from .program import ADAPTED_SPANS, Batch, Phase, phase_arguments
+from .program import ADAPTED_SPANS, ForwardPass, Phase, phase_arguments
 from .tiles import MAX_ROWS, multiply
 from .vectors import LANES, splat, store, whole_vectors
 
@@ -72,8 +72,8 @@ class _Adapt(NamedTuple):
 
 
 @Native
-def adapt_kernel(arguments: int, batch: int, index: int, end_index: int, part: int, scratch: int) -> None:
-    a, span = read(_Adapt, arguments, 0), read(AdaptedSpan, read(Batch, batch, 0).adapted_spans, index)
+def adapt_kernel(arguments: int, forward: int, index: int, end_index: int, part: int, scratch: int) -> None:
+    a, span = read(_Adapt, arguments, 0), read(AdaptedSpan, read(ForwardPass, forward, 0).adapted_spans, index)
     f = read(_Factors, span.factors, a.first_module + part)
     if f.rank == 0:
         return

@@ -1,9 +1,9 @@
-"""A step as data: a fixed list of phases, and the batch that they run over.
+"""A step as data: a fixed list of phases, and the forward pass that they run over.
 
 A phase applies one kernel to every item of one kind (rows, spans, samples and so on). It is cut into tasks of
 `items_per_task` items by `parts` parts, which run in any order on any thread. Every kernel has the signature
 
-    kernel(arguments, batch, first_item, end_item, part, scratch)
+    kernel(arguments, forward, first_item, end_item, part, scratch)
 
 where `arguments` is the address of its own record, and `scratch` that of the running thread's own memory.
 """
@@ -20,11 +20,11 @@ import numpy as np
 from .jit import Native
 from .pointers import Ints, pack_records
 
-# The kinds of item, and their counts' places in a Batch.
+# The kinds of item, and their counts' places in a `ForwardPass`.
 ROWS, SPANS, SAMPLES, KEPT_ROWS, ADAPTED_SPANS, SPLIT_SPANS, CARRIES = range(7)
 
 
-class Batch(NamedTuple):
+class ForwardPass(NamedTuple):
     """The work of one pass through the model. A row is one token."""
 
     num_rows: int = 0

@@ -64,7 +64,7 @@ class _Quantize(NamedTuple):
 
 
 @Native
-def quantize_kernel(arguments: int, batch: int, first: int, end: int, part: int, scratch: int) -> None:
+def quantize_kernel(arguments: int, forward: int, first: int, end: int, part: int, scratch: int) -> None:
     a = read(_Quantize, arguments, 0)
     for row in range(first, end):
         _quantize_row(a.x + row * a.x_stride, a.groups, a.out + row * a.out_stride, a.block_stride)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from .attention import Heads
 from .jit import Native, helper
 from .pointers import Floats, address_of, read
-from .program import ROWS, Batch, Phase, phase_arguments
+from .program import ROWS, ForwardPass, Phase, phase_arguments
 
 _ROWS_PER_TASK = 16  # the keys of as many positions share a cache line
 
@@ -24,8 +24,8 @@ class _Angles(NamedTuple):
 
 
 @Native
-def angles_kernel(arguments: int, batch: int, first: int, end: int, part: int, scratch: int) -> None:
-    a, rows = read(_Angles, arguments, 0), read(Batch, batch, 0)
+def angles_kernel(arguments: int, forward: int, first: int, end: int, part: int, scratch: int) -> None:
+    a, rows = read(_Angles, arguments, 0), read(ForwardPass, forward, 0)
     for row in range(first, end):
         out = a.out + 2 * row * a.half
         for i in range(a.half):
@@ -74,8 +74,8 @@ def _prepare_head(a: _Rotate, x: Floats, gain: Floats, cos: Floats) -> None:
 
 
 @Native
-def rotate_kernel(arguments: int, batch: int, first: int, end: int, kv_head: int, scratch: int) -> None:
-    a, rows = read(_Rotate, arguments, 0), read(Batch, batch, 0)
+def rotate_kernel(arguments: int, forward: int, first: int, end: int, kv_head: int, scratch: int) -> None:
+    a, rows = read(_Rotate, arguments, 0), read(ForwardPass, forward, 0)
     size, group = a.head_size, a.num_heads // a.num_kv_heads
     for row in range(first, end):
         qkv, cos = a.qkv + row * a.stride, a.angles + row * size

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .jit import Native
 from .pointers import Floats, read
-from .program import KEPT_ROWS, ROWS, Batch, Phase, phase_arguments
+from .program import KEPT_ROWS, ROWS, ForwardPass, Phase, phase_arguments
 from .vectors import LANES, exp, lane_sum, load, splat, store, whole_vectors
 
 _ROWS_PER_TASK = 4
@@ -29,10 +29,10 @@ class _Norm(NamedTuple):
 
 
 @Native
-def norm_kernel(arguments: int, batch: int, first: int, end: int, part: int, scratch: int) -> None:
+def norm_kernel(arguments: int, forward: int, first: int, end: int, part: int, scratch: int) -> None:
     a = read(_Norm, arguments, 0)
     for item in range(first, end):
-        row = read(Batch, batch, 0).kept_rows[item] if a.over == KEPT_ROWS else item
+        row = read(ForwardPass, forward, 0).kept_rows[item] if a.over == KEPT_ROWS else item
         x, delta, out = a.residual + row * a.stride, a.delta + row * a.stride, a.out + item * a.stride
         squares = splat(0.0)
         for i in range(0, a.size, LANES):
@@ -77,7 +77,7 @@ class _SwiGLU(NamedTuple):
 
 
 @Native
-def swiglu_kernel(arguments: int, batch: int, first: int, end: int, part: int, scratch: int) -> None:
+def swiglu_kernel(arguments: int, forward: int, first: int, end: int, part: int, scratch: int) -> None:
     a = read(_SwiGLU, arguments, 0)
     for row in range(first, end):
         gates, out = a.gate_up + row * a.gate_up_stride, a.out + row * a.out_stride

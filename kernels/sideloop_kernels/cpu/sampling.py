@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 
 from .jit import Native, helper
 from .pointers import Doubles, Floats, Ints, as_floats, read
-from .program import CARRIES, SAMPLES, Batch, Phase, phase_arguments
+from .program import CARRIES, SAMPLES, ForwardPass, Phase, phase_arguments
 from .vectors import LANES, exponentiate, lane_max, lane_sum, largest, load, padded, splat, where_at_least
 
 NOT_FINITE, NONE_ALLOWED = -1, -2  # reported in place of a token
 _LARGEST_LOGIT = 1e38
 
 
-class Sample(NamedTuple):
+class SampleRecord(NamedTuple):
     """How to choose one token, and where to put it."""
 
     temperature: float  # 0 is greedy
@@ -29,7 +29,7 @@ class Sample(NamedTuple):
     top_p: float
     min_p: float
     seed: int
-    sample_index: int
+    completion_index: int
     position: int
     repetition_penalty: float
     presence_penalty: float
@@ -65,7 +65,7 @@ def _all_finite(logits: Floats, width: int) -> bool:
 
 
 @helper
-def _adjust(s: Sample, raw: Floats, width: int, logits: Floats, counts: Floats) -> None:
+def _adjust(s: SampleRecord, raw: Floats, width: int, logits: Floats, counts: Floats) -> None:
     for i in range(width):
         logits[i] = -math.inf if s.num_allowed else raw[i]
     for i in range(s.num_allowed):
@@ -116,10 +116,10 @@ def _raise_floor(weights: Floats, width: int, floor: float, needed: float, by_co
 
 
 @helper
-def _uniform(seed: int, sample_index: int, position: int) -> float:
+def _uniform(seed: int, completion_index: int, position: int) -> float:
     """A number in [0, 1) that depends on these three alone: each is mixed in with SplitMix64's finalizer."""
     state = np.uint64(0)
-    for word in (seed, sample_index, position):
+    for word in (seed, completion_index, position):
         state = (state ^ np.uint64(word)) + np.uint64(0x9E3779B97F4A7C15)
         state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
         state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -144,7 +144,7 @@ def _draw(weights: Floats, width: int, floor: float, uniform: float) -> int:
 
 
 @helper
-def _choose(s: Sample, logits: Floats, width: int, weights: Floats) -> int:
+def _choose(s: SampleRecord, logits: Floats, width: int, weights: Floats) -> int:
     peak = largest(logits, width)
     if peak == -math.inf:
         return NONE_ALLOWED
@@ -159,11 +159,11 @@ def _choose(s: Sample, logits: Floats, width: int, weights: Floats) -> int:
         floor = _raise_floor(weights, width, floor, float(s.top_k), True)
     if s.top_p < 1:
         floor = _raise_floor(weights, width, floor, s.top_p * _measure(weights, width, floor, False), False)
-    return _draw(weights, width, np.float32(floor), _uniform(s.seed, s.sample_index, s.position))  # type: ignore[arg-type]
+    return _draw(weights, width, np.float32(floor), _uniform(s.seed, s.completion_index, s.position))  # type: ignore[arg-type]
 
 
 @helper
-def _report_logprobs(s: Sample, raw: Floats, vocab_size: int, chosen: int, spare: Floats) -> None:
+def _report_logprobs(s: SampleRecord, raw: Floats, vocab_size: int, chosen: int, spare: Floats) -> None:
     width = padded(vocab_size)
     peak = largest(raw, width)
     log_total = peak + math.log(np.float64(exponentiate(raw, width, peak, 1.0, spare)))
@@ -184,8 +184,8 @@ def _report_logprobs(s: Sample, raw: Floats, vocab_size: int, chosen: int, spare
 
 
 @Native
-def sample_kernel(arguments: int, batch: int, index: int, end_index: int, part: int, scratch: int) -> None:
-    a, s = read(_Sampler, arguments, 0), read(Sample, read(Batch, batch, 0).samples, index)
+def sample_kernel(arguments: int, forward: int, index: int, end_index: int, part: int, scratch: int) -> None:
+    a, s = read(_Sampler, arguments, 0), read(SampleRecord, read(ForwardPass, forward, 0).samples, index)
     raw, width = a.logits + index * a.stride, padded(a.vocab_size)
     if not _all_finite(raw, width):
         s.out_ids[0] = NOT_FINITE
@@ -203,23 +203,23 @@ def sample_kernel(arguments: int, batch: int, index: int, end_index: int, part: 
 
 
 def sample(logits: NDArray[np.float32], vocab_size: int) -> Phase:
-    """Carry out each of the batch's `Sample` records on its row of `logits`."""
+    """Carry out each of the pass's `SampleRecord`s on its row of `logits`."""
     arguments = phase_arguments(_Sampler, logits=logits, stride=logits.shape[1], vocab_size=vocab_size)
     return Phase(sample_kernel, arguments, SAMPLES, 1, scratch_floats=2 * logits.shape[1])
 
 
 class Carry(NamedTuple):
-    """A token that an earlier batch of the same run has drawn, and a place where this batch needs it."""
+    """A token that an earlier pass of the same run has sampled, and a place where this pass needs it."""
 
     source: Ints
     target: Ints
 
 
 @Native
-def carry_kernel(arguments: int, batch: int, first: int, end: int, part: int, scratch: int) -> None:
+def carry_kernel(arguments: int, forward: int, first: int, end: int, part: int, scratch: int) -> None:
     for index in range(first, end):
-        c = read(Carry, read(Batch, batch, 0).carries, index)
-        c.target[0] = max(c.source[0], 0)  # after a failed draw, the results will be thrown away
+        c = read(Carry, read(ForwardPass, forward, 0).carries, index)
+        c.target[0] = max(c.source[0], 0)  # after a failed sample, the results will be thrown away
 
 
 def carry() -> Phase:

@@ -15,15 +15,15 @@ from array import array
 from .jit import Native, helper
 from .memory import lazy_floats
 from .pointers import WORD_BYTES, Ints, as_ints, pack_records, read
-from .program import Batch, PhaseRecord, Program
+from .program import ForwardPass, PhaseRecord, Program
 from .sync import atomic_add, atomic_load, call, compare_and_swap, spin_hint
 
 # Words of the shared board. Those that different threads write are a cache line or two apart.
-_CLAIMED, _LIMIT, _FIRST_TICKET, _PHASES, _PHASE_INDEX, _BATCH = range(6)
+_CLAIMED, _LIMIT, _FIRST_TICKET, _PHASES, _PHASE_INDEX, _FORWARD = range(6)
 _DONE = 16
 _STOPPED, _YIELD, _SLEEP, _NAP_LENGTH, _NAPS = range(32, 37)
 _BOARD_WORDS = 48
-_BATCH_BYTES = WORD_BYTES * len(Batch._fields)
+_BATCH_BYTES = WORD_BYTES * len(ForwardPass._fields)
 
 # A waiting thread spins, then offers its core to others, then naps.
 _SPINS, _YIELDS = 400, 400
@@ -40,10 +40,10 @@ def _pause(board: Ints, rounds: int) -> None:
 
 
 @helper
-def _run_task(phase: PhaseRecord, batch: int, task: int, scratch: int) -> None:
+def _run_task(phase: PhaseRecord, forward: int, task: int, scratch: int) -> None:
     first = task // phase.parts * phase.items_per_task
-    end = min(first + phase.items_per_task, as_ints(batch)[phase.over])
-    call(phase.kernel, (phase.arguments, batch, first, end, task % phase.parts, scratch))
+    end = min(first + phase.items_per_task, as_ints(forward)[phase.over])
+    call(phase.kernel, (phase.arguments, forward, first, end, task % phase.parts, scratch))
 
 
 @helper
@@ -55,22 +55,22 @@ def _take_task(board: Ints, scratch: int) -> bool:
     if compare_and_swap(board + _CLAIMED, ticket, ticket + 1):
         # The leader cannot leave this phase before the ticket is done, so the board holds still.
         phase = read(PhaseRecord, board[_PHASES], board[_PHASE_INDEX])
-        _run_task(phase, board[_BATCH], ticket - board[_FIRST_TICKET], scratch)
+        _run_task(phase, board[_FORWARD], ticket - board[_FIRST_TICKET], scratch)
         atomic_add(board + _DONE, 1)
     return True
 
 
 @helper
-def _lead(board: Ints, phases: int, num_phases: int, batch: int, scratch: int) -> None:
-    board[_PHASES], board[_BATCH] = phases, batch
+def _lead(board: Ints, phases: int, num_phases: int, forward: int, scratch: int) -> None:
+    board[_PHASES], board[_FORWARD] = phases, forward
     for index in range(num_phases):
         if atomic_load(board + _STOPPED):
             return
         phase = read(PhaseRecord, phases, index)
-        tasks = (as_ints(batch)[phase.over] + phase.items_per_task - 1) // phase.items_per_task * phase.parts
+        tasks = (as_ints(forward)[phase.over] + phase.items_per_task - 1) // phase.items_per_task * phase.parts
         if tasks <= 1:
             if tasks:
-                _run_task(phase, batch, 0, scratch)
+                _run_task(phase, forward, 0, scratch)
             continue
         board[_PHASE_INDEX], board[_FIRST_TICKET] = index, board[_LIMIT]
         limit = atomic_add(board + _LIMIT, tasks) + tasks
@@ -83,9 +83,9 @@ def _lead(board: Ints, phases: int, num_phases: int, batch: int, scratch: int) -
 
 
 @Native
-def lead_kernel(board: int, phases: int, num_phases: int, batches: int, num_batches: int, scratch: int) -> None:
+def lead_kernel(board: int, phases: int, num_phases: int, passes: int, num_batches: int, scratch: int) -> None:
     for index in range(num_batches):
-        _lead(as_ints(board), phases, num_phases, batches + index * _BATCH_BYTES, scratch)
+        _lead(as_ints(board), phases, num_phases, passes + index * _BATCH_BYTES, scratch)
 
 
 @Native
@@ -135,12 +135,12 @@ class Team:
             self._assist(Ints.to(self._board), Ints.to(self._scratch[member]))
             self._resting.add(member)
 
-    def run(self, program: Program, *batches: Batch) -> None:
-        """Run every phase over each batch in turn, giving up the GIL exactly once."""
+    def run(self, program: Program, *passes: ForwardPass) -> None:
+        """Run every phase over each pass in turn, giving up the GIL exactly once."""
         while self._resting:
             self._alarms[self._resting.pop()].put(None)
-        records, phases = pack_records(*batches), (Ints.to(program.records), len(program.phases))
-        self._lead(Ints.to(self._board), *phases, Ints.to(records), len(batches), self._leader_scratch)
+        records, phases = pack_records(*passes), (Ints.to(program.records), len(program.phases))
+        self._lead(Ints.to(self._board), *phases, Ints.to(records), len(passes), self._leader_scratch)
         if self._board[_STOPPED]:
             raise TeamStoppedError
 

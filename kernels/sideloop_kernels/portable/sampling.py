@@ -18,10 +18,10 @@ def upload(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> T
     return staged.to(device, non_blocking=device.type == "cuda")
 
 
-def uniform(seed: int, sample_index: int, position: int) -> float:
+def uniform(seed: int, completion_index: int, position: int) -> float:
     """The CPU kernel's random number, so that a seed means the same on every runner."""
     state, mask = 0, 2**64 - 1
-    for word in (seed, sample_index, position):
+    for word in (seed, completion_index, position):
         state = ((state ^ word) + 0x9E3779B97F4A7C15) & mask
         state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & mask
         state = (state ^ state >> 27) * 0x94D049BB133111EB & mask

@@ -32,7 +32,7 @@ class OverdueError(Exception):
     pass
 
 
-class Errand(Generic[T]):
+class BackgroundTask(Generic[T]):
     """Starts at once. Wait for it exactly once. `failure` begins the message of an unforeseen error."""
 
     def __init__(self, work: Callable[[CheckCancelled], T], failure: str) -> None:

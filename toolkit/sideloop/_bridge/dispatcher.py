@@ -20,23 +20,23 @@ from .threads import role
 
 _logger = logging.getLogger("sideloop")
 
-Job = Callable[[], None]
+Callback = Callable[[], None]
 
 
-class Courier:
+class Dispatcher:
     """`run` is the thread's body, and it alone touches the deadlines. Any thread may call the other methods."""
 
     def __init__(self) -> None:
-        self._jobs: deque[Job] = deque()
+        self._callbacks: deque[Callback] = deque()
         self._sleeper = Sleeper()
         self._stopping = self._stopped = False
         self._deadlines: list[tuple[float, int, float, weakref.ref[Mailbox]]] = []  # a heap
         self._prune_at = 64
         self._order = itertools.count()
 
-    def post(self, job: Job) -> None:
-        """Have a job run exactly once: by the courier, or by the caller if the courier has gone."""
-        self._jobs.append(job)
+    def post(self, callback: Callback) -> None:
+        """Have a callback run exactly once: by the dispatcher, or by the caller if the dispatcher has gone."""
+        self._callbacks.append(callback)
         self._sleeper.wake()
         if self._stopped:
             self._run_leftovers()
@@ -61,11 +61,11 @@ class Courier:
 
     def _run_next(self) -> bool:
         try:
-            job = self._jobs.popleft()
+            callback = self._callbacks.popleft()
         except IndexError:
             return False
         try:
-            job()
+            callback()
         except Exception:
             _logger.exception("A result could not be delivered.")
         return True

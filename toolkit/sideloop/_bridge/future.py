@@ -17,7 +17,7 @@ from sideloop_engine.outputs import RequestOutput
 from sideloop_engine.serving.mailbox import CANCELLED, Mailbox
 from sideloop_engine.system.latch import Latch
 
-from .dispatcher import Courier
+from .dispatcher import Dispatcher
 from .host import is_exiting, leave_quietly_at_exit
 from .mailbox_waits import await_for, refuse_if_inherited, wait_for
 from .threads import Thread, start_detached
@@ -56,7 +56,7 @@ class RequestFuture(concurrent.futures.Future[RequestOutput]):
     `concurrent.futures.wait` and `as_completed`.
     """
 
-    def __init__(self, mailbox: Mailbox, courier: Courier) -> None:
+    def __init__(self, mailbox: Mailbox, dispatcher: Dispatcher) -> None:
         super().__init__()
         self._mailbox = mailbox
         self._waiters = _Waiters(self)
@@ -68,7 +68,7 @@ class RequestFuture(concurrent.futures.Future[RequestOutput]):
 
         def on_end() -> None:
             if undelivered:
-                courier.post(deliver_once)
+                dispatcher.post(deliver_once)
 
         def deliver_once() -> None:
             with contextlib.suppress(IndexError):
@@ -156,7 +156,7 @@ class RequestFuture(concurrent.futures.Future[RequestOutput]):
             condition.release()
 
     def _deliver(self) -> None:
-        """The courier's job."""
+        """The dispatcher's job."""
         if self._try_to_mirror():
             self._delivered = True
             if not self._callbacks:

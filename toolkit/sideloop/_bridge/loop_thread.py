@@ -17,7 +17,7 @@ from sideloop_engine.serving.engine import Engine
 from sideloop_engine.serving.mailbox import Ending
 from sideloop_engine.system.latch import Latch
 
-from .dispatcher import Courier
+from .dispatcher import Dispatcher
 from .threads import Thread, role
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class LoopThread:
 
     def __init__(self, model: LoadedModel) -> None:
         self.engine = Engine(model.scheduling.num_blocks, model.options.max_queued_requests)
-        self.courier = Courier()
+        self.dispatcher = Dispatcher()
         self.finished: Latch[bool] = Latch()  # the model's memory is free
         self._runner = model.runner
         self._unstarted = [True]
@@ -50,7 +50,7 @@ class LoopThread:
         except IndexError:
             return
         try:
-            self._spawn("courier", self.courier.run)
+            self._spawn("dispatcher", self.dispatcher.run)
             self._spawn("engine", partial(self._run, model))
         except BaseException as error:
             self._finish(_death(error))
@@ -70,7 +70,7 @@ class LoopThread:
         self._threads.append(Thread(name, target))
 
     def _run(self, model: LoadedModel) -> None:
-        role.hand_off = self.courier.post
+        role.hand_off = self.dispatcher.post
         ending = CLOSED
         try:
             self._runner.start(self._spawn)
@@ -81,7 +81,7 @@ class LoopThread:
             loop = asyncio.SelectorEventLoop(getattr(selectors, "PollSelector", selectors.SelectSelector)())
             loop.set_debug(False)
             try:
-                core = EngineCore(self._runner, model.scheduling, model.vocabulary, lambda: model.weights.revision)
+                core = EngineCore(self._runner, model.scheduling, model.vocabulary, lambda: model.updater.revision)
                 loop.run_until_complete(self.engine.serve(core))
             finally:
                 loop.close()
@@ -93,9 +93,9 @@ class LoopThread:
             _logger.error("%s", first.message)
 
     def _encode_images(self, tower: Tower) -> None:
-        role.hand_off = self.courier.post
+        role.hand_off = self.dispatcher.post
         try:
-            self.engine.encoder.run(tower, self._spawn)
+            self.engine.image_encoder.run(tower, self._spawn)
         except BaseException as error:
             self.stop(_death(error))
 
@@ -105,7 +105,7 @@ class LoopThread:
             self._runner.close()
         finally:
             self.finished.set(True)
-            self.courier.stop()
+            self.dispatcher.stop()
 
 
 def _death(error: BaseException) -> Ending:

@@ -16,11 +16,11 @@ from sideloop_engine.protocol.checks import check
 from sideloop_engine.serving.mailbox import Mailbox
 from sideloop_engine.system.latch import Latch, Listeners
 
-from .._bridge.dispatcher import Courier
+from .._bridge.dispatcher import Dispatcher
 from .._bridge.threads import start_for_caller
 from .._bridge.waiting import Condition, wait, wait_async
 from .rows import Outcome, RowMaker, error_of
-from .saved_rows import Checkpoint
+from .saved_rows import SavedRows
 
 if TYPE_CHECKING:
     from .._handle import Handle
@@ -53,10 +53,10 @@ def progress_bar(total: int | None, shown: bool) -> Any:
     return without_monitor_thread(total=total, unit="row", mininterval=0.2, miniters=1, disable=not shown)
 
 
-def _time_from_first_step(courier: Courier, mailbox: Mailbox, seconds: float) -> None:
+def _time_from_first_step(dispatcher: Dispatcher, mailbox: Mailbox, seconds: float) -> None:
     def start_clock() -> None:
         mailbox.started.listeners.discard(start_clock)
-        courier.time_out(mailbox, seconds, time.monotonic())
+        dispatcher.time_out(mailbox, seconds, time.monotonic())
 
     mailbox.started.listeners.add(start_clock)
     if mailbox.started.is_set():
@@ -85,7 +85,7 @@ class Batch:
             maker.by_content(handle, maker.settings(None))  # fails here, and not in every row
         self._length = len(prompts) if isinstance(prompts, Sized) else None
         self._index = prompts.index if hasattr(prompts, "iloc") else None
-        self._checkpoint = None if checkpoint is None else Checkpoint(checkpoint, handle._fingerprint())
+        self._checkpoint = None if checkpoint is None else SavedRows(checkpoint, handle._fingerprint())
         self._window = model.scheduling.max_num_seqs
         self._process_id = os.getpid()
 
@@ -212,7 +212,7 @@ class Batch:
             timeout = settings.pop("timeout", None)
             if mailbox := self._submit(handle, prompt, settings):
                 if timeout is not None:
-                    _time_from_first_step(handle._host.loop_thread().courier, mailbox, timeout)
+                    _time_from_first_step(handle._host.loop_thread().dispatcher, mailbox, timeout)
                 mailbox.ending.listeners.add(self._changed.notify)
                 self._running[mailbox] = position, key, settings
                 if self._cancelled.is_set():

@@ -125,9 +125,9 @@ class Conversation:
 
     def fork(self) -> Conversation:
         """An independent copy of the finished turns, on the same handle."""
-        twin = Conversation(self.handle, None, self.messages, copy.deepcopy(self.settings))
-        twin._num_dropped = self._num_dropped
-        return twin
+        copied = Conversation(self.handle, None, self.messages, copy.deepcopy(self.settings))
+        copied._num_dropped = self._num_dropped
+        return copied
 
     def __deepcopy__(self, memo: object) -> Conversation:
         return self.fork()

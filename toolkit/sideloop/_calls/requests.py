@@ -21,7 +21,7 @@ from sideloop_engine.protocol.schemas import is_pydantic
 from sideloop_engine.serving.request import Request
 from sideloop_engine.text.prompt import Prompt
 
-from .._bridge.background import Errand
+from .._bridge.background import BackgroundTask
 from .settings import PROMPT_KEYWORDS, sampling_params
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ def scoring(prompt: object, continuations: Sequence[Any], model: LoadedModel, re
         raise InvalidRequestError("continuations is empty. Pass at least one.")
     encoded = encode(model, prompt, given)
     tokens = [model.prompts.encode_continuation(f"continuations[{i}]", c, encoded) for i, c in enumerate(continuations)]
-    return model.rules.make_reading(request_id, encoded, tokens, given.get("priority", 0), None)
+    return model.rules.make_scoring(request_id, encoded, tokens, given.get("priority", 0), None)
 
 
 def scores(continuations: Sequence[Any], output: RequestOutput) -> list[Score]:
@@ -99,7 +99,7 @@ def scores(continuations: Sequence[Any], output: RequestOutput) -> list[Score]:
 def classifying(prompt: object, labels: Sequence[str], model: LoadedModel, request_id: str, given: Given) -> Request:
     encoded, continuing = encode(model, prompt, given), bool(given.get("continue_final_message"))
     encoded, tokens = model.prompts.encode_labels(encoded, labels, continuing)
-    return model.rules.make_reading(request_id, encoded, tokens, given.get("priority", 0), None)
+    return model.rules.make_scoring(request_id, encoded, tokens, given.get("priority", 0), None)
 
 
 def classification(labels: Sequence[str], output: RequestOutput) -> Classification:
@@ -121,16 +121,16 @@ def embedding(
             tokens.append(model.prompts.encode(text, raw=isinstance(text, str)).token_ids)
         except InvalidRequestError as error:
             raise type(error)(f"texts[{index}]: {error}") from None
-    return model.rules.make_reading(request_id, Prompt(()), tokens, given.get("priority", 0), pooling)
+    return model.rules.make_scoring(request_id, Prompt(()), tokens, given.get("priority", 0), pooling)
 
 
 def find_adapter(
-    model: LoadedModel, lora: object, finish: Callable[[Errand[Any]], Any] = Errand.result
+    model: LoadedModel, lora: object, finish: Callable[[BackgroundTask[Any]], Any] = BackgroundTask.result
 ) -> Adapter | None:
     """The adapter that `lora=` selects. One in a folder or on the Hub is loaded if need be."""
     if lora is None:
-        return model.default_adapter or model.weights.own_adapter
-    if obstacle := model.weights.why_no_base:
+        return model.default_adapter or model.updater.own_adapter
+    if obstacle := model.updater.why_no_base:
         raise InvalidRequestError(f"lora= cannot replace the live model's own adapter: {obstacle}.")
     if lora is False:
         return None
@@ -147,5 +147,5 @@ def find_adapter(
         raise InvalidRequestError(
             f"lora={name!r} is neither a folder nor a loaded adapter: {list(model.adapters.named)}."
         )
-    loaded: Adapter = finish(Errand(partial(model.adapters.load, source, None), ADAPTER_NOT_LOADED))
+    loaded: Adapter = finish(BackgroundTask(partial(model.adapters.load, source, None), ADAPTER_NOT_LOADED))
     return loaded

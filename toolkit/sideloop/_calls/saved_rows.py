@@ -34,7 +34,7 @@ def _plain(value: Any) -> Any:
     return list(value) if isinstance(value, range) else repr(value)
 
 
-class Checkpoint:
+class SavedRows:
     """Opened on the caller's thread, after which one thread calls `next_key` and `find`, and another `save`."""
 
     def __init__(self, path: str | os.PathLike[str], model_fingerprint: str) -> None:

@@ -28,7 +28,7 @@ T = TypeVar("T")
 _TEXTS_PER_REQUEST = 512
 
 
-class Reading(Generic[T]):
+class RequestSeries(Generic[T]):
     """Requests that run one after another, within one timeout. `take` reads each, and `join` makes one result."""
 
     def __init__(
@@ -64,20 +64,20 @@ class Reading(Generic[T]):
         return starter.prepare(make, given, now)
 
 
-def score(prompt: object, continuations: Any, settings: Mapping[str, Any]) -> Reading[list[Score]]:
+def score(prompt: object, continuations: Any, settings: Mapping[str, Any]) -> RequestSeries[list[Score]]:
     given = check_settings(None, settings, PromptSettings)
     continuations = requests.listed("continuations", continuations, "a list of strings, or of lists of token ids")
     make = partial(requests.scoring, prompt, continuations)
-    return Reading([make], given, lambda mailbox: requests.scores(continuations, mailbox.output()))
+    return RequestSeries([make], given, lambda mailbox: requests.scores(continuations, mailbox.output()))
 
 
-def classify(prompt: object, labels: Any, settings: Mapping[str, Any]) -> Reading[Classification]:
+def classify(prompt: object, labels: Any, settings: Mapping[str, Any]) -> RequestSeries[Classification]:
     given, labels = check_settings(None, settings, PromptSettings), requests.check_labels(labels)
     make = partial(requests.classifying, prompt, labels)
-    return Reading([make], given, lambda mailbox: requests.classification(labels, mailbox.output()))
+    return RequestSeries([make], given, lambda mailbox: requests.classification(labels, mailbox.output()))
 
 
-def embed(texts: Any, pooling: str, normalize: bool, settings: Mapping[str, Any]) -> Reading[NDArray[Any]]:
+def embed(texts: Any, pooling: str, normalize: bool, settings: Mapping[str, Any]) -> RequestSeries[NDArray[Any]]:
     import numpy as np
 
     given, normalize = check_settings(None, settings, QueueSettings), check.flag("normalize", normalize)
@@ -89,7 +89,7 @@ def embed(texts: Any, pooling: str, normalize: bool, settings: Mapping[str, Any]
     makers: list[MakeRequest] = [
         partial(requests.embedding, texts[first : first + _TEXTS_PER_REQUEST], first, pooling) for first in firsts
     ]
-    return Reading(makers, given, partial(_pooled, normalize), np.concatenate)
+    return RequestSeries(makers, given, partial(_pooled, normalize), np.concatenate)
 
 
 def _pooled(normalize: bool, mailbox: Mailbox) -> NDArray[Any]:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from sideloop_engine.errors import SideloopError
 from sideloop_engine.serving.mailbox import Mailbox
 
-from .._bridge.background import Errand, OverdueError
+from .._bridge.background import BackgroundTask, OverdueError
 from .._bridge.host import Host, leave_quietly_at_exit
 from .._bridge.off_loop import off_the_loop
 from . import requests
@@ -62,7 +62,7 @@ class Starter:
         mailbox = Mailbox(make(self._host.model(), request_id, given))
         mailbox.streamed = streamed
         try:
-            finish = partial(Errand.result, deadline=started + timeout, ending=engine.ending)
+            finish = partial(BackgroundTask.result, deadline=started + timeout, ending=engine.ending)
             self.refresh_weights(finish)
             mailbox.adapter = requests.find_adapter(self._host.model(), given.get("lora"), finish)
         except OverdueError:  # it then times out without having run
@@ -71,10 +71,10 @@ class Starter:
             mailbox.cache_salt = os.urandom(16)
         return Prepared(mailbox, timeout, is_overdue=False)
 
-    def refresh_weights(self, finish: Callable[[Errand[Any]], Any] = Errand.result) -> None:
-        weights = self._host.model().weights
+    def refresh_weights(self, finish: Callable[[BackgroundTask[Any]], Any] = BackgroundTask.result) -> None:
+        weights = self._host.model().updater
         if weights.is_stale():
-            finish(Errand(weights.refresh, NOT_UPDATED))
+            finish(BackgroundTask(weights.refresh, NOT_UPDATED))
 
     def _launch(self, prepared: Prepared, started: float, reader: Callable[[Mailbox], T]) -> T:
         mailbox, thread = prepared.mailbox, self._host.loop_thread()
@@ -83,7 +83,7 @@ class Starter:
             if not prepared.is_overdue:
                 thread.engine.submit(mailbox)
             if prepared.timeout < math.inf:
-                thread.courier.time_out(mailbox, prepared.timeout, started)
+                thread.dispatcher.time_out(mailbox, prepared.timeout, started)
             return result
         except BaseException:
             mailbox.cancel()  # an interrupt must not leave a request that nobody holds

@@ -103,5 +103,5 @@ class Client:
         return set(self._loras)
 
     def reset_prefix_cache(self) -> bool:
-        self.handle._host.model().weights.revision += 1
+        self.handle._host.model().updater.revision += 1
         return True

@@ -12,7 +12,7 @@ from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.serving.mailbox import Mailbox
 from sideloop_engine.system.latch import Latch, Listeners
 
-from .._bridge.background import Errand
+from .._bridge.background import BackgroundTask
 from .._bridge.off_loop import as_it_is_now
 from .._bridge.waiting import wait, wait_async
 from .._calls.starting import Prepared
@@ -217,7 +217,9 @@ class AsyncLLMEngine(_Engine):
         return self.model_config
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
-        return await Errand(lambda _: self._client.add_lora(lora_request), "The adapter could not be loaded.").aresult()
+        return await BackgroundTask(
+            lambda _: self._client.add_lora(lora_request), "The adapter could not be loaded."
+        ).aresult()
 
     async def remove_lora(self, lora_id: int) -> bool:
         return self._client.remove_lora(lora_id)
@@ -233,7 +235,7 @@ class AsyncLLMEngine(_Engine):
         return self._client.reset_prefix_cache()
 
     async def sleep(self, level: int = 1) -> None:
-        await Errand(lambda _: self.handle.sleep(), "The engine could not sleep.").aresult()
+        await BackgroundTask(lambda _: self.handle.sleep(), "The engine could not sleep.").aresult()
 
     async def wake_up(self, tags: object = None) -> None:
         """The next request does."""

@@ -48,7 +48,7 @@ def hook_layers(module: nn.Module) -> None:
             layer.register_forward_pre_hook(between_layers)
 
 
-class Place:
+class DeviceContext:
     """A device, with a CUDA stream of our own so that the user's work on it is not held up."""
 
     def __init__(self, device: torch.device) -> None:

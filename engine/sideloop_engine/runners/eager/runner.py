@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Protocol, cast
 
 from torch import Tensor
 
-from ...modules.copies import Twin
+from ...modules.copies import ModelCopy
 from ...modules.source import Source
 from ...modules.staging import receiving
 from ...protocol.adapter import Factors
 from ...protocol.options import LoadOptions
-from ...protocol.plan import Answer, ChunkResult, Plan, collect_results, questions_of
+from ...protocol.plan import ChunkResult, Plan, SampleResult, collect_results, samples_of
 from ...system import hardware
 from ..base import RunnerDefaults, Spawn
-from .context import Place, set_own_thread_count
-from .sampling import HostSampler, Questions, sample_on_device
+from .context import DeviceContext, set_own_thread_count
+from .sampling import HostSampler, PlacedSamples, sample_on_device
 from .starvation import Starvation
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Backend(Protocol):
     attention_parity: float
 
     @property
-    def twin(self) -> Twin: ...
+    def model_copy(self) -> ModelCopy: ...
 
     @property
     def embeds(self) -> bool: ...
@@ -42,7 +42,7 @@ class Backend(Protocol):
     def adaptable(self) -> Mapping[str, tuple[int, int]]: ...
 
     def run(self, plan: Plan) -> tuple[Tensor | None, list[Tensor]]:
-        """A row of logits for each of the plan's questions, if it has any, and the hidden states to pool."""
+        """A row of logits for each of the plan's samples, if it has any, and the hidden states to pool."""
 
     def pack_adapter(self, factors: Factors) -> object: ...
 
@@ -61,23 +61,23 @@ class StoppedError(RuntimeError):
 
 
 class EagerRunner(RunnerDefaults):
-    def __init__(self, backend: Backend, place: Place, options: LoadOptions, max_draws: int) -> None:
-        self.name, self.device, self.attention_parity = backend.name, str(place.device), backend.attention_parity
-        self.depth, self.weight_bytes = 1, backend.twin.num_bytes
-        self.takes, self.gives = (getattr(backend.twin.module, name, None) for name in ("takes", "gives"))
+    def __init__(self, backend: Backend, context: DeviceContext, options: LoadOptions, max_samples: int) -> None:
+        self.name, self.device, self.attention_parity = backend.name, str(context.device), backend.attention_parity
+        self.depth, self.weight_bytes = 1, backend.model_copy.num_bytes
+        self.takes, self.gives = (getattr(backend.model_copy.module, name, None) for name in ("takes", "gives"))
         self._backend: Backend | None = backend
-        self._place, self._adapts = place, options.adapt_switch_interval
+        self._context, self._adapts = context, options.adapt_switch_interval
         self._num_threads = options.num_threads or hardware.default_threads()
-        self._sample: Callable[[Tensor, Questions], list[Answer]] = sample_on_device
-        if place.device.type == "cpu":
-            self._sample = HostSampler(backend.vocab_size, max_draws)
+        self._sample: Callable[[Tensor, PlacedSamples], list[SampleResult]] = sample_on_device
+        if context.device.type == "cpu":
+            self._sample = HostSampler(backend.vocab_size, max_samples)
         self._process_id = os.getpid()
         self._starvation = Starvation()
         self._stopped = self._yielded_core = False
 
     @property
     def shares_weights(self) -> bool:
-        return self._open_backend().twin.shares_weights
+        return self._open_backend().model_copy.shares_weights
 
     @property
     def embeds(self) -> bool:
@@ -88,7 +88,7 @@ class EagerRunner(RunnerDefaults):
         return self._open_backend().adaptable
 
     def start(self, spawn: Spawn) -> None:
-        if self._place.device.type != "cpu" and os.getpid() != self._process_id:
+        if self._context.device.type != "cpu" and os.getpid() != self._process_id:
             raise RuntimeError(f"{self.device} does not work in a forked process. Load after the fork, or use spawn")
         self._spawn, self._starvation, self._yielded_core = spawn, Starvation(), False
         set_own_thread_count(self._num_threads, spawn)
@@ -103,24 +103,24 @@ class EagerRunner(RunnerDefaults):
     def _execute(self, plan: Plan) -> Sequence[ChunkResult]:
         self._between_layers()
         backend = self._open_backend()
-        with self._place.running(self._between_layers):
-            backend.twin.restore()
+        with self._context.running(self._between_layers):
+            backend.model_copy.restore()
             logits, hidden = backend.run(plan)
-            answers = [] if logits is None else self._sample(logits, questions_of(plan))
+            outcomes = [] if logits is None else self._sample(logits, samples_of(plan))
             sums = [rows.float().sum(0).cpu().double().numpy() for rows in hidden]
         if logits is None:
-            self._place.synchronize()  # the pacer times this step
-        return collect_results(plan, answers, sums)
+            self._context.synchronize()  # the pacer times this step
+        return collect_results(plan, outcomes, sums)
 
     def run_stage(self, plan: Plan, incoming: Tensor | None) -> tuple[Sequence[ChunkResult], Tensor | None]:
-        with receiving(None if incoming is None else incoming.to(self._place.device)):
+        with receiving(None if incoming is None else incoming.to(self._context.device)):
             if self.gives is None:
                 return self._execute(plan), None
             backend = cast("PagedBackend", self._open_backend())
-            with self._place.running():
-                backend.twin.restore()
+            with self._context.running():
+                backend.model_copy.restore()
                 outgoing = backend.pass_on(plan)
-        self._place.synchronize()
+        self._context.synchronize()
         return [], outgoing.view(-1, *self.gives.shape)
 
     def pack_adapter(self, factors: Factors) -> object:
@@ -157,10 +157,10 @@ class EagerRunner(RunnerDefaults):
 
     def sleep(self) -> None:
         backend = self._open_backend()
-        with self._place.running():
+        with self._context.running():
             backend.release()
-            backend.twin.offload()
-        self._place.return_free_memory()
+            backend.model_copy.offload()
+        self._context.return_free_memory()
 
     def rebind(self, source: Source, check_cancelled: Callable[[], None]) -> None:
         self._open_backend().rebind(source, check_cancelled)
@@ -174,7 +174,7 @@ class EagerRunner(RunnerDefaults):
         if self._backend is not None and os.getpid() == self._process_id:
             self._backend.release()
             self._backend = None
-            self._place.return_free_memory()
+            self._context.return_free_memory()
 
 
 def _drop_locals(error: BaseException | None) -> None:

@@ -1,4 +1,4 @@
-"""Making a source's twin, and trying it out before it serves."""
+"""Making a source's model copy, and trying it out before it serves."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import torch
 
 from ...errors import LoadError
-from ...modules.copies import Twin
+from ...modules.copies import ModelCopy
 from ...modules.mps import one_thread_at_a_time
 from ...modules.source import Source
-from .context import Place, hook_layers
+from .context import DeviceContext, hook_layers
 from .probing import PROBE_LENGTH, WritesToWeightsError, forbid_writes
 
 
@@ -21,7 +21,7 @@ from .probing import PROBE_LENGTH, WritesToWeightsError, forbid_writes
 class Trial:
     """Its place is not the engine's: a capture takes in whatever any thread queues on its stream."""
 
-    place: Place
+    context: DeviceContext
     tokens: list[int]
     check_cancelled: Callable[[], None] | None
 
@@ -30,25 +30,25 @@ class Trial:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with self.place.running(self.check_cancelled):
+        with self.context.running(self.check_cancelled):
             yield
-        self.place.synchronize()
+        self.context.synchronize()
 
-    def twin(self, source: Source, dtype: torch.dtype | None, earlier: Twin | None = None) -> Twin:
-        with one_thread_at_a_time(self.place.device):
-            twin = source.twin(self.place.device, dtype, earlier)
-        if twin.borrowed and self._writes_to_weights(twin):
-            with one_thread_at_a_time(self.place.device):
-                twin = source.twin(self.place.device, dtype, earlier, private=True)
-        hook_layers(twin.module)
-        if self.place.stream is not None:  # the copies were queued on this thread's usual stream
-            self.place.stream.wait_stream(torch.cuda.current_stream(self.place.device))
-        return twin
+    def model_copy(self, source: Source, dtype: torch.dtype | None, earlier: ModelCopy | None = None) -> ModelCopy:
+        with one_thread_at_a_time(self.context.device):
+            model_copy = source.model_copy(self.context.device, dtype, earlier)
+        if model_copy.borrowed and self._writes_to_weights(model_copy):
+            with one_thread_at_a_time(self.context.device):
+                model_copy = source.model_copy(self.context.device, dtype, earlier, private=True)
+        hook_layers(model_copy.module)
+        if self.context.stream is not None:  # the copies were queued on this thread's usual stream
+            self.context.stream.wait_stream(torch.cuda.current_stream(self.context.device))
+        return model_copy
 
-    def successor(self, twin: Twin, source: Source) -> Twin:
-        """A twin to take another's place."""
-        successor = self.twin(source, twin.cast_to, twin)
-        old, new = twin.outline(), successor.outline()
+    def successor(self, model_copy: ModelCopy, source: Source) -> ModelCopy:
+        """A model copy to take another's place."""
+        successor = self.model_copy(source, model_copy.cast_to, model_copy)
+        old, new = model_copy.outline(), successor.outline()
         if difference := next((name for name in sorted(old | new) if old.get(name) != new.get(name)), None):
             raise LoadError(
                 f"The new weights are of another model: {difference} is {new.get(difference, 'missing')}, "
@@ -56,11 +56,11 @@ class Trial:
             )
         return successor
 
-    def _writes_to_weights(self, twin: Twin) -> bool:
+    def _writes_to_weights(self, model_copy: ModelCopy) -> bool:
         # A model that fails is judged later, with its reason.
         try:
-            with self.running(), contextlib.suppress(Exception), forbid_writes(twin.borrowed):
-                twin.module(input_ids=torch.tensor([self.tokens[:PROBE_LENGTH]], device=twin.device))
+            with self.running(), contextlib.suppress(Exception), forbid_writes(model_copy.borrowed):
+                model_copy.module(input_ids=torch.tensor([self.tokens[:PROBE_LENGTH]], device=model_copy.device))
         except WritesToWeightsError:
             return True
         return False

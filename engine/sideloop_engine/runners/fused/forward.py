@@ -22,7 +22,7 @@ from sideloop_kernels.cpu.vectors import LANES
 from ...scheduling.scheduler import SchedulerConfig
 from .architecture import Architecture
 from .passes import MAX_PARTIALS
-from .weights import Weights
+from .weights import PackedWeights
 
 
 class Step(NamedTuple):
@@ -67,7 +67,7 @@ def allocate_cache(model: Architecture, limits: SchedulerConfig) -> NDArray[np.f
 
 
 def build_step(
-    model: Architecture, weights: Weights, cache: NDArray[np.float32], limits: SchedulerConfig, threads: int
+    model: Architecture, weights: PackedWeights, cache: NDArray[np.float32], limits: SchedulerConfig, threads: int
 ) -> Step:
     """Allocate the activations, and lay out a step over them."""
     heads, epsilon, rows = model.heads, model.epsilon, limits.max_num_batched_tokens

@@ -10,22 +10,22 @@ from numpy.typing import NDArray
 from sideloop_kernels.cpu.attention import SEGMENT, Span, SplitSpan
 from sideloop_kernels.cpu.lora import ROWS_PER_SPAN, AdaptedSpan
 from sideloop_kernels.cpu.pointers import WORD_BYTES, Floats, Ints
-from sideloop_kernels.cpu.program import Batch
+from sideloop_kernels.cpu.program import ForwardPass
 from sideloop_kernels.cpu.sampling import Carry
 
-from ...protocol.plan import ChunkResult, Drawn, Plan, Sight, collect_results, questions_of
-from ..samples import Buffers, PackedDraws
+from ...protocol.plan import ChunkResult, ImageSpan, Plan, Sampled, collect_results, samples_of
+from ..samples import Buffers, PackedSamples
 
 MAX_PARTIALS = 512
 
 
 class PackedPass:
-    """One pass through the model. It owns every buffer that `batch` points to."""
+    """One pass through the model. It owns every buffer that `forward` points to."""
 
     def __init__(self, plan: Plan, block_size: int, rows_per_span: int, enough_spans: int = 0) -> None:
         """With fewer than `enough_spans`, some threads would lack work, and so long contexts are split."""
         self._buffers = buffers = Buffers()
-        self.draws = PackedDraws(questions_of(plan))
+        self.samples = PackedSamples(samples_of(plan))
         tokens: list[int] = []
         positions: list[int] = []
         blocks: list[int] = []
@@ -40,15 +40,15 @@ class PackedPass:
             blocks += [chunk.block_table[position // block_size] for position in span]
             table = buffers.ints(chunk.block_table)
             spans += [Span(r, min(rows_per_span, end_row - r), table) for r in range(first_row, end_row, rows_per_span)]
-            sampled_rows += [first_row + row for row, _ in chunk.questions()]
+            sampled_rows += [first_row + row for row, _ in chunk.sampled_rows()]
             pooled_rows += range(end_row - chunk.pooled_rows, end_row)
             if chunk.adapter is not None:
                 _extend(adapted, first_row, end_row, Ints.to(chunk.adapter.packed.records))
         spans, splits = _split(spans, positions) if len(spans) < enough_spans else (spans, [])
-        self.batch = Batch(
+        self.forward = ForwardPass(
             num_rows=len(tokens),
             num_spans=len(spans),
-            num_samples=self.draws.count,
+            num_samples=self.samples.count,
             num_kept_rows=len(sampled_rows) + len(pooled_rows),
             num_adapted_spans=len(adapted),
             num_split_spans=len(splits),
@@ -56,12 +56,12 @@ class PackedPass:
             positions=buffers.ints(positions),
             blocks=buffers.ints(blocks),
             spans=buffers.records(spans),
-            samples=self.draws.address,
+            samples=self.samples.address,
             kept_rows=buffers.ints(sampled_rows + pooled_rows),
             adapted_spans=buffers.records(adapted),
             split_spans=buffers.records(splits),
         )
-        if any(chunk.sight for chunk in plan):
+        if any(chunk.image_span for chunk in plan):
             self._add_images(plan)
 
     def _add_images(self, plan: Plan) -> None:
@@ -69,58 +69,60 @@ class PackedPass:
         places: list[int] = []
         axes: Sequence[int] = ()
         for chunk in plan:
-            sight, addresses = chunk.sight or Sight(), [0] * len(chunk.token_ids)
-            for row, rows in sight.embeddings:
+            image_span, addresses = chunk.image_span or ImageSpan(), [0] * len(chunk.token_ids)
+            for row, rows in image_span.embeddings:
                 first, stride = Floats.to(rows), rows.strides[0]
                 addresses[row : row + len(rows)] = range(first, int(first) + len(rows) * stride, stride)
             given += addresses
-            places += [value for place in sight.places for value in place]
-            later = range(chunk.first_position + len(sight.places), chunk.end_position)
-            places += [position + sight.shift for position in later for _ in range(3)]
-            axes = sight.axes or axes
+            places += [value for place in image_span.places for value in place]
+            later = range(chunk.first_position + len(image_span.places), chunk.end_position)
+            places += [position + image_span.shift for position in later for _ in range(3)]
+            axes = image_span.axes or axes
         ints = self._buffers.ints
-        self.batch = self.batch._replace(given=ints(given), places=ints(places), axes=ints(axes) if axes else Ints(0))
+        self.forward = self.forward._replace(
+            given=ints(given), places=ints(places), axes=ints(axes) if axes else Ints(0)
+        )
 
-    def follow(self, drawn: Sequence[Sequence[Ints]]) -> None:
-        """Take each row's token, and the end of its history, from where earlier passes will have drawn them."""
+    def follow(self, sampled: Sequence[Sequence[Ints]]) -> None:
+        """Take each row's token, and the end of its history, from where earlier passes will have sampled them."""
         carries = []
-        for row, sources in enumerate(drawn):
-            carries.append(Carry(sources[-1], _word(self.batch.tokens, row)))
-            if length := (sample := self.draws.samples[row]).history_length:
-                carries += [Carry(s, _word(sample.history, i)) for i, s in enumerate(sources, length - len(sources))]
-        self.batch = self.batch._replace(num_carries=len(carries), carries=self._buffers.records(carries))
+        for row, sources in enumerate(sampled):
+            carries.append(Carry(sources[-1], _word(self.forward.tokens, row)))
+            if length := (record := self.samples.records[row]).history_length:
+                carries += [Carry(s, _word(record.history, i)) for i, s in enumerate(sources, length - len(sources))]
+        self.forward = self.forward._replace(num_carries=len(carries), carries=self._buffers.records(carries))
 
 
 class PackedPlan:
-    """A first pass for the chunks themselves, and one more for each of their sequels."""
+    """A first pass for the chunks themselves, and one more for each of their extra passes."""
 
     def __init__(self, plan: Plan, block_size: int, rows_per_span: int, enough_spans: int = 0) -> None:
         self._plan, self._passes = plan, [PackedPass(plan, block_size, rows_per_span, enough_spans)]
         self._members: list[list[int]] = []  # the chunks in each later pass
-        self.first_pooled_row = self._passes[0].draws.count
-        drawn: list[list[Ints]] = []
-        for turn in range(max(len(chunk.sequels) for chunk in plan)):
-            drawn = drawn or self._first_draws()
-            members = [i for i, chunk in enumerate(plan) if len(chunk.sequels) > turn]
-            packed = PackedPass([plan[i].sequel(turn) for i in members], block_size, rows_per_span, enough_spans)
-            packed.follow([drawn[i] for i in members])
-            for i, sample in zip(members, packed.draws.samples, strict=True):
-                drawn[i].append(sample.out_ids)
+        self.first_pooled_row = self._passes[0].samples.count
+        sampled: list[list[Ints]] = []
+        for turn in range(max(len(chunk.extra_passes) for chunk in plan)):
+            sampled = sampled or self._first_samples()
+            members = [i for i, chunk in enumerate(plan) if len(chunk.extra_passes) > turn]
+            packed = PackedPass([plan[i].extra_pass(turn) for i in members], block_size, rows_per_span, enough_spans)
+            packed.follow([sampled[i] for i in members])
+            for i, record in zip(members, packed.samples.records, strict=True):
+                sampled[i].append(record.out_ids)
             self._passes.append(packed)
             self._members.append(members)
-        self.batches = [packed.batch for packed in self._passes]
+        self.forwards = [packed.forward for packed in self._passes]
 
-    def _first_draws(self) -> list[list[Ints]]:
-        samples = iter(self._passes[0].draws.samples)
-        return [[next(samples).out_ids for _ in chunk.questions()][-1:] for chunk in self._plan]
+    def _first_samples(self) -> list[list[Ints]]:
+        records = iter(self._passes[0].samples.records)
+        return [[next(records).out_ids for _ in chunk.sampled_rows()][-1:] for chunk in self._plan]
 
     def results(self, logits: NDArray[Any], sums: Sequence[NDArray[Any]]) -> list[ChunkResult]:
-        results = collect_results(self._plan, self._passes[0].draws.answers(logits), sums)
+        results = collect_results(self._plan, self._passes[0].samples.outcomes(logits), sums)
         for turn, (packed, members) in enumerate(zip(self._passes[1:], self._members, strict=True)):
-            for i, answer in zip(members, packed.draws.answers(logits), strict=True):
-                # A draw that failed is left for the next step to meet, since the reply may end before it.
-                if isinstance(answer, Drawn) and len(results[i].tokens) == turn + 1:
-                    results[i] = results[i]._replace(tokens=[*results[i].tokens, answer])
+            for i, outcome in zip(members, packed.samples.outcomes(logits), strict=True):
+                # A sample that failed is left for the next step to meet, since the reply may end before it.
+                if isinstance(outcome, Sampled) and len(results[i].tokens) == turn + 1:
+                    results[i] = results[i]._replace(tokens=[*results[i].tokens, outcome])
         return results
 
 

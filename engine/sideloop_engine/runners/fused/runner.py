@@ -24,7 +24,7 @@ from ..base import RunnerDefaults, Spawn
 from .architecture import Architecture, describe_architecture
 from .forward import Step, allocate_cache, build_step, linear_modules
 from .passes import PackedPlan
-from .weights import Weights, read_weights
+from .weights import PackedWeights, read_weights
 
 _TASKS_PER_THREAD = 12  # of attention, for them to end together
 
@@ -33,15 +33,17 @@ class FusedRunner(RunnerDefaults):
     name, device, depth = "fused", "cpu", 1
     shares_weights, embeds = False, True
 
-    def __init__(self, model: Architecture, weights: Weights, limits: SchedulerConfig, options: LoadOptions) -> None:
+    def __init__(
+        self, model: Architecture, weights: PackedWeights, limits: SchedulerConfig, options: LoadOptions
+    ) -> None:
         self._model, self._limits, self._options = model, limits, options
         self._num_threads = options.num_threads or hardware.default_threads()
         self.adaptable, self.weight_bytes = linear_modules(model), weights.num_bytes
         row = torch.empty(model.hidden_size, dtype=torch.float32, device="cpu")
         self.takes, self.gives = None if model.stage.is_first else row, None if model.stage.is_last else row
-        self._weights: Weights | None = weights
+        self._weights: PackedWeights | None = weights
         self._cache: NDArray[np.float32] | None = None
-        self._built: tuple[Weights, Step] | None = None
+        self._built: tuple[PackedWeights, Step] | None = None
         self._scratch_floats = self._step().program.scratch_floats
         self._team: Team | None = None
         # Multiplications for a token in a layer, against those for each position that it attends to.
@@ -83,7 +85,7 @@ class FusedRunner(RunnerDefaults):
         enough_spans = -(-_TASKS_PER_THREAD * (self._num_threads - 1) // heads.kv_count)
         packed = PackedPlan(plan, self._limits.block_size, heads.rows_per_span, enough_spans)
         step = self._step()
-        self._team.run(step.program, *packed.batches)
+        self._team.run(step.program, *packed.forwards)
         sums, start = [], packed.first_pooled_row
         for chunk in plan:
             if chunk.pooled_rows:

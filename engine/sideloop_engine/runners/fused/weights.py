@@ -34,7 +34,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Weights:
+class PackedWeights:
     embeddings: Matrix | None  # for the first stage
     layers: list[Layer]
     final_gain: NDArray[np.float32]
@@ -148,8 +148,8 @@ def read_weights(
     model: Architecture,
     options: LoadOptions,
     check_cancelled: Callable[[], None],
-    earlier: Weights | None = None,
-) -> Weights:
+    earlier: PackedWeights | None = None,
+) -> PackedWeights:
     try:
         return _pack(source.checkpoint(earlier.tensors if earlier else {}), model, options, check_cancelled)
     except LoadError as error:
@@ -160,7 +160,7 @@ def read_weights(
 
 def _pack(
     checkpoint: Checkpoint, model: Architecture, options: LoadOptions, check_cancelled: Callable[[], None]
-) -> Weights:
+) -> PackedWeights:
     packer = _Packer(checkpoint, model, options, check_cancelled)
     layers = [packer.layer(f"model.layers.{index}") for index in model.layers]
     embeddings, head = packer.vocabulary_matrices()
@@ -169,4 +169,6 @@ def _pack(
     prefixes = ("lm_head.", *(f"model.layers.{index}." for index in model.layers))
     if strays := [name for name in packer.unread if name.startswith(prefixes) and "rotary_emb" not in name]:
         raise LoadError(f"The checkpoint has {min(strays)}, which its config.json does not account for.")
-    return Weights(embeddings, layers, final_gain, head, packer.num_bytes, frozenset(packer.storages), packer.packed)
+    return PackedWeights(
+        embeddings, layers, final_gain, head, packer.num_bytes, frozenset(packer.storages), packer.packed
+    )

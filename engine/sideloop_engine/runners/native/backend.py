@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ...modules.copies import Twin
+from ...modules.copies import ModelCopy
 from ...modules.source import Source
 from ...protocol.adapter import Factors
 from ...protocol.plan import Chunk, Plan
@@ -37,12 +37,12 @@ class NativeBackend:
     name = "native"
     attention_parity, embeds = 4096.0, False
 
-    def __init__(self, trial: Trial, twin: Twin, *, may_chunk: bool) -> None:
+    def __init__(self, trial: Trial, model_copy: ModelCopy, *, may_chunk: bool) -> None:
         self._trial, self._may_chunk = trial.cancellable_by(None), may_chunk
         self.adaptable: dict[str, tuple[int, int]] = {}
         self._sequences: dict[int, _Sequence] = {}
         with trial.running():
-            self._stepper = stepper = find_stepper(twin, trial.tokens, may_chunk=may_chunk)
+            self._stepper = stepper = find_stepper(model_copy, trial.tokens, may_chunk=may_chunk)
             short, long = State(), State()
             self.vocab_size = stepper.run(trial.tokens, [PROBE_LENGTH // 2], short).shape[1]
             stepper.run(trial.tokens, [PROBE_LENGTH // 2 + 1], long)
@@ -55,8 +55,8 @@ class NativeBackend:
             )
 
     @property
-    def twin(self) -> Twin:
-        return self._stepper.twin
+    def model_copy(self) -> ModelCopy:
+        return self._stepper.model_copy
 
     def run(self, plan: Plan) -> tuple[Tensor | None, list[Tensor]]:
         rows = [row for chunk in plan for row in self._run(chunk)]
@@ -68,7 +68,7 @@ class NativeBackend:
     def _run(self, chunk: Chunk) -> list[Tensor]:
         sequence, stepper = self._sequences.setdefault(chunk.sequence_id, _Sequence()), self._stepper
         sequence.token_ids[chunk.first_position :] = chunk.token_ids
-        wanted = [chunk.first_position + row + 1 for row, _ in chunk.questions()]
+        wanted = [chunk.first_position + row + 1 for row, _ in chunk.sampled_rows()]
         if not wanted and not stepper.takes_chunks:
             return []
         # A state that a failed step has touched, or gone past, is made again from the tokens.
@@ -77,7 +77,7 @@ class NativeBackend:
             state = State()
         ends = sorted({*wanted, chunk.end_position})
         if stepper.caches and not stepper.takes_chunks:
-            whole = min(wanted[0], chunk.draw.prompt_length) if chunk.draw else wanted[0]
+            whole = min(wanted[0], chunk.sample.prompt_length) if chunk.sample else wanted[0]
             ends = list(range(state.num_computed + 1 if state.num_computed else whole, chunk.end_position + 1))
 
         def check() -> None:
@@ -89,7 +89,7 @@ class NativeBackend:
                 passes = ((end, stepper.advance(state, sequence.token_ids[:end])) for end in ends)
                 rows = [logits for end, logits in passes if end in wanted]
         except _AbandonedError:
-            return [torch.zeros(self.vocab_size, dtype=torch.float32, device=self.twin.device)] * len(wanted)
+            return [torch.zeros(self.vocab_size, dtype=torch.float32, device=self.model_copy.device)] * len(wanted)
         sequence.state = state
         return rows
 
@@ -105,8 +105,8 @@ class NativeBackend:
 
     def rebind(self, source: Source, check_cancelled: Callable[[], None]) -> None:
         trial = self._trial.cancellable_by(check_cancelled)
-        twin = trial.successor(self.twin, source)
+        model_copy = trial.successor(self.model_copy, source)
         with trial.running():
-            stepper = find_stepper(twin, trial.tokens, may_chunk=self._may_chunk)
+            stepper = find_stepper(model_copy, trial.tokens, may_chunk=self._may_chunk)
         check_cancelled()
         self._stepper = stepper

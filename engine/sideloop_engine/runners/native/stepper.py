@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...modules.copies import Twin
+from ...modules.copies import ModelCopy
 
 
 @dataclass
@@ -41,15 +41,15 @@ def _tensors_in(value: object, seen: set[int]) -> Iterator[Tensor]:
 
 @dataclass(frozen=True)
 class Stepper:
-    twin: Twin
+    model_copy: ModelCopy
     caches: bool = True  # else every step runs the whole sequence
     takes_chunks: bool = False  # else its cache goes on by single tokens only, after the whole prompt
     attributes: tuple[tuple[str, str], ...] = ()  # each module and name where it keeps state outside its cache
 
     def advance(self, state: State, token_ids: Sequence[int]) -> Tensor:
         """Bring the state to the end of `token_ids`, and return the last one's logits."""
-        model, count = self.twin.module, len(token_ids) - state.num_computed
-        tokens = torch.tensor([token_ids], device=self.twin.device)
+        model, count = self.model_copy.module, len(token_ids) - state.num_computed
+        tokens = torch.tensor([token_ids], device=self.model_copy.device)
         for (path, name), value in state.attributes.items():
             setattr(model.get_submodule(path), name, value)
         if not self.caches:
@@ -64,14 +64,14 @@ class Stepper:
             arguments = model._update_model_kwargs_for_generation(state.outputs, state.arguments, **several)
             inputs = model.prepare_inputs_for_generation(tokens, next_sequence_length=count, **arguments)
             state.arguments, outputs = arguments, model(**inputs, return_dict=True)
-        logits: Tensor = outputs["logits"][0, -1].to(self.twin.device, torch.float32, copy=True)
+        logits: Tensor = outputs["logits"][0, -1].to(self.model_copy.device, torch.float32, copy=True)
         outputs["logits"] = logits[None, None]  # a whole prompt's would be large
         state.outputs, state.num_computed = outputs if self.caches else None, len(token_ids)
         state.attributes = {(path, name): getattr(model.get_submodule(path), name) for path, name in self.attributes}
         return logits
 
     def generate(self, tokens: Tensor, **settings: Any) -> Any:
-        model = self.twin.module
+        model = self.model_copy.module
         return model.generate(tokens, **_accepted(model, attention_mask=torch.ones_like(tokens)), **settings)
 
     def run(self, token_ids: Sequence[int], ends: Sequence[int], state: State | None = None) -> Tensor:

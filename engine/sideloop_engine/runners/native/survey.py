@@ -9,48 +9,50 @@ import torch
 from torch import Tensor
 
 from ...errors import UnsupportedError
-from ...modules.copies import Twin
+from ...modules.copies import ModelCopy
 from ..eager.probing import PROBE_LENGTH, agree, describe
 from .stepper import State, Stepper
 
 
-def find_stepper(twin: Twin, tokens: list[int], *, may_chunk: bool) -> Stepper:
+def find_stepper(model_copy: ModelCopy, tokens: list[int], *, may_chunk: bool) -> Stepper:
     """The quickest way to step this model that gives what its own `generate` does."""
-    stepper = Stepper(twin)
+    stepper = Stepper(model_copy)
     try:
         own = stepper.generate(
-            torch.tensor([tokens[:PROBE_LENGTH]], device=twin.device),
+            torch.tensor([tokens[:PROBE_LENGTH]], device=model_copy.device),
             max_new_tokens=3,
             output_logits=True,
             return_dict_in_generate=True,
         )
     except Exception as error:
-        return _without_cache(twin, tokens, f"its own generate fails with {describe(error)}")
+        return _without_cache(model_copy, tokens, f"its own generate fails with {describe(error)}")
     expected, generated = torch.cat(own.logits), own.sequences[0].tolist()
     if expected.isnan().any():
-        raise UnsupportedError("native", f"its logits are NaN in {str(twin.dtype).removeprefix('torch.')}")
+        raise UnsupportedError("native", f"its logits are NaN in {str(model_copy.dtype).removeprefix('torch.')}")
     try:
         ours = stepper.run(generated, range(PROBE_LENGTH, len(generated)))
     except Exception as error:
         raise UnsupportedError(
             "native", f"its generate cannot be taken a step at a time ({describe(error)})"
         ) from error
-    if not agree(ours, expected, twin.dtype):
+    if not agree(ours, expected, model_copy.dtype):
         raise UnsupportedError("native", "taken a step at a time, it does not give what its own generate gives")
     # Code that was written for another transformers may take no notice of the cache that it is handed.
-    if not twin.is_stock and not agree(expected[-1:], stepper.run(generated, [len(generated) - 1]), twin.dtype):
-        return _without_cache(twin, tokens, "its cache gives wrong results")
+    if not model_copy.is_stock and not agree(
+        expected[-1:], stepper.run(generated, [len(generated) - 1]), model_copy.dtype
+    ):
+        return _without_cache(model_copy, tokens, "its cache gives wrong results")
     if not _keeps_sequences_apart(stepper, tokens):
-        stepper = dataclasses.replace(stepper, attributes=_tensor_attributes(twin))
+        stepper = dataclasses.replace(stepper, attributes=_tensor_attributes(model_copy))
         if not _keeps_sequences_apart(stepper, tokens):
             raise UnsupportedError("native", "one sequence's result depends on what else it has run")
     return dataclasses.replace(stepper, takes_chunks=may_chunk and _takes_chunks(stepper, tokens))
 
 
-def _without_cache(twin: Twin, tokens: list[int], reason: str) -> Stepper:
-    stepper = Stepper(twin, caches=False)
+def _without_cache(model_copy: ModelCopy, tokens: list[int], reason: str) -> Stepper:
+    stepper = Stepper(model_copy, caches=False)
     try:
-        if not twin.is_stock and not stepper.run(tokens, [PROBE_LENGTH]).isnan().any():
+        if not model_copy.is_stock and not stepper.run(tokens, [PROBE_LENGTH]).isnan().any():
             return stepper
     except Exception as error:
         reason += f", and without a cache it fails with {describe(error)}"
@@ -65,8 +67,8 @@ def _keeps_sequences_apart(stepper: Stepper, tokens: list[int]) -> bool:
     return torch.equal(alone, interrupted) or (alone.device.type != "cpu" and agree(alone, interrupted, torch.float32))
 
 
-def _tensor_attributes(twin: Twin) -> tuple[tuple[str, str], ...]:
-    modules = twin.module.named_modules()
+def _tensor_attributes(model_copy: ModelCopy) -> tuple[tuple[str, str], ...]:
+    modules = model_copy.module.named_modules()
     return tuple((path, name) for path, m in modules for name, value in vars(m).items() if isinstance(value, Tensor))
 
 
@@ -77,7 +79,7 @@ def _takes_chunks(stepper: Stepper, tokens: list[int]) -> bool:
         chunked = stepper.run(tokens, ends, state := State())[1:]
         shapes = {tensor.shape for tensor in state.tensors() if tensor.is_floating_point()}
         kinds = {(len(shape), shape[-1:]) for shape in shapes}
-        return agree(chunked, whole, stepper.twin.dtype) and all(
+        return agree(chunked, whole, stepper.model_copy.dtype) and all(
             _reads(stepper, tokens, kind, 3) or not _reads(stepper, tokens, kind, 1) for kind in kinds
         )
     except Exception:

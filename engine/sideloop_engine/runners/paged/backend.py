@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import LoadError, UnsupportedError
-from ...modules.copies import Twin
+from ...modules.copies import ModelCopy
 from ...modules.source import Source
 from ...protocol.adapter import Factors
 from ...protocol.plan import Plan
@@ -30,9 +30,9 @@ from .survey import Survey, refuse
 
 @dataclass(frozen=True)
 class PagedModel:
-    """A twin that has passed every check, and the quickest way to run it that did."""
+    """A model copy that has passed every check, and the quickest way to run it that did."""
 
-    twin: Twin
+    model_copy: ModelCopy
     layout: CacheLayout
     vocab_size: int
     forward: Forward
@@ -42,18 +42,18 @@ class PagedModel:
     module: nn.Module  # the one that `forward` runs
 
 
-def admit(trial: Trial, twin: Twin, block_size: int, context_length: int) -> PagedModel:
-    if not twin.on_one_device:
+def admit(trial: Trial, model_copy: ModelCopy, block_size: int, context_length: int) -> PagedModel:
+    if not model_copy.on_one_device:
         refuse("it is spread over several devices")
-    base = twin.without_lora()  # which is applied as any other adapter is
+    base = model_copy.without_lora()  # which is applied as any other adapter is
     with trial.running():
         try:
             attentions, dtype = Survey(base, trial.tokens, context_length).attentions()
-            layout = CacheLayout(tuple(attentions), dtype, twin.device, block_size)
+            layout = CacheLayout(tuple(attentions), dtype, model_copy.device, block_size)
             stock, rehearsal = StockForward(StockModel(base), layout.attentions), Rehearsal(layout, trial.tokens)
             logits = rehearsal.run(stock)
-            matches = agree(logits.flatten(0, 1), _own_logits(base, rehearsal).flatten(0, 1), twin.dtype)
-            inputs = Packing(rehearsal.plans()[0], block_size).upload(twin.device)
+            matches = agree(logits.flatten(0, 1), _own_logits(base, rehearsal).flatten(0, 1), model_copy.dtype)
+            inputs = Packing(rehearsal.plans()[0], block_size).upload(model_copy.device)
             with stock.model.adapters.leaving_out_partial_views(len(inputs.tokens)):
                 embeds = stock(inputs, rehearsal.allocate()).hidden is not None
         except (UnsupportedError, MemoryError, torch.OutOfMemoryError):
@@ -65,18 +65,18 @@ def admit(trial: Trial, twin: Twin, block_size: int, context_length: int) -> Pag
         if not matches:
             refuse("with our attention it does not give what it gives with its own")
         forward = _with_triton(stock, layout, rehearsal, logits)
-        is_stage = hasattr(twin.module, "stage_layers")  # whose incoming activations are at no fixed address
+        is_stage = hasattr(model_copy.module, "stage_layers")  # whose incoming activations are at no fixed address
         replays = forward is not stock and not is_stage and _can_replay(forward, layout, rehearsal, logits)
     return PagedModel(
-        twin, layout, logits.shape[-1], forward, replays, stock.model.adapters.modules, embeds, stock.model.module
+        model_copy, layout, logits.shape[-1], forward, replays, stock.model.adapters.modules, embeds, stock.model.module
     )
 
 
-def _own_logits(twin: Twin, rehearsal: Rehearsal) -> Tensor:
-    tokens = torch.tensor(rehearsal.sequences, device=twin.device)
+def _own_logits(model_copy: ModelCopy, rehearsal: Rehearsal) -> Tensor:
+    tokens = torch.tensor(rehearsal.sequences, device=model_copy.device)
     # Positions are given, as `generate` gives them: left to itself, RoBERTa counts from elsewhere.
-    positions = torch.arange(tokens.shape[1], device=twin.device).expand_as(tokens)
-    logits = twin.module(input_ids=tokens, position_ids=positions, use_cache=False, return_dict=True).logits
+    positions = torch.arange(tokens.shape[1], device=model_copy.device).expand_as(tokens)
+    logits = model_copy.module(input_ids=tokens, position_ids=positions, use_cache=False, return_dict=True).logits
     return torch.stack([row[[end - 1 for end in ends]] for row, ends in zip(logits, rehearsal.ends, strict=True)], 1)
 
 
@@ -129,7 +129,7 @@ def _run(
     if recorded is not None and recorded.covers(plan):
         return recorded.replay(plan), []
     packing = Packing(plan, layout.block_size)
-    with showing(module, packing.sights):
+    with showing(module, packing.image_spans):
         logits, hidden = forward(packing.upload(layout.device), cache)
     return logits[: packing.num_wanted], [] if hidden is None else [hidden[rows] for rows in packing.pooled]
 
@@ -146,7 +146,7 @@ class PagedBackend:
         )
         self.vocab_size = model.vocab_size
         attention_work = sum(a.heads * (a.key_size + a.value_size) for a in model.layout.attentions)
-        self.attention_parity = sum(p.numel() for p in model.twin.module.parameters()) / (2 * attention_work)
+        self.attention_parity = sum(p.numel() for p in model.model_copy.module.parameters()) / (2 * attention_work)
         self._cache: list[Tensor] = []
         self._has_packed = False
         self._graphs: tuple[PagedModel, dict[bool, graphs.Graphs | None]] | None = None  # with and without adapters
@@ -154,8 +154,8 @@ class PagedBackend:
         self._wake(model, adapted=False)
 
     @property
-    def twin(self) -> Twin:
-        return self._model.twin
+    def model_copy(self) -> ModelCopy:
+        return self._model.model_copy
 
     @property
     def embeds(self) -> bool:
@@ -177,13 +177,13 @@ class PagedBackend:
         model = self._model
         self._adapters.update(chunk.adapter.packed for chunk in plan if chunk.adapter)
         self._wake(model, adapted=False)
-        inputs = Packing(plan, model.layout.block_size).upload(model.twin.device)
-        everyone = torch.arange(len(inputs.tokens), device=model.twin.device)
+        inputs = Packing(plan, model.layout.block_size).upload(model.model_copy.device)
+        everyone = torch.arange(len(inputs.tokens), device=model.model_copy.device)
         return model.forward(inputs._replace(wanted=everyone), self._cache).logits
 
     def pack_adapter(self, factors: Factors) -> PlacedAdapter:
         self._has_packed = True
-        return PlacedAdapter(factors, self.adaptable, self.twin.device)
+        return PlacedAdapter(factors, self.adaptable, self.model_copy.device)
 
     def _wake(self, model: PagedModel, adapted: bool) -> graphs.Graphs | None:
         self._cache = self._cache or model.layout.allocate(self._limits.num_blocks)
@@ -214,7 +214,7 @@ class PagedBackend:
 
     def rebind(self, source: Source, check_cancelled: Callable[[], None]) -> None:
         layout, trial = self._model.layout, self._trial.cancellable_by(check_cancelled)
-        model = admit(trial, trial.successor(self.twin, source), layout.block_size, self._context_length)
+        model = admit(trial, trial.successor(self.model_copy, source), layout.block_size, self._context_length)
         if model.layout != layout:
             raise LoadError(
                 "The new model's attention differs from the loaded one's. Call sideloop.load for a new handle."

@@ -12,7 +12,7 @@ from torch import Tensor
 from sideloop_kernels.paging import Attention
 from sideloop_kernels.portable.attention import TorchAttention
 
-from ...protocol.plan import Chunk, Draw, Plan, Sampling
+from ...protocol.plan import Chunk, Plan, Sample, Sampling
 from .adapters import DecodeKernel
 from .packing import Inputs, Packing
 from .stock import Outputs, StockModel
@@ -78,7 +78,7 @@ class Rehearsal:
         tables = [range(first, 2 * self._blocks, 2) for first in (1, 0)]
         return [
             [
-                Chunk(tokens[(start := (0, *ends)[step]) : ends[step]], start, table, Draw(Sampling()))
+                Chunk(tokens[(start := (0, *ends)[step]) : ends[step]], start, table, Sample(Sampling()))
                 for tokens, ends, table in zip(self.sequences, self.ends, tables, strict=True)
             ]
             for step in range(len(self.ends[0]))

@@ -113,7 +113,7 @@ class Graphs:
         )
 
     def covers(self, plan: Plan) -> bool:
-        if any(c.sight and (c.sight.embeddings or c.sight.places) for c in plan):
+        if any(c.image_span and (c.image_span.embeddings or c.image_span.places) for c in plan):
             return False
         return len(plan) <= self._buckets[-1] and all(len(c.token_ids) == 1 and not c.pooled_rows for c in plan)
 
@@ -122,4 +122,4 @@ class Graphs:
         rows = self._buckets[bisect.bisect_left(self._buckets, len(plan))]
         self._load(plan, rows)
         self._replays[rows]()
-        return self._logits[: sum(bool(chunk.draw or chunk.scoring) for chunk in plan)]
+        return self._logits[: sum(bool(chunk.sample or chunk.scoring) for chunk in plan)]

@@ -9,29 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...protocol.plan import Sight
+from ...protocol.plan import ImageSpan
 
 
 @contextlib.contextmanager
-def showing(model: Any, sights: Sequence[tuple[int, Sight]]) -> Iterator[None]:
-    """Each sight comes with its chunk's first row."""
+def showing(model: Any, image_spans: Sequence[tuple[int, ImageSpan]]) -> Iterator[None]:
+    """Each image span comes with its chunk's first row."""
 
     def replace_embeddings(module: Any, arguments: Any, embedded: Tensor) -> None:
-        for first_row, sight in sights:
-            for row, given in sight.embeddings:
+        for first_row, image_span in image_spans:
+            for row, given in image_span.embeddings:
                 embedded[..., first_row + row : first_row + row + len(given), :] = torch.from_numpy(given)
 
     def replace_angles(module: Any, arguments: Any, angles: tuple[Tensor, ...]) -> None:
-        for first_row, sight in sights:
-            if sight.places:
-                places = torch.tensor(sight.places, device=angles[0].device).T  # an axis for each row of a batch
-                axes = torch.tensor([*sight.axes] * 2, device=places.device).expand(1, len(sight.places), -1)
+        for first_row, image_span in image_spans:
+            if image_span.places:
+                places = torch.tensor(image_span.places, device=angles[0].device).T  # an axis for each row of a batch
+                axes = torch.tensor([*image_span.axes] * 2, device=places.device).expand(1, len(image_span.places), -1)
                 for target, by_axis in zip(angles, module.forward(angles[0], places), strict=True):
-                    target[:, first_row : first_row + len(sight.places)] = by_axis.gather(0, axes)
+                    target[:, first_row : first_row + len(image_span.places)] = by_axis.gather(0, axes)
 
     with contextlib.ExitStack() as hooks:
-        if any(sight.embeddings for _, sight in sights):
+        if any(image_span.embeddings for _, image_span in image_spans):
             hooks.enter_context(model.get_input_embeddings().register_forward_hook(replace_embeddings))
-        if any(sight.places for _, sight in sights):
+        if any(image_span.places for _, image_span in image_spans):
             hooks.enter_context(model.model.rotary_emb.register_forward_hook(replace_angles))
         yield

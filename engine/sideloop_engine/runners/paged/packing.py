@@ -45,7 +45,7 @@ class Packing:
             self._spans.append(Span(first_row, count, chunk.first_position))
             tokens.extend(chunk.token_ids)
             positions.extend(span)
-            shift = chunk.sight.shift if chunk.sight else 0
+            shift = chunk.image_span.shift if chunk.image_span else 0
             places.extend(range(span.start + shift, span.stop + shift))
             slots.extend([table[p // block_size] * block_size + p % block_size for p in span])
             table_starts.extend([len(tables)] * count)
@@ -54,10 +54,10 @@ class Packing:
                 tiles.extend([first_row + start, min(ROWS_PER_TILE, count - start)])
             first_rows[index] = first_row
             self._adapters.append(chunk.adapter.packed if chunk.adapter else None)
-        wanted = array("q", [first_rows[i] + row for i, chunk in enumerate(plan) for row, _ in chunk.questions()])
+        wanted = array("q", [first_rows[i] + row for i, chunk in enumerate(plan) for row, _ in chunk.sampled_rows()])
         ends = [(first_rows[i] + len(chunk.token_ids), chunk.pooled_rows) for i, chunk in enumerate(plan)]
         self.pooled = [slice(end - count, end) for end, count in ends if count]
-        self.sights = [(first_rows[i], chunk.sight) for i, chunk in enumerate(plan) if chunk.sight]
+        self.image_spans = [(first_rows[i], chunk.image_span) for i, chunk in enumerate(plan) if chunk.image_span]
         self.num_wanted = len(wanted)
         for values, filler in ((tokens, 0), (places, 0), (positions, 0), (slots, -1), (table_starts, 0)):
             values.extend([filler] * (padded_rows - len(values)))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ...modules.copies import Twin
+from ...modules.copies import ModelCopy
 from .adapters import AdapterHooks
 from .cpu_linear import share_out_products
 
@@ -59,10 +59,10 @@ def _keep_first(kept: list[Tensor], module: Any, args: Any, output: Any) -> None
 
 
 class StockModel:
-    """The twin's weights in modules of their own. In a survey, each attention is given its `MaskRule`."""
+    """The model copy's weights in modules of their own. In a survey, each attention is given its `MaskRule`."""
 
-    def __init__(self, twin: Twin, *, surveying: bool = False) -> None:
-        self.module = twin.with_attention(_SURVEYING if surveying else _SERVING)
+    def __init__(self, model_copy: ModelCopy, *, surveying: bool = False) -> None:
+        self.module = model_copy.with_attention(_SURVEYING if surveying else _SERVING)
         share_out_products(self.module)
         self.adapters = AdapterHooks(self.module)
         self._hidden: list[Tensor] = []

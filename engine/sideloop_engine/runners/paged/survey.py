@@ -15,7 +15,7 @@ from transformers import cache_utils
 from sideloop_kernels.paging import Attention
 
 from ...errors import UnsupportedError
-from ...modules.copies import Twin
+from ...modules.copies import ModelCopy
 from ..eager.probing import OperationSpy
 from .stock import MaskRule, StockModel
 
@@ -50,17 +50,17 @@ class _Forgetful(cache_utils.DynamicCache):
 class Survey:
     """Runs the model with an attention that mixes nothing, so that each row should depend on itself alone."""
 
-    def __init__(self, twin: Twin, tokens: list[int], context_length: int) -> None:
-        self._model, self._twin, self._length = StockModel(twin, surveying=True), twin, context_length
-        self._tokens = torch.tensor(tokens[:_ROWS], device=twin.device)
-        self._positions = torch.arange(_ROWS, device=twin.device).clamp(max=context_length - 1)
+    def __init__(self, model_copy: ModelCopy, tokens: list[int], context_length: int) -> None:
+        self._model, self._model_copy, self._length = StockModel(model_copy, surveying=True), model_copy, context_length
+        self._tokens = torch.tensor(tokens[:_ROWS], device=model_copy.device)
+        self._positions = torch.arange(_ROWS, device=model_copy.device).clamp(max=context_length - 1)
         self._calls: list[tuple[Tensor, Tensor, Tensor, Any, dict[str, Any]]] = []
 
     def attentions(self) -> tuple[list[Attention], torch.dtype]:
         """What each call of the attention function computes, in order, and the type of its keys and values."""
         if {type(layer).__name__ for layer in self._cache().layers} - _PLAIN_CACHES:
             refuse("it keeps a state besides keys and values")
-        if not self._twin.has_pluggable_attention():
+        if not self._model_copy.has_pluggable_attention():
             refuse("its attention is not pluggable")
         if "position_ids" not in self._model.parameters:
             refuse("it takes no position_ids")
@@ -73,7 +73,7 @@ class Survey:
         masks: dict[int, tuple[int | None, int | None]] = {}
         attentions = [self._describe(masks, *call) for call in self._calls]
         masked = {attention.window or attention.chunk for attention in attentions}
-        own = getattr(self._twin.module, "stage_layers", None)
+        own = getattr(self._model_copy.module, "stage_layers", None)
         layers = [layer for index, layer in enumerate(self._cache().layers) if own is None or index in own]
         for window in {getattr(layer, "sliding_window", None) for layer in layers} - masked:
             if window and window < self._length:
@@ -82,7 +82,7 @@ class Survey:
         return attentions, dtypes.pop()
 
     def _cache(self, length: int = 0) -> _Forgetful:
-        cache = _Forgetful(config=self._twin.module.config.get_text_config(decoder=True))
+        cache = _Forgetful(config=self._model_copy.module.config.get_text_config(decoder=True))
         cache.length = length
         return cache
 
@@ -123,7 +123,7 @@ class Survey:
         return Attention(*heads, scale, window, chunk, keywords.get("softcap") or None)
 
     def _window_and_chunk(self, mask: MaskRule) -> tuple[int | None, int | None]:
-        local, keys = mask.local_size, torch.arange(self._length, device=self._twin.device)
+        local, keys = mask.local_size, torch.arange(self._length, device=self._model_copy.device)
         edges = (
             0,
             1,

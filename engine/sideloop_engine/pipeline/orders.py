@@ -28,10 +28,12 @@ from . import codec, group
 from .wire import Message
 
 if TYPE_CHECKING:
-    from .worker import Tie
+    from .worker import DriverConnection
 
 
-def serve(tie: Tie, order: Message, device: str, num_threads: int | None, trust_remote_code: bool) -> None:
+def serve(
+    driver: DriverConnection, order: Message, device: str, num_threads: int | None, trust_remote_code: bool
+) -> None:
     stage, options = Stage(*order["stage"]), LoadOptions(**order["options"])
     if options.trust_remote_code and not trust_remote_code:
         raise LoadError(
@@ -47,20 +49,20 @@ def serve(tie: Tie, order: Message, device: str, num_threads: int | None, trust_
         placement = _load(order, options, stage)
     runner = cast(StageRunner, placement.runner)
     runner.start(_spawn)
-    store = group.host_store(tie.host) if stage.is_first else None
-    report = _describe(placement, runner) | {"store": [tie.host, store.port] if store else None}
-    tie.send(report | {"warnings": [str(w.message) for w in caught if w.category is RuntimeWarning]})
+    store = group.host_store(driver.host) if stage.is_first else None
+    report = _describe(placement, runner) | {"store": [driver.host, store.port] if store else None}
+    driver.send(report | {"warnings": [str(w.message) for w in caught if w.category is RuntimeWarning]})
 
-    order = tie.next_order()
+    order = driver.next_order()
     if runner.device.startswith("cuda"):
         torch.cuda.set_device(runner.device)
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", _interface_of(tie.host))
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", _interface_of(driver.host))
     store = store or group.join_store(*order["store"])
-    peers = group.Group(store, stage, order["backend"], tie.host, torch.device(runner.device))
+    peers = group.Group(store, stage, order["backend"], driver.host, torch.device(runner.device))
     peers.join()
-    tie.foresee = partial(_foresee, runner.takes, peers)
-    tie.send({"kind": "connected"})
-    _obey(tie, runner, peers)
+    driver.foresee = partial(_foresee, runner.takes, peers)
+    driver.send({"kind": "connected"})
+    _obey(driver, runner, peers)
 
 
 def _spawn(name: str, target: Callable[[], None]) -> None:
@@ -128,13 +130,13 @@ def _foresee(takes: torch.Tensor | None, peers: group.Group, order: Message) -> 
     return order
 
 
-def _obey(tie: Tie, runner: StageRunner, peers: group.Group) -> None:
+def _obey(driver: DriverConnection, runner: StageRunner, peers: group.Group) -> None:
     adapters: dict[str, Adapter] = {}
     while True:
-        order = tie.next_order()
+        order = driver.next_order()
         match order["kind"]:
             case "plan":
-                tie.send(_run(tie, runner, peers, order, adapters))
+                driver.send(_run(driver, runner, peers, order, adapters))
             case "adapter":
                 packed = runner.pack_adapter(codec.unpack_factors(order["factors"]))
                 adapters[order["name"]] = Adapter(bytes.fromhex(order["name"]), packed)
@@ -143,21 +145,23 @@ def _obey(tie: Tie, runner: StageRunner, peers: group.Group) -> None:
             case "leave_group":
                 order["wait"]()
             case "join_group":
-                tie.joining = True
+                driver.joining = True
                 order["wait"]()
-                tie.joining = False
+                driver.joining = False
             case "sleep":
                 runner.sleep()
-                tie.send({"kind": "done"})
+                driver.send({"kind": "done"})
 
 
-def _run(tie: Tie, runner: StageRunner, peers: group.Group, order: Message, adapters: dict[str, Adapter]) -> Message:
-    plan = codec.unpack_plan(order["chunks"], order.get("questions"), adapters)
+def _run(
+    driver: DriverConnection, runner: StageRunner, peers: group.Group, order: Message, adapters: dict[str, Adapter]
+) -> Message:
+    plan = codec.unpack_plan(order["chunks"], order.get("samples"), adapters)
     rows, incoming, reply = codec.count_rows(order["chunks"]), None, cast(Message, {"kind": "done"})
     if runner.takes is not None:
-        tie.receiving = True
+        driver.receiving = True
         incoming = order["wait"]()
-        tie.receiving = False
+        driver.receiving = False
     try:
         results, outgoing = runner.run_stage(plan, incoming)
         reply["results"] = codec.pack_results(results)
