@@ -339,6 +339,6 @@ def test_the_runner_does_not_change_a_models_fingerprint(tmp_path, load):
     for parameter in model.parameters():
         parameter.data = torch.arange(parameter.numel()).view_as(parameter) % 7 / 8
     model.save_pretrained(tmp_path)
-    fingerprints = {load(tmp_path, runner=runner)._fingerprint() for runner in ("fused", "paged", "native")}
+    fingerprints = {load(tmp_path, runner=runner)._starter.fingerprint() for runner in ("fused", "paged", "native")}
     assert len(fingerprints) == 1
-    assert load(SMOL)._fingerprint() == "8df43163aa113597ab3cc21d041f3e1245441d8a2ff141d4cc55a35511938089"
+    assert load(SMOL)._starter.fingerprint() == "8df43163aa113597ab3cc21d041f3e1245441d8a2ff141d4cc55a35511938089"

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from .outputs import RequestOutput
+from typing import Any
 
 
 class SideloopError(Exception):
@@ -27,7 +24,7 @@ class UnknownKeywordError(InvalidRequestError, TypeError):
 class RequestTimeoutError(SideloopError, TimeoutError):
     """The request outran its `timeout`. `partial` holds what it had produced."""
 
-    partial: RequestOutput
+    partial: Any  # a RequestOutput, whose module imports this one
 
 
 class LoadError(SideloopError):

@@ -182,11 +182,6 @@ class RequestOutput:
         calls = f"tool_calls={self.tool_calls!r}, " if self.tool_calls else ""
         return f"RequestOutput(text={self.text!r}, {calls}{details})"
 
-    def _repr_html_(self) -> str:
-        from sideloop._views.markup import output_html
-
-        return output_html(self)
-
     def __str__(self) -> str:
         return self.text
 

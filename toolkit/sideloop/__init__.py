@@ -36,9 +36,9 @@ from sideloop_engine.vision.picture import Picture
 
 from ._bridge.future import RequestFuture
 from ._bridge.nesting import allow_nested_loops
-from ._bridge.stream import Stream
 from ._calls.batch import Batch
 from ._calls.conversation import Conversation
+from ._calls.stream import Stream
 from ._handle import Handle
 from ._loading import DEFAULT_MODEL, aload, load
 from ._worker import run_worker

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -19,14 +18,15 @@ from ._bridge.background import BackgroundTask
 from ._bridge.future import RequestFuture
 from ._bridge.host import Host
 from ._bridge.off_loop import as_it_is_now
-from ._bridge.stream import Stream
 from ._bridge.waiting import wait, wait_async
 from ._calls import requests, scoring
 from ._calls.batch import Batch
 from ._calls.conversation import Conversation
 from ._calls.rows import RowMaker
-from ._calls.settings import PromptSettings, QueueSettings, Settings, check_settings, sampling_params
-from ._calls.starting import NOT_UPDATED, Prepared, Starter
+from ._calls.settings import PromptSettings, QueueSettings, Settings
+from ._calls.starting import NOT_UPDATED, Starter
+from ._calls.stream import Stream
+from ._views import markup
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from sideloop_engine.loading.loader import LoadedModel
-    from sideloop_engine.text.prompt import Prompt as EncodedPrompt
 
     Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any] | NDArray[Any] | Tensor
 
@@ -55,28 +54,27 @@ class Handle:
         self.model_name = model.name
         self.runner, self.device = model.runner.name, model.runner.device
         self.max_model_len = model.rules.context_length
-        self.takes_images, self._images = model.tower is not None, model.images
+        self.takes_images = model.tower is not None
         self._host = Host(model)
         self._starter = Starter(self._host)
         self._user_tokenizer: dict[None, Any] = {}
-        weakref.finalize(self, self._host.drain).atexit = False
 
     def stream(self, /, prompt: Prompt, params: SamplingParams | None = None, **settings: Unpack[Settings]) -> Stream:
         """Start a request, and return its text as it comes, for `for` or `async for`."""
-        return self._starter.start(self._generation(prompt, params, settings, streamed=True), Stream)
+        return self._starter.start(self._starter.generation(prompt, params, settings, streamed=True), Stream)
 
     async def astream(
         self, /, prompt: Prompt, params: SamplingParams | None = None, **settings: Unpack[Settings]
     ) -> Stream:
         """Like `stream`, but the event loop runs on while the prompt is tokenized or its images are decoded."""
         prompt, settings = as_it_is_now((prompt, settings))
-        return await self._starter.astart(self._generation(prompt, params, settings, streamed=True), Stream)
+        return await self._starter.astart(self._starter.generation(prompt, params, settings, streamed=True), Stream)
 
     def generate(
         self, prompt: Prompt, params: SamplingParams | None = None, **settings: Unpack[Settings]
     ) -> RequestOutput:
         """Run a request to its end."""
-        with self._starter.start(self._generation(prompt, params, settings), Stream) as stream:
+        with self._starter.start(self._starter.generation(prompt, params, settings), Stream) as stream:
             return stream.result()
 
     async def agenerate(
@@ -84,17 +82,15 @@ class Handle:
     ) -> RequestOutput:
         """Run a request to its end, on asyncio or trio."""
         prompt, settings = as_it_is_now((prompt, settings))
-        with await self._starter.astart(self._generation(prompt, params, settings), Stream) as stream:
+        with await self._starter.astart(self._starter.generation(prompt, params, settings), Stream) as stream:
             return await stream
 
     def submit(
         self, prompt: Prompt, params: SamplingParams | None = None, **settings: Unpack[Settings]
     ) -> RequestFuture:
         """Start a request, and return a future for its result."""
-        return self._starter.start(
-            self._generation(prompt, params, settings),
-            lambda box: RequestFuture(box, self._host.loop_thread().dispatcher),
-        )
+        prepare = self._starter.generation(prompt, params, settings)
+        return self._starter.start(prepare, lambda mailbox: RequestFuture(mailbox, self._starter.dispatcher()))
 
     def batch(
         self,
@@ -110,7 +106,8 @@ class Handle:
 
         With `labels`, each row is classified.
         """
-        return Batch(self, prompts, params, checkpoint, progress, RowMaker(self, params, labels, settings))
+        maker = RowMaker(self._starter, params, labels, settings)
+        return Batch(self._starter, prompts, params, checkpoint, progress, maker)
 
     def score(self, prompt: Prompt, continuations: Iterable[Any], **settings: Unpack[PromptSettings]) -> list[Score]:
         """How likely each continuation, a string or token ids, is after the prompt."""
@@ -162,7 +159,7 @@ class Handle:
         self, *, system: str | None = None, messages: Sequence[Mapping[str, Any]] | None = None, **settings: Any
     ) -> Conversation:
         """Start a chat that remembers its turns. `settings` are the defaults for each of them."""
-        return Conversation(self, system, messages, settings)
+        return Conversation(self, self._starter, None, system=system, messages=messages, **settings)
 
     def update_weights(self, weights: Module | Mapping[str, Tensor] | None = None) -> None:
         """Serve the live model as it is now, or another model or a state dict. Your tensors are never written to."""
@@ -235,8 +232,6 @@ class Handle:
         return f"<sideloop.Handle {self.model_name!r}: {self._describe()}>"
 
     def _repr_html_(self) -> str:
-        from ._views import markup
-
         return f"<b>{markup.plain_html(self.model_name)}</b>{markup.faint(self._describe())}"
 
     def __reduce__(self) -> NoReturn:
@@ -247,18 +242,7 @@ class Handle:
             check.refuse("The adapter's name", name, "a string that is not empty")
         return BackgroundTask(partial(self._host.model().adapters.load, source, name), requests.ADAPTER_NOT_LOADED)
 
-    def _generation(
-        self, prompt: Prompt, params: object, settings: Mapping[str, Any], streamed: bool = False
-    ) -> Callable[[float], Prepared]:
-        make = partial(requests.generation, prompt)
-        return lambda started: self._starter.prepare(make, check_settings(params, settings), started, streamed)
 
-    def _fingerprint(self) -> str:
-        self._starter.refresh_weights()
-        return self._host.model().updater.fingerprint()
-
-    def _resolved(self, settings: Mapping[str, Any]) -> SamplingParams:
-        return self._host.model().rules.resolve(sampling_params(check_settings(None, settings)))
-
-    def _encode(self, prompt: Prompt, given: Mapping[str, Any]) -> EncodedPrompt:
-        return requests.encode(self._host.model(), prompt, given)
+def starter_of(handle: Handle) -> Starter:
+    """For the views and `compat`, which start requests of their own."""
+    return handle._starter  # noqa: SLF001

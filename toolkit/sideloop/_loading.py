@@ -26,8 +26,12 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 def _load(model: object, options: LoadOptions, check_cancelled: CheckCancelled) -> LoadedModel:
     from sideloop_engine.loading.loader import load_model
 
+    if options.pipeline_parallel_size == 1:
+        from sideloop_engine.loading.placing import place
+    else:
+        from sideloop_engine.pipeline.loading import place
     import_backends()
-    return load_model(model, options, check_cancelled)
+    return load_model(model, options, place, check_cancelled)
 
 
 def _on_callers_gpu(model: object, options: LoadOptions) -> LoadOptions:
@@ -47,7 +51,7 @@ class _Load:
     def __init__(self, model: object, keywords: dict[str, Any]) -> None:
         self._model, self._options = model, _on_callers_gpu(model, parse_options(keywords))
         self._identity = _rerun.call_identity(model, self._options)
-        earlier = _rerun.handles.get(self._identity)
+        earlier: Handle | None = _rerun.handles.get(self._identity)
         self.earlier = earlier if earlier and not earlier.closed else None
 
     def start(self) -> BackgroundTask[LoadedModel]:

@@ -10,16 +10,13 @@ import weakref
 from collections import Counter
 from collections.abc import Hashable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from sideloop_engine.protocol.options import LoadOptions
 
 from ._bridge.threads import current_shell
 
-if TYPE_CHECKING:
-    from ._handle import Handle
-
-handles: weakref.WeakValueDictionary[Hashable, Handle] = weakref.WeakValueDictionary()
+handles: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 _calls: dict[int, Counter[Hashable]] = {}  # in the current run of a cell
 
 
@@ -46,7 +43,7 @@ def call_identity(model: object, options: LoadOptions) -> Hashable | None:
     return call, counts[call]
 
 
-def forget(handle: Handle) -> None:
+def forget(handle: object) -> None:
     """The handle no longer holds what its cell would load."""
     for identity in [identity for identity, known in handles.items() if known is handle]:
         handles.pop(identity, None)

@@ -17,7 +17,7 @@ from sideloop_engine.text.messages import normalize_messages
 
 from ._bridge.off_loop import off_the_loop
 from ._calls.conversation import Conversation
-from ._handle import Handle
+from ._handle import Handle, starter_of
 from ._views.escaping import escape, unescape
 from ._views.gradio_content import decode_history, read_content
 from ._views.gradio_page import guard, literal_chatbot, recover_from_errors, tab_is_gone
@@ -66,12 +66,11 @@ async def _outputs(
 ) -> AsyncGenerator[RequestOutput]:
     # Async, because Gradio's Stop cancels an async generator at once, and closes a sync one late.
     def read_page() -> tuple[Conversation, Any]:
-        reader, earlier, content = handle._images.reader(), to_messages(history), read_content(message)
+        reader, earlier, content = starter_of(handle).images.reader(), to_messages(history), read_content(message)
         asked = normalize_messages([{"role": "user", "content": content}], None, reader)[0]["content"]
         decode_history(earlier, reader)
-        conversation = handle.conversation(messages=earlier, **settings)
-        conversation._warns = False  # the page says so instead
-        return conversation, asked
+        # No warning of dropped messages, since the page tells of them.
+        return Conversation(handle, starter_of(handle), lambda _: None, messages=earlier, **settings), asked
 
     try:
         conversation, asked = await off_the_loop(read_page)  # decoding photos would hold up every other user
@@ -106,7 +105,7 @@ def chat_fn(handle: Handle, **defaults: Any) -> Callable[[Any, History], AsyncIt
 
 def chat_interface(handle: Handle, *, system: str = "", **defaults: Any) -> gr.ChatInterface:
     """A complete chat page. Call its `launch()`, which in a notebook shows it inline."""
-    start = handle._resolved(defaults).given()
+    start = starter_of(handle).resolved(defaults)
 
     async def chat(
         message: Any, history: History, system: str, temperature: float, top_p: float, max_tokens: float

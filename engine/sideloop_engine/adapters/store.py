@@ -14,17 +14,16 @@ from torch import nn
 from ..checkpoints.files import ModelFiles
 from ..checkpoints.tensors import Readable
 from ..errors import LoadError, OverloadedError
-from ..protocol.adapter import Adapter, Factors
+from ..protocol.adapter import Adaptable, Adapter, Factors
 from ..protocol.checks import brief
-from ..runners.base import Runner
 from . import extraction
 
 
 def make_adapter(
-    runner: Runner, factors: Factors, known: Callable[[bytes], Adapter | None] = lambda _: None
+    runner: Adaptable, factors: Factors, known: Callable[[bytes], Adapter | None] = lambda _: None
 ) -> Adapter:
     digest = hashlib.sha256()
-    for module, pair in sorted(extraction.items()):
+    for module, pair in sorted(factors.items()):
         digest.update(module.encode())
         for matrix in pair:
             digest.update(matrix.contiguous().numpy().data)
@@ -47,7 +46,7 @@ class AdapterStore:
     An adapter stays in memory while it has a name or a request uses it, and after that until its place is needed.
     """
 
-    def __init__(self, runner: Runner, limit: int, has_embeddings: Callable[[Readable], bool]) -> None:
+    def __init__(self, runner: Adaptable, limit: int, has_embeddings: Callable[[Readable], bool]) -> None:
         self.named: dict[str, Adapter] = {}
         self._runner, self._limit, self._has_embeddings = runner, limit, has_embeddings
         self._recent: dict[Hashable, Adapter] = {}  # by stamp, least recently used first

@@ -91,7 +91,7 @@ class ModelFiles:
 
     def within(self, subfolder: str) -> ModelFiles:
         inner = copy.copy(self)
-        inner.folder, inner._on_hub, inner._listed = self.folder / subfolder, False, []
+        inner.folder, inner._on_hub, inner._listed = self.folder / subfolder, False, []  # noqa: SLF001
         for name in self._listed:
             if name.startswith(f"{subfolder}/adapter_"):
                 self.fetch(name)

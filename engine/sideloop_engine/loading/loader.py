@@ -34,7 +34,6 @@ from ..text.encoder import PromptEncoder
 from ..vision.families import SUPPORTED, VISION_FAMILIES
 from ..vision.images import ImagePolicy
 from .configs import describe_behaviour, read_config, read_rules, read_tokenizer, with_end_of_turn, without_marks
-from .placing import place
 from .sizing import Placement
 from .updates import WeightUpdater
 
@@ -42,6 +41,8 @@ if TYPE_CHECKING:
     from ..modules.language_source import LanguageSource
     from ..structure.constraint import Compiler
     from ..vision.tower import Tower
+
+Place = Callable[[Source, LoadOptions, list[int], Callable[[], None]], Placement]  # in this process, or in stages
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class LoadedModel:
         return self._compilers[0]
 
 
-def load_model(model: object, options: LoadOptions, check_cancelled: Callable[[], None]) -> LoadedModel:
+def load_model(model: object, options: LoadOptions, place: Place, check_cancelled: Callable[[], None]) -> LoadedModel:
     """`check_cancelled` is called often, and raises to give up."""
     check_cancelled()
     source, adapter_files = _open(model, options, check_cancelled)
@@ -85,8 +86,9 @@ def load_model(model: object, options: LoadOptions, check_cancelled: Callable[[]
     tokenizer = read_tokenizer(source, options, check_cancelled)
     read_rules(source, tokenizer, 1, 1)  # so that a bad generation config is refused before a long download
     tower = _prepare_tower(source, tokenizer, options)
+    tokens = probe_tokens(tokenizer, getattr(source.config.get_text_config(decoder=True), "vocab_size", None))
     try:
-        runner, scheduling, sizes, vocab_size = _place(source, options, tokenizer, check_cancelled)
+        runner, scheduling, sizes, vocab_size = place(source, options, tokens, check_cancelled)
     except UnsupportedError as error:
         way_out = "" if options.runner == "auto" else " Drop runner= to let another try."
         raise LoadError(f"{source.name!r} is not supported: {error}.{way_out}") from error.__cause__
@@ -192,13 +194,3 @@ def _base_of(files: ModelFiles, is_whole: bool, trust_remote_code: bool) -> Mode
         return ModelFiles(name, adapter.get("revision"), trust_remote_code, files.check_cancelled)
     except LoadError as error:
         raise LoadError(f"The base model of {files.name!r} is missing. {error} {way_out}") from error
-
-
-def _place(source: Source, options: LoadOptions, tokenizer: Any, check_cancelled: Callable[[], None]) -> Placement:
-    vocab_size = getattr(source.config.get_text_config(decoder=True), "vocab_size", None) or len(tokenizer)
-    tokens = probe_tokens(tokenizer, vocab_size)
-    if options.pipeline_parallel_size == 1:
-        return place(source, options, tokens, check_cancelled)
-    from ..pipeline.loading import load_pipeline
-
-    return load_pipeline(source, options, tokens, check_cancelled)

@@ -31,7 +31,7 @@ class StageError(LoadError, EngineError):
     """A stage could not start."""
 
 
-def load_pipeline(
+def place(
     source: Source, options: LoadOptions, probe_tokens: list[int], check_cancelled: Callable[[], None]
 ) -> Placement:
     size = options.pipeline_parallel_size

@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import psutil
 import torch
@@ -25,10 +25,8 @@ from ..protocol.stage import Stage
 from ..runners.base import StageRunner
 from ..system import hardware
 from . import codec, group
+from .connection import DriverConnection
 from .wire import Message
-
-if TYPE_CHECKING:
-    from .worker import DriverConnection
 
 
 def serve(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,3 +19,16 @@ Factors = Mapping[str, tuple["Tensor", "Tensor"]]
 class Adapter:
     identity: bytes  # a hash of its factors, which roots the prefix cache's keys
     packed: Any  # the runner's own form of them
+
+
+class Adaptable(Protocol):
+    """The part of a runner that takes adapters."""
+
+    name: str
+
+    @property
+    def adaptable(self) -> Mapping[str, tuple[int, int]]:
+        """The modules that an adapter may change, with their inputs and outputs."""
+
+    def pack_adapter(self, factors: Factors) -> object:
+        """From any thread: the form in which a chunk's adapter is to hold these."""

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from ..protocol.adapter import Factors
+from ..protocol.adapter import Adaptable
 from ..protocol.plan import ChunkResult, Plan
 
 if TYPE_CHECKING:
@@ -21,10 +21,9 @@ class RunnerDiedError(Exception):
     """The runner can do no more, so there is no point in trying a step again."""
 
 
-class Runner(Protocol):
+class Runner(Adaptable, Protocol):
     """Owns the weights and the KV cache. Methods are called on the engine's thread, unless they say otherwise."""
 
-    name: str
     device: str
     depth: int
     """How many plans it can work on at once."""
@@ -34,10 +33,6 @@ class Runner(Protocol):
     @property
     def embeds(self) -> bool:
         """Whether it can give hidden states."""
-
-    @property
-    def adaptable(self) -> Mapping[str, tuple[int, int]]:
-        """The modules that an adapter may change, with their inputs and outputs."""
 
     @property
     def shares_weights(self) -> bool:
@@ -51,9 +46,6 @@ class Runner(Protocol):
 
         Plans take effect in the order of these calls, and are awaited in that order.
         """
-
-    def pack_adapter(self, factors: Factors) -> object:
-        """From any thread: the form in which a chunk's adapter is to hold these."""
 
     def abandon(self, sequence_id: int) -> None:
         """From any thread: the sequence's results will be thrown away, so work on it may stop."""

@@ -42,7 +42,7 @@ class _Waiters(list[Any]):
     def append(self, waiter: Any) -> None:
         future = self._future
         if future._state == "PENDING":
-            refuse_if_inherited(future._mailbox)
+            refuse_if_inherited(future._mailbox)  # noqa: SLF001
             refuse_on_own_thread()
             if getattr(future._condition._lock, "_recursion_count", int)() > 1:
                 raise EngineError("This wait interrupted another use of the same future. Call its result() instead.")

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Generator
-from typing import Any, Generic, TypeVar
+from collections.abc import Awaitable, Callable, Generator
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from sideloop_engine.outputs import RequestOutput
 from sideloop_engine.serving.mailbox import Mailbox
 
 from .mailbox_waits import await_for, raise_if_failed, wait_for
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 T = TypeVar("T")
 _NOTHING = slice(0, 0)
@@ -63,41 +66,40 @@ class _Cursor:
 
 
 class Updates(Generic[T]):
-    """An iterator for `for` and `async for`. A slow reader gets fewer, larger updates."""
+    """An iterator for `for` and `async for`. Either way to take the next update gives None at the end."""
 
-    def __init__(self, cursor: _Cursor, present: Callable[[slice], T]) -> None:
-        self._cursor, self._present = cursor, present
+    def __init__(
+        self, take: Callable[[], Any], atake: Callable[[], Awaitable[Any]], present: Callable[[Any], T]
+    ) -> None:
+        self._take, self._atake, self._present = take, atake, present
 
     def __iter__(self) -> Updates[T]:
         return self
 
     def __next__(self) -> T:
-        if (stretch := self._cursor.next()) is None:
+        if (update := self._take()) is None:
             raise StopIteration
-        return self._present(stretch)
+        return self._present(update)
 
     def __aiter__(self) -> Updates[T]:
         return self
 
     async def __anext__(self) -> T:
-        if (stretch := await self._cursor.anext()) is None:
+        if (update := await self._atake()) is None:
             raise StopAsyncIteration
-        return self._present(stretch)
+        return self._present(update)
 
 
 def _text_cursor(mailbox: Mailbox) -> _Cursor:
     return _Cursor(mailbox, lambda box: len(_answer(box)))
 
 
-class Stream(Updates[str]):
-    """A running request. Iterating gives the first completion's new text, and awaiting gives the result.
-
-    Any thread and any loop may use it. Dropping it cancels the request.
-    """
+class MailboxStream(Updates[str]):
+    """All of a `Stream` but its display. A slow reader gets fewer, larger updates."""
 
     def __init__(self, mailbox: Mailbox) -> None:
-        self._mailbox = mailbox
-        super().__init__(_text_cursor(mailbox), lambda stretch: _answer(mailbox)[stretch])
+        self._mailbox, self._cursor = mailbox, _text_cursor(mailbox)
+        super().__init__(self._cursor.next, self._cursor.anext, lambda stretch: _answer(mailbox)[stretch])
 
     @property
     def request_id(self) -> str:
@@ -115,37 +117,25 @@ class Stream(Updates[str]):
 
     def texts(self) -> Updates[str]:
         """The whole answer so far, each time that it grows."""
-        return Updates(_text_cursor(self._mailbox), lambda stretch: self.text[: stretch.stop])
+        cursor = _text_cursor(self._mailbox)
+        return Updates(cursor.next, cursor.anext, lambda stretch: self.text[: stretch.stop])
 
     def outputs(self) -> Updates[RequestOutput]:
         """A snapshot of every completion, each time that there are new tokens. The last one is `finished`."""
-        mailbox = self._mailbox
-        cursor = _Cursor(mailbox, _version)
+        cursor = _Cursor(self._mailbox, _version)
 
         def snapshot(_: slice) -> RequestOutput:
             output = self._mailbox.output()
             cursor.skip_to(sum(len(completion.token_ids) for completion in output.outputs) + output.finished)
             if output.finished:
-                raise_if_failed(mailbox)
+                raise_if_failed(self._mailbox)
             return output
 
-        return Updates(cursor, snapshot)
+        return Updates(cursor.next, cursor.anext, snapshot)
 
     def snapshot(self) -> RequestOutput:
         """Every completion so far, without waiting."""
         return self._mailbox.output()
-
-    def show(self) -> None:
-        """Show the reply live from the cell's own thread, and return at its end. Outside Jupyter, print it."""
-        from .._views.live import show
-
-        show({"": self}, block=True)
-        self.result()
-
-    def _ipython_display_(self) -> None:
-        from .._views.live import show
-
-        show({"": self}, block=False)
 
     def read(self, timeout: float | None = None) -> str | None:
         """The next text, "" if none comes within `timeout` seconds, or None at the end."""
@@ -177,13 +167,13 @@ class Stream(Updates[str]):
     async def aclose(self) -> None:
         self.cancel()
 
-    def __enter__(self) -> Stream:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.cancel()
 
-    async def __aenter__(self) -> Stream:
+    async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -197,3 +187,7 @@ class Stream(Updates[str]):
         (first, *_), ended = self._mailbox.view()
         state = "failed" if self._mailbox.error() else first.finish_reason if ended else "running"
         return f"<sideloop.Stream {self.request_id}: {state}, {first.num_tokens} tokens>"
+
+
+def mailbox_of(stream: MailboxStream) -> Mailbox:
+    return stream._mailbox  # noqa: SLF001

@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sideloop_engine.errors import EngineError, InvalidRequestError, OverloadedError
 from sideloop_engine.params import SamplingParams
@@ -17,13 +17,12 @@ from sideloop_engine.serving.mailbox import Mailbox
 from sideloop_engine.system.latch import Latch, Listeners
 
 from .._bridge.dispatcher import Dispatcher
+from .._bridge.stream import Updates
 from .._bridge.threads import start_for_caller
 from .._bridge.waiting import Condition, wait, wait_async
 from .rows import Outcome, RowMaker, error_of
 from .saved_rows import SavedRows
-
-if TYPE_CHECKING:
-    from .._handle import Handle
+from .starting import Starter
 
 Row = tuple[Any, Any]  # a prompt and its SamplingParams
 
@@ -72,20 +71,20 @@ class Batch:
 
     def __init__(
         self,
-        handle: Handle,
+        starter: Starter,
         prompts: Any,
         params: Any,
         checkpoint: str | os.PathLike[str] | None,
         progress: bool,
         maker: RowMaker,
     ) -> None:
-        rows, model = _rows(prompts, params), handle._host.model()
+        rows, model = _rows(prompts, params), starter.model()
         self._maker = maker
         if checkpoint is not None:
-            maker.by_content(handle, maker.settings(None))  # fails here, and not in every row
+            maker.by_content(starter, maker.settings(None))  # fails here, and not in every row
         self._length = len(prompts) if isinstance(prompts, Sized) else None
         self._index = prompts.index if hasattr(prompts, "iloc") else None
-        self._checkpoint = None if checkpoint is None else SavedRows(checkpoint, handle._fingerprint())
+        self._checkpoint = None if checkpoint is None else SavedRows(checkpoint, starter.fingerprint())
         self._window = model.scheduling.max_num_seqs
         self._process_id = os.getpid()
 
@@ -99,7 +98,7 @@ class Batch:
         self._done: Latch[bool] = Latch()
         self._changed, self._row_recorded = Listeners(), Listeners()  # for our two threads, and for readers
         self._bar = progress_bar(self._length, check.flag("progress", progress))
-        for job in (partial(self._feed, handle, rows), self._collect):
+        for job in (partial(self._feed, starter, rows), self._collect):
             start_for_caller("batch", job)
 
     @property
@@ -131,9 +130,27 @@ class Batch:
         outcomes, count = dict(self._completed[:]), self._num_read + (self._failure is not None)
         return [outcomes.get(position, self._failure) for position in range(self._length or count)]
 
-    def as_completed(self) -> Completions:
-        """Each `(position, output or error)` as it ends, for `for` or `async for`."""
-        return Completions(self)
+    def as_completed(self) -> Updates[tuple[int, Outcome]]:
+        """Each `(position, output or error)` as it ends, from the first, for `for` or `async for`."""
+        taken = 0
+
+        def ready() -> bool:
+            return self.done or len(self._completed) > taken
+
+        def take() -> int | None:
+            nonlocal taken
+            self._wait(ready)
+            if len(self._completed) == taken:
+                self._raise_if_broken()
+                return None
+            return (taken := taken + 1) - 1
+
+        async def atake() -> int | None:
+            with self._cancelling_on_interrupt() as sources:
+                await wait_async(ready, sources)
+            return take()
+
+        return Updates(take, atake, self._completed.__getitem__)
 
     def to_pandas(self) -> Any:
         """Wait for the end, and return a DataFrame on the input's index."""
@@ -165,15 +182,15 @@ class Batch:
         if self._failure is not None:
             raise self._failure
 
-    def _feed(self, handle: Handle, rows: Iterator[Row]) -> None:
+    def _feed(self, starter: Starter, rows: Iterator[Row]) -> None:
         cancelled = self._cancelled.is_set
         try:
             while wait(lambda: cancelled() or len(self._running) < self._window, [self._changed]) and not cancelled():
-                handle._host.loop_thread().engine.check_open()  # a closed handle ends the batch, which may be endless
+                starter.check_open()  # a closed handle ends the batch, which may be endless
                 if (row := next(rows, None)) is None or cancelled():
                     break
                 self._num_read += 1
-                self._start_row(handle, self._num_read - 1, *row)
+                self._start_row(starter, self._num_read - 1, *row)
         except Exception as error:  # the rows that did start still finish
             self._failure = error
         finally:
@@ -200,19 +217,19 @@ class Batch:
                 self._bar.close()
             self._done.set(True)
 
-    def _start_row(self, handle: Handle, position: int, prompt: Any, params: Any) -> None:
+    def _start_row(self, starter: Starter, position: int, prompt: Any, params: Any) -> None:
         try:
-            prompt, settings = self._maker.with_pictures(handle, prompt), self._maker.settings(params)
+            prompt, settings = self._maker.with_pictures(starter, prompt), self._maker.settings(params)
             key = (
-                self._checkpoint.next_key(prompt, self._maker.by_content(handle, settings)) if self._checkpoint else ""
+                self._checkpoint.next_key(prompt, self._maker.by_content(starter, settings)) if self._checkpoint else ""
             )
             if self._checkpoint and (saved := self._checkpoint.find(key)) and self._maker.stands(saved, settings):
                 self._record(position, self._maker.outcome(saved, settings))
                 return
             timeout = settings.pop("timeout", None)
-            if mailbox := self._submit(handle, prompt, settings):
+            if mailbox := self._submit(starter, prompt, settings):
                 if timeout is not None:
-                    _time_from_first_step(handle._host.loop_thread().dispatcher, mailbox, timeout)
+                    _time_from_first_step(starter.dispatcher(), mailbox, timeout)
                 mailbox.ending.listeners.add(self._changed.notify)
                 self._running[mailbox] = position, key, settings
                 if self._cancelled.is_set():
@@ -222,10 +239,10 @@ class Batch:
         except Exception as error:
             self._record(position, error)
 
-    def _submit(self, handle: Handle, prompt: Any, settings: Mapping[str, Any]) -> Mailbox | None:
+    def _submit(self, starter: Starter, prompt: Any, settings: Mapping[str, Any]) -> Mailbox | None:
         while True:
             with contextlib.suppress(OverloadedError):  # a full queue is no fault of this row's
-                return self._maker.start(handle, prompt, settings)
+                return self._maker.start(starter, prompt, settings)
             if wait(self._cancelled.is_set, [self._cancelled.listeners], timeout=0.05):
                 return None
 
@@ -245,35 +262,3 @@ class Batch:
         self._row_recorded.notify()
         with contextlib.suppress(Exception):  # a display error must not stop the batch
             self._bar.update()
-
-
-class Completions:
-    """A batch's rows in the order that they ended, from the first."""
-
-    def __init__(self, batch: Batch) -> None:
-        self._batch, self._num_taken = batch, 0
-
-    def _ready(self) -> bool:
-        return self._batch.done or len(self._batch._completed) > self._num_taken
-
-    def _take(self, stop: type[Exception]) -> tuple[int, Outcome]:
-        if len(self._batch._completed) == self._num_taken:
-            self._batch._raise_if_broken()
-            raise stop
-        self._num_taken += 1
-        return self._batch._completed[self._num_taken - 1]
-
-    def __iter__(self) -> Completions:
-        return self
-
-    def __next__(self) -> tuple[int, Outcome]:
-        self._batch._wait(self._ready)
-        return self._take(StopIteration)
-
-    def __aiter__(self) -> Completions:
-        return self
-
-    async def __anext__(self) -> tuple[int, Outcome]:
-        with self._batch._cancelling_on_interrupt() as sources:
-            await wait_async(self._ready, sources)
-        return self._take(StopAsyncIteration)

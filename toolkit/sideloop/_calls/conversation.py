@@ -8,7 +8,7 @@ import copy
 import functools
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -23,18 +23,18 @@ from sideloop_engine.serving.request import DEFAULT_MAX_TOKENS
 from sideloop_engine.structure.tool_calls import ToolFormat, Tools
 from sideloop_engine.text.messages import attach, normalize_messages, parts_of, text_of
 from sideloop_engine.text.prompt import Prompt
-from sideloop_engine.vision.images import ImageReader
 
 from .._bridge.off_loop import as_it_is_now
-from .._bridge.stream import Stream
+from .._bridge.stream import mailbox_of
+from .._views import markup
 from . import requests
 from .settings import check_settings
-from .starting import Prepared
+from .starting import Prepared, Starter
+from .stream import Stream
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from .._handle import Handle
     from .settings import Settings
 
 Message = dict[str, Any]
@@ -55,16 +55,19 @@ class Conversation:
     A turn joins `messages` when it ends with a reply, or is stopped after some text. A failed one changes nothing.
     """
 
-    def __init__(self, handle: Handle, system: str | None, messages: Sequence[Any] | None, settings: Any) -> None:
+    def __init__(
+        self, handle: Any, starter: Starter, on_drop: Callable[[int], object] | None, /, **settings: Any
+    ) -> None:
+        """`on_drop` is told how many messages a turn drops, in place of a warning."""
+        system, messages = settings.pop("system", None), settings.pop("messages", None)
         if "images" in check_settings(None, settings):
             raise InvalidRequestError(
                 "images= belongs to one turn, so pass it to the conversation's stream or generate."
             )
-        self.handle = handle
-        self.settings: dict[str, Any] = dict(settings)
+        self.handle, self._starter, self._on_drop = handle, starter, on_drop
+        self.settings: dict[str, Any] = settings
         self._messages = copy.deepcopy(self._normalized(messages, system))
         self._num_dropped = 0
-        self._warns = True
         self._turn: _Turn | None = None
 
     @property
@@ -88,7 +91,7 @@ class Conversation:
         """Add a user turn, or a list of `tool` messages, and stream the reply."""
         with self._next_turn(content) as turn:
             prepare = partial(self._prepare, turn, content, params, settings)
-            return self._begin(turn, self.handle._starter.start(prepare, Stream))
+            return self._begin(turn, self._starter.start(prepare, Stream))
 
     async def astream(
         self, content: Content, params: SamplingParams | None = None, **settings: Unpack[Settings]
@@ -97,7 +100,7 @@ class Conversation:
         content, settings = as_it_is_now((content, settings))
         with self._next_turn(content) as turn:
             prepare = partial(self._prepare, turn, content, params, settings)
-            return self._begin(turn, await self.handle._starter.astart(prepare, Stream))
+            return self._begin(turn, await self._starter.astart(prepare, Stream))
 
     def generate(
         self, content: Content, params: SamplingParams | None = None, **settings: Unpack[Settings]
@@ -125,7 +128,9 @@ class Conversation:
 
     def fork(self) -> Conversation:
         """An independent copy of the finished turns, on the same handle."""
-        copied = Conversation(self.handle, None, self.messages, copy.deepcopy(self.settings))
+        copied = Conversation(
+            self.handle, self._starter, None, **copy.deepcopy(self.settings) | {"messages": self.messages}
+        )
         copied._num_dropped = self._num_dropped
         return copied
 
@@ -133,26 +138,16 @@ class Conversation:
         return self.fork()
 
     def __repr__(self) -> str:
-        return f"<sideloop.Conversation with {self.handle.model_name!r}: {len(self.messages)} messages>"
+        return f"<sideloop.Conversation with {self._starter.model_name!r}: {len(self.messages)} messages>"
 
     def _repr_html_(self) -> str:
-        from .._views import markup
-
-        return "".join(
-            markup.faint(message["role"])
-            + markup.pictures_html(message["content"])
-            + markup.reply_html(text_of(message["content"]))
-            + "".join(markup.plain_html(str(call.get("function", call))) for call in message.get("tool_calls") or ())
-            for message in self.messages
-        )
+        return markup.messages_html(self.messages)
 
     def _normalized(self, messages: Any, system: str | None) -> list[Message]:
         listed = [] if is_null(messages) else list(as_list(messages))
-        return normalize_messages(listed, None if is_null(system) else system, self._reader(self.settings))
-
-    def _reader(self, settings: Mapping[str, Any]) -> ImageReader:
-        allowed = settings.get("allow_local_images")
-        return self.handle._images.reader(True if allowed is None else allowed, bounded=False)
+        return normalize_messages(
+            listed, None if is_null(system) else system, self._starter.history_reader(self.settings)
+        )
 
     @contextlib.contextmanager
     def _next_turn(self, content: Content) -> Iterator[_Turn]:
@@ -170,7 +165,7 @@ class Conversation:
     def _prepare(self, turn: _Turn, content: Any, params: object, settings: Any, started: float) -> Prepared:
         """This may run on another thread, so it changes nothing but `turn`."""
         given = check_settings(None, self.settings | check_settings(params, settings))
-        reader, content = self._reader(given), as_list(content)
+        reader, content = self._starter.history_reader(given), as_list(content)
         pictures = reader.read_all(given.pop("images", None))
         if not isinstance(content, str | list | tuple) or not (content or (pictures and content == "")):
             check.refuse("A turn", content, "a string that is not empty, or a list of parts")
@@ -180,13 +175,15 @@ class Conversation:
         attach(whole := normalize_messages([*turn.messages, *added], None, reader), pictures)
         turn.messages, encoded = self._fit(whole, given)
         turn.num_dropped, turn.content = len(whole) - len(turn.messages), whole[-1]["content"]
-        return self.handle._starter.prepare(partial(requests.generation, encoded), given, started, streamed=True)
+        return self._starter.prepare(partial(requests.generation, encoded), given, started, streamed=True)
 
     def _begin(self, turn: _Turn, stream: Stream) -> Stream:
-        turn.mailbox = stream._mailbox
+        turn.mailbox = mailbox_of(stream)
         if self._turn is not turn:  # undone while it was prepared
             stream.cancel()
-        elif turn.num_dropped and self._warns:
+        elif turn.num_dropped and self._on_drop:
+            self._on_drop(turn.num_dropped)
+        elif turn.num_dropped:
             warnings.warn(f"The context is full, so the oldest {turn.num_dropped} messages are dropped.", stacklevel=3)
         return stream
 
@@ -208,12 +205,12 @@ class Conversation:
 
     def _fit(self, messages: list[Message], settings: Mapping[str, Any]) -> tuple[list[Message], Prompt]:
         """Drop whole turns from the start until there is room for a reply. System messages before them stay."""
-        context, starts = self.handle.max_model_len, _turn_starts(messages)
+        context, starts = self._starter.context_length, _turn_starts(messages)
 
         @functools.cache
         def without(turns: int) -> tuple[list[Message], Prompt]:
             kept = messages[: starts[0]] + messages[starts[turns] :] if turns else messages
-            return kept, self.handle._encode(kept, settings)
+            return kept, requests.encode(self._starter.model(), kept, settings)
 
         def length(turns: int) -> int:
             try:

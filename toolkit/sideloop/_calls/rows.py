@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.outputs import Classification, RequestOutput
@@ -19,18 +19,16 @@ from sideloop_engine.vision.images import ImageReader
 
 from . import requests
 from .settings import PromptSettings, Settings, check_settings
-
-if TYPE_CHECKING:
-    from .._handle import Handle
+from .starting import Starter
 
 BATCH_PRIORITY = 100
 Outcome = RequestOutput | Classification | Exception
 
 
 class RowMaker:
-    """It holds no handle, since a finished batch must not keep one alive."""
+    """It holds no starter, since a finished batch must not keep the engine alive."""
 
-    def __init__(self, handle: Handle, params: object, labels: Any, settings: Mapping[str, Any]) -> None:
+    def __init__(self, starter: Starter, params: object, labels: Any, settings: Mapping[str, Any]) -> None:
         if not isinstance(params, Iterable):
             check_settings(params, {})
         self._labels = None if labels is None else requests.check_labels(labels)
@@ -42,44 +40,44 @@ class RowMaker:
             None, settings, Settings if labels is None else PromptSettings
         )
         # What is wrong with these is wrong with every row, so the call itself should say so.
-        model = handle._host.model()
+        model = starter.model()
         self._eos_token_ids = model.rules.eos_token_ids
         requests.find_adapter(model, lora := self._settings.get("lora"))
         if isinstance(lora, str | os.PathLike) and lora not in model.adapters.named and os.path.isdir(lora):
             self._settings["lora"] = os.path.abspath(lora)  # later rows may start in another working directory
         if "images" in self._settings:
-            self._settings["images"] = self._reader(handle).read_all(self._settings["images"])
+            self._settings["images"] = self._reader(starter).read_all(self._settings["images"])
         if kind := next((kind for kind in CONSTRAINTS if kind in self._settings), None):
             model.compiler().compile(kind, self._settings[kind], None)
 
-    def _reader(self, handle: Handle) -> ImageReader:
-        return handle._images.reader(self._settings.get("allow_local_images", True))
+    def _reader(self, starter: Starter) -> ImageReader:
+        return starter.images.reader(self._settings.get("allow_local_images", True))
 
-    def with_pictures(self, handle: Handle, prompt: Any) -> Any:
+    def with_pictures(self, starter: Starter, prompt: Any) -> Any:
         """The prompt with its images decoded, so that a checkpoint knows them by their pixels."""
-        listed = as_list(prompt) if handle.takes_images else []
+        listed = as_list(prompt) if starter.images.refusal is None else []
         are_messages = isinstance(listed, list | tuple) and listed and isinstance(as_dict(listed[0]), Mapping)
-        return normalize_messages(listed, None, self._reader(handle)) if are_messages else prompt
+        return normalize_messages(listed, None, self._reader(starter)) if are_messages else prompt
 
     def settings(self, params: object) -> dict[str, Any]:
         return check_settings(params, self._settings)
 
-    def start(self, handle: Handle, prompt: object, settings: Mapping[str, Any]) -> Mailbox:
+    def start(self, starter: Starter, prompt: object, settings: Mapping[str, Any]) -> Mailbox:
         make = (
             partial(requests.classifying, prompt, self._labels)
             if self._labels
             else partial(requests.generation, prompt)
         )
-        return handle._starter.start(partial(handle._starter.prepare, make, settings), lambda mailbox: mailbox)
+        return starter.start(partial(starter.prepare, make, settings), lambda mailbox: mailbox)
 
-    def by_content(self, handle: Handle, settings: Mapping[str, Any]) -> dict[str, Any]:
+    def by_content(self, starter: Starter, settings: Mapping[str, Any]) -> dict[str, Any]:
         """The settings for a checkpoint's key, with each class, function and adapter replaced by what it holds now."""
         if settings.get("logits_processors"):
             raise InvalidRequestError(
                 "A checkpoint cannot tell whether logits_processors have changed. Drop one of the two."
             )
         plain = {name: value for name, value in settings.items() if name != "lora"}
-        if adapter := requests.find_adapter(handle._host.model(), settings.get("lora")):
+        if adapter := requests.find_adapter(starter.model(), settings.get("lora")):
             plain["lora"] = adapter.identity.hex()
         if "json_schema" in plain:  # as text, since the order of its properties shapes the reply
             plain["json_schema"] = repr(read_schema("json_schema", plain["json_schema"]))

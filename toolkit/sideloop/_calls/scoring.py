@@ -13,7 +13,7 @@ from sideloop_engine.protocol.checks import check
 from sideloop_engine.serving.mailbox import Mailbox
 
 from .._bridge.off_loop import off_the_loop
-from .._bridge.stream import Stream
+from .._bridge.stream import MailboxStream, mailbox_of
 from . import requests
 from .settings import PromptSettings, QueueSettings, check_settings
 from .starting import Prepared, Starter
@@ -44,17 +44,17 @@ class RequestSeries(Generic[T]):
     def run(self, starter: Starter) -> T:
         parts = []
         for make in self._makers:
-            with starter.start(partial(self._prepare, starter, make), Stream) as stream:
+            with starter.start(partial(self._prepare, starter, make), MailboxStream) as stream:
                 stream.result()
-            parts.append(self._take(stream._mailbox))
+            parts.append(self._take(mailbox_of(stream)))
         return self._join(parts)
 
     async def arun(self, starter: Starter) -> T:
         parts = []
         for make in self._makers:
-            with await starter.astart(partial(self._prepare, starter, make), Stream) as stream:
+            with await starter.astart(partial(self._prepare, starter, make), MailboxStream) as stream:
                 await stream
-            parts.append(await off_the_loop(partial(self._take, stream._mailbox)))
+            parts.append(await off_the_loop(partial(self._take, mailbox_of(stream))))
         return self._join(parts)
 
     def _prepare(self, starter: Starter, make: MakeRequest, now: float) -> Prepared:

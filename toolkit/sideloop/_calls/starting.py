@@ -7,17 +7,21 @@ import itertools
 import math
 import os
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from sideloop_engine.errors import SideloopError
 from sideloop_engine.serving.mailbox import Mailbox
+from sideloop_engine.vision.images import ImageReader
 
 from .._bridge.background import BackgroundTask, OverdueError
+from .._bridge.dispatcher import Dispatcher
 from .._bridge.host import Host, leave_quietly_at_exit
 from .._bridge.off_loop import off_the_loop
 from . import requests
+from .settings import check_settings, sampling_params
 
 if TYPE_CHECKING:
     from sideloop_engine.loading.loader import LoadedModel
@@ -38,10 +42,37 @@ class Prepared(NamedTuple):
 
 
 class Starter:
-    """Any thread may call any method."""
+    """All that a call needs of a handle. The engine runs for as long as this is held. Any thread may use it."""
 
     def __init__(self, host: Host) -> None:
-        self._host, self._numbers = host, itertools.count(1)
+        self._host, self._numbers, self.model = host, itertools.count(1), host.model
+        model = host.model()  # these three outlast a close
+        self.model_name, self.context_length, self.images = model.name, model.rules.context_length, model.images
+        weakref.finalize(self, host.drain).atexit = False
+
+    def check_open(self) -> None:
+        self._host.loop_thread().engine.check_open()
+
+    def dispatcher(self) -> Dispatcher:
+        return self._host.loop_thread().dispatcher
+
+    def generation(
+        self, prompt: object, params: object, settings: Mapping[str, Any], streamed: bool = False
+    ) -> Callable[[float], Prepared]:
+        make = partial(requests.generation, prompt)
+        return lambda started: self.prepare(make, check_settings(params, settings), started, streamed)
+
+    def resolved(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """With the model's defaults, for a page's controls to start from."""
+        return self.model().rules.resolve(sampling_params(check_settings(None, settings))).given()
+
+    def history_reader(self, settings: Mapping[str, Any]) -> ImageReader:
+        allowed = settings.get("allow_local_images")
+        return self.images.reader(True if allowed is None else allowed, bounded=False)
+
+    def fingerprint(self) -> str:
+        self._refresh_weights()
+        return self.model().updater.fingerprint()
 
     def start(self, prepare: Callable[[float], Prepared], reader: Callable[[Mailbox], T]) -> T:
         """`prepare` gets the time of the call, from which a timeout counts."""
@@ -52,27 +83,27 @@ class Starter:
     async def astart(self, prepare: Callable[[float], Prepared], reader: Callable[[Mailbox], T]) -> T:
         with _quiet_at_exit():
             started = time.monotonic()
-            self._host.loop_thread().engine.check_open()  # at exit there may be no thread to be had
+            self.check_open()  # at exit there may be no thread to be had
             return self._launch(await off_the_loop(partial(prepare, started)), started, reader)
 
     def prepare(self, make: MakeRequest, given: Mapping[str, Any], started: float, streamed: bool = False) -> Prepared:
         engine, timeout = self._host.loop_thread().engine, given.get("timeout", math.inf)
         engine.check_open()
         request_id = str(given.get("request_id", f"{os.getpid():x}-{next(self._numbers)}"))
-        mailbox = Mailbox(make(self._host.model(), request_id, given))
+        mailbox = Mailbox(make(self.model(), request_id, given))
         mailbox.streamed = streamed
         try:
             finish = partial(BackgroundTask.result, deadline=started + timeout, ending=engine.ending)
-            self.refresh_weights(finish)
-            mailbox.adapter = requests.find_adapter(self._host.model(), given.get("lora"), finish)
+            self._refresh_weights(finish)
+            mailbox.adapter = requests.find_adapter(self.model(), given.get("lora"), finish)
         except OverdueError:  # it then times out without having run
             return Prepared(mailbox, timeout, is_overdue=True)
-        if not self._host.model().reuses_prefixes:
+        if not self.model().reuses_prefixes:
             mailbox.cache_salt = os.urandom(16)
         return Prepared(mailbox, timeout, is_overdue=False)
 
-    def refresh_weights(self, finish: Callable[[BackgroundTask[Any]], Any] = BackgroundTask.result) -> None:
-        weights = self._host.model().updater
+    def _refresh_weights(self, finish: Callable[[BackgroundTask[Any]], Any] = BackgroundTask.result) -> None:
+        weights = self.model().updater
         if weights.is_stale():
             finish(BackgroundTask(weights.refresh, NOT_UPDATED))
 

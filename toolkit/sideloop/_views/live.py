@@ -14,7 +14,7 @@ from typing import Any
 import ipywidgets
 from IPython import display as ipython_display
 
-from .._bridge.stream import Stream
+from .._bridge.stream import MailboxStream, mailbox_of
 from .._bridge.threads import current_shell, start_for_caller
 from .._bridge.waiting import wait
 from . import markup
@@ -28,17 +28,17 @@ _display: Any = ipython_display.display
 Draw = Callable[[], object]
 
 
-def stream_html(stream: Stream) -> str:
-    output, error = stream._mailbox.output(), stream._mailbox.error()
+def stream_html(stream: MailboxStream) -> str:
+    output, error = mailbox_of(stream).output(), mailbox_of(stream).error()
     failure = markup.plain_html(f"{type(error).__name__}: {error}") if error else ""
     if output.finished and not error:
         return markup.output_html(output)
     return markup.reply_html(output.text, output.reasoning) + (failure or markup.faint(output.summary()))
 
 
-def follow(streams: Sequence[Stream], draw: Draw) -> None:
+def follow(streams: Sequence[MailboxStream], draw: Draw) -> None:
     """Call `draw` now and then while the streams grow, and once when all have ended. An interrupt cancels them."""
-    mailboxes, token, drawn = [stream._mailbox for stream in streams], object(), None
+    mailboxes, token, drawn = [mailbox_of(stream) for stream in streams], object(), None
 
     def all_ended() -> bool:
         return all(mailbox.ending.is_set() for mailbox in mailboxes)
@@ -66,7 +66,7 @@ def in_background(job: Callable[[], None]) -> None:
     start_for_caller("view", job)
 
 
-def _bundle(columns: Mapping[str, Stream]) -> dict[str, str]:
+def _bundle(columns: Mapping[str, MailboxStream]) -> dict[str, str]:
     if list(columns) == [""]:
         return {"text/html": stream_html(columns[""]), "text/plain": columns[""].text}
     cells = "".join(
@@ -79,13 +79,13 @@ def _bundle(columns: Mapping[str, Stream]) -> dict[str, str]:
     }
 
 
-def show(columns: Mapping[str, Stream], *, block: bool) -> None:
+def show(columns: Mapping[str, MailboxStream], *, block: bool) -> None:
     """Display streams side by side, under their labels. Without a kernel, print them."""
     streams = list(columns.values())
     if not hasattr(current_shell(), "kernel"):
         _print(columns)
         return
-    if all(stream._mailbox.ending.is_set() for stream in streams):
+    if all(mailbox_of(stream).ending.is_set() for stream in streams):
         _display(_bundle(columns), raw=True)
         return
     if block:  # no button, since clicks are held back while a cell runs
@@ -110,7 +110,7 @@ def show(columns: Mapping[str, Stream], *, block: bool) -> None:
     in_background(run)
 
 
-def _print(columns: Mapping[str, Stream]) -> None:
+def _print(columns: Mapping[str, MailboxStream]) -> None:
     for label, stream in columns.items():
         if label:
             print(f"{label}:")

@@ -8,12 +8,12 @@ import math
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from markdown_it import MarkdownIt
-
+from sideloop_engine.outputs import Logprob, RequestOutput
+from sideloop_engine.text.messages import text_of
 from sideloop_engine.vision.picture import Picture
 
 if TYPE_CHECKING:
-    from sideloop_engine.outputs import Logprob, RequestOutput
+    from markdown_it import MarkdownIt
 
 _FAINT = "opacity:.65;font-size:.85em"
 
@@ -21,6 +21,8 @@ _FAINT = "opacity:.65;font-size:.85em"
 @functools.cache
 def markdown_parser() -> MarkdownIt:
     """Without the image rule an image is a link, and the library refuses links such as `javascript:`."""
+    from markdown_it import MarkdownIt
+
     return MarkdownIt("js-default", {"html": False, "breaks": True}).disable("image")
 
 
@@ -56,6 +58,16 @@ def reply_html(text: str, reasoning: str = "") -> str:
     return _without_maths((thinking if reasoning else "") + render(text))
 
 
+def messages_html(messages: list[dict[str, Any]]) -> str:
+    return "".join(
+        faint(message["role"])
+        + pictures_html(message["content"])
+        + reply_html(text_of(message["content"]))
+        + "".join(plain_html(str(call.get("function", call))) for call in message.get("tool_calls") or ())
+        for message in messages
+    )
+
+
 def output_html(output: RequestOutput) -> str:
     parts = []
     for completion in output.outputs:
@@ -84,3 +96,6 @@ def _tokens_html(token_ids: list[int], logprobs: list[dict[int, Logprob]]) -> st
         text = escape(step[token].decoded_token or "")
         spans.append(f'<span title="{escape(hover)}" style="background:{colour};border-radius:3px">{text}</span>')
     return _without_maths(f'<div style="white-space:pre-wrap;line-height:1.7">{"".join(spans)}</div>')
+
+
+RequestOutput._repr_html_ = output_html  # type: ignore[attr-defined]  # the engine knows no HTML

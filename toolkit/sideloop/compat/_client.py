@@ -13,8 +13,8 @@ from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.protocol.checks import brief, check
 from sideloop_engine.serving.mailbox import Mailbox
 
-from .._bridge.stream import Stream
 from .._calls.starting import Prepared
+from .._handle import starter_of
 from .._loading import load
 from ._arguments import EngineArgs
 from ._outputs import Outputs
@@ -29,6 +29,7 @@ class Client:
         if not isinstance(args, EngineArgs):
             raise TypeError(f"engine_args must be a sideloop.compat.EngineArgs, not {brief(args)}.")
         self.handle = load(args.model, **args.load_options())
+        self.starter = starter_of(self.handle)
         self.model_config = SimpleNamespace(model=self.handle.model_name, max_model_len=self.handle.max_model_len)
         self._max_logprobs, self._seeds = (
             args.max_logprobs,
@@ -38,16 +39,14 @@ class Client:
         self._loras: dict[int, LoRARequest] = {}
 
     def default_params(self) -> SamplingParams:
-        defaults = self.handle._host.model().rules.defaults.given() if self._inherits else {}
+        defaults = self.starter.model().rules.defaults.given() if self._inherits else {}
         return SamplingParams(**{name: defaults[name] for name in _FROM_THE_MODEL if name in defaults})
 
     def start(
         self, request_id: Any, prompt: Any, params: Any, lora: Any, priority: int, *, final: bool = False, **chat: Any
     ) -> Outputs:
         """With `chat` keywords, the prompt is a list of messages."""
-        return self.handle._starter.start(
-            *self.describe(request_id, prompt, params, lora, priority, final=final, **chat)
-        )
+        return self.starter.start(*self.describe(request_id, prompt, params, lora, priority, final=final, **chat))
 
     def describe(
         self, request_id: Any, prompt: Any, params: Any, lora: Any, priority: int, *, final: bool = False, **chat: Any
@@ -68,8 +67,8 @@ class Client:
         if params.truncate_prompt_tokens is not None:
             prompt = self._truncated(prompt, params.truncate_prompt_tokens, bool(chat))
         kind = RequestOutputKind.FINAL_ONLY if final else params.output_kind
-        prepare = self.handle._generation(prompt, None, settings, kind is not RequestOutputKind.FINAL_ONLY)
-        return prepare, lambda mailbox: Outputs(Stream(mailbox), request_id, kind, params.detokenize, lora)
+        prepare = self.starter.generation(prompt, None, settings, kind is not RequestOutputKind.FINAL_ONLY)
+        return prepare, lambda mailbox: Outputs(mailbox, request_id, kind, params.detokenize, lora)
 
     def _settings(self, params: SamplingParams) -> dict[str, Any]:
         settings = params.settings()
@@ -103,5 +102,5 @@ class Client:
         return set(self._loras)
 
     def reset_prefix_cache(self) -> bool:
-        self.handle._host.model().updater.revision += 1
+        self.starter.model().updater.revision += 1
         return True

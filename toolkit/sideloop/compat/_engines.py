@@ -30,7 +30,7 @@ class _Engine:
         self._requests: weakref.WeakValueDictionary[str, Outputs] = weakref.WeakValueDictionary()
 
     def _add(self, *request: Any) -> Outputs:
-        return self.handle._starter.start(*self._describe(*request))
+        return self._client.starter.start(*self._describe(*request))
 
     def _describe(
         self, request_id: Any, prompt: Any, params: Any, lora: LoRARequest | None, priority: int, others: dict[str, Any]
@@ -50,7 +50,7 @@ class _Engine:
         return prepare, register
 
     def _is_running(self, outputs: Outputs) -> bool:
-        return not outputs.stream._mailbox.ending.is_set()
+        return not outputs.mailbox.ending.is_set()
 
     def _abort(self, request_ids: Any) -> None:
         for request_id in _each_id(request_ids):
@@ -104,7 +104,7 @@ class LLMEngine(_Engine):
         **others: Any,
     ) -> None:
         outputs = self._add(request_id, prompt, params, lora_request, priority, others)
-        note, mailbox = partial(_note, self._changed, weakref.ref(outputs), self._listeners), outputs.stream._mailbox
+        note, mailbox = partial(_note, self._changed, weakref.ref(outputs), self._listeners), outputs.mailbox
         self._undelivered.add(outputs)
         mailbox.ending.listeners.add(note)
         if outputs.kind is not RequestOutputKind.FINAL_ONLY:
@@ -136,7 +136,7 @@ class LLMEngine(_Engine):
         taken: list[RequestOutput] = []
         for outputs in list(self._changed):
             del self._changed[outputs]
-            if taken and outputs.stream._mailbox.error():  # it raises at the next step, so that these are not lost
+            if taken and outputs.mailbox.error():  # it raises at the next step, so that these are not lost
                 self._changed[outputs] = None
                 continue
             try:
@@ -198,7 +198,7 @@ class AsyncLLMEngine(_Engine):
         added: Latch[bool] = Latch()
         self._being_added[added] = str(request_id)
         try:
-            return await self.handle._starter.astart(prepare, register)
+            return await self._client.starter.astart(prepare, register)
         finally:
             del self._being_added[added]
             added.set(True)
@@ -241,7 +241,7 @@ class AsyncLLMEngine(_Engine):
         """The next request does."""
 
     async def check_health(self) -> None:
-        self.handle._host.loop_thread().engine.check_open()
+        self._client.starter.check_open()
 
     @property
     def is_running(self) -> bool:

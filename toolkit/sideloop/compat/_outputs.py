@@ -7,9 +7,10 @@ from typing import Any
 
 from sideloop_engine import outputs as own
 from sideloop_engine.adapters import LoRARequest
+from sideloop_engine.serving.mailbox import Mailbox
 
 from .._bridge.mailbox_waits import await_for, raise_if_failed
-from .._bridge.stream import Stream
+from .._calls.stream import Stream
 from ._params import RequestOutputKind
 
 
@@ -32,14 +33,14 @@ class Outputs:
     """Both engines read a request through this, so they cannot differ. Dropping it cancels the request."""
 
     def __init__(
-        self, stream: Stream, request_id: Any, kind: RequestOutputKind, detokenize: bool, lora: LoRARequest | None
+        self, mailbox: Mailbox, request_id: Any, kind: RequestOutputKind, detokenize: bool, lora: LoRARequest | None
     ) -> None:
-        self.stream, self.request_id, self.kind, self.delivered = stream, request_id, kind, False
-        self._mailbox, self._detokenize, self._lora = stream._mailbox, detokenize, lora
-        self._seen = [(0, 0, False)] * self._mailbox.request.n  # each completion's tokens, characters and end
+        self.stream, self.request_id, self.kind, self.delivered = Stream(mailbox), request_id, kind, False
+        self.mailbox, self._detokenize, self._lora = mailbox, detokenize, lora
+        self._seen = [(0, 0, False)] * self.mailbox.request.n  # each completion's tokens, characters and end
 
     def has_news(self) -> bool:
-        completions, ended = self._mailbox.view()
+        completions, ended = self.mailbox.view()
         grown = any(progress.num_tokens > seen[0] for progress, seen in zip(completions, self._seen, strict=True))
         # The last token comes a moment before the ending, and the two belong in one output.
         grown = grown and not all(progress.finish_reason for progress in completions)
@@ -48,12 +49,12 @@ class Outputs:
     def get_nowait(self) -> RequestOutput | None:
         if not self.has_news():
             return None
-        output, is_first = self._mailbox.output(), not any(tokens for tokens, *_ in self._seen)
+        output, is_first = self.mailbox.output(), not any(tokens for tokens, *_ in self._seen)
         if not output.finished and all(completion.finished() for completion in output.outputs):
             return None
         if output.finished:
             self.delivered = True
-            raise_if_failed(self._mailbox)
+            raise_if_failed(self.mailbox)
         completions = [new for completion in output.outputs if (new := self._news_of(completion))]
         result = RequestOutput(**vars(output), lora_request=self._lora)
         result.request_id, result.outputs = self.request_id, list(completions)
@@ -75,7 +76,7 @@ class Outputs:
 
     async def get(self) -> RequestOutput:
         while not self.delivered:
-            await await_for(self._mailbox, None if self.kind is RequestOutputKind.FINAL_ONLY else self.has_news)
+            await await_for(self.mailbox, None if self.kind is RequestOutputKind.FINAL_ONLY else self.has_news)
             if output := self.get_nowait():
                 return output
         raise StopAsyncIteration

@@ -11,8 +11,10 @@ from sideloop_engine.errors import SideloopError
 from sideloop_engine.text.messages import attach, text_of
 from sideloop_engine.vision.picture import Picture
 
-from .._bridge.stream import Stream
-from .._handle import Handle
+from .._bridge.stream import mailbox_of
+from .._calls.conversation import Conversation
+from .._calls.stream import Stream
+from .._handle import Handle, starter_of
 from .._views import markup
 from .._views.live import follow, in_background, stream_html
 
@@ -33,8 +35,8 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
     """
 
     def __init__(self, handle: Handle, *, system: str = "", **settings: Any) -> None:
-        self.conversation = handle.conversation(**settings)
-        self.conversation._warns = False  # the transcript says so instead
+        self._starter = starter_of(handle)
+        self.conversation = Conversation(handle, self._starter, self._note_dropped, **settings)
         history = self.conversation.messages
         system = system or "\n\n".join(message["content"] for message in history if message["role"] == "system")
         self._stream: Stream | None = None
@@ -54,7 +56,7 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
         self._buttons["Send"].button_style = "primary"
 
         self._system = widgets.Textarea(system, description="System", layout={"width": "auto"})
-        start = handle._resolved(self.conversation.settings).given()
+        start = self._starter.resolved(self.conversation.settings)
         self._knobs = {
             "temperature": widgets.FloatSlider(start["temperature"], max=max(2, start["temperature"]), step=0.05),
             "top_p": widgets.FloatSlider(start["top_p"], min=min(0.05, start["top_p"]), max=1, step=0.05),
@@ -84,7 +86,7 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
         self._asked, self._shown, asked = text, [], [{"role": "user", "content": text}]
         try:
             try:
-                self._shown = self.conversation._reader(self.conversation.settings).read_all(images)
+                self._shown = self._starter.history_reader(self.conversation.settings).read_all(images)
                 attach(asked, self._shown)
             finally:
                 self._earlier = "".join(map(_message_html, [*history, *asked]))
@@ -95,10 +97,6 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
             self._stream = None
             self._earlier += markup.plain_html(str(error))
         else:
-            if (turn := self.conversation._turn) and turn.num_dropped:
-                self._earlier += markup.faint(
-                    f"The context is full: the oldest {turn.num_dropped} messages are dropped."
-                )
             self._stream = stream
             in_background(partial(follow, [stream], self._draw))
         self._draw()
@@ -124,6 +122,9 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
         self._set_attached([])
         self._draw()
 
+    def _note_dropped(self, count: int) -> None:
+        self._earlier += markup.faint(f"The context is full: the oldest {count} messages are dropped.")
+
     def _send_typed(self) -> None:
         if (self._input.value.strip() or self._attached) and self.send(self._input.value, self._attached):
             self._input.value = ""
@@ -132,7 +133,7 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
     def _attach_uploads(self, change: Any) -> None:
         if not change.new:
             return
-        pictures, reader, problems = [*self._attached], self.conversation._reader({}), ""
+        pictures, reader, problems = [*self._attached], self._starter.history_reader({}), ""
         for file in change.new:
             try:
                 pictures.append(reader.read(file["name"], file["content"]))
@@ -148,14 +149,14 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
 
     def _view(self) -> tuple[str, bool]:
         stream = self._stream
-        running = stream is not None and not stream._mailbox.ending.is_set()
+        running = stream is not None and not mailbox_of(stream).ending.is_set()
         return self._earlier + (stream_html(stream) if stream else ""), running
 
     def _draw(self) -> None:
         # A click and a reply's thread can both draw. Whoever finishes with a stale view draws again.
         stream: object = self
         running = False
-        while stream is not self._stream or (running and self._stream and self._stream._mailbox.ending.is_set()):
+        while stream is not self._stream or (running and self._stream and mailbox_of(self._stream).ending.is_set()):
             stream = self._stream
             content, running = self._view()
             self._transcript.value = f'<div class="jp-RenderedHTMLCommon" style="line-height:1.5">{content}</div>'

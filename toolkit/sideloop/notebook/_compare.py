@@ -8,7 +8,7 @@ from typing import Any
 from sideloop_engine.outputs import RequestOutput
 from sideloop_engine.protocol.checks import check
 
-from .._bridge.stream import Stream
+from .._calls.stream import Stream
 from .._handle import Handle
 from .._views.live import show
 

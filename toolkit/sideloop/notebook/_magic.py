@@ -10,7 +10,7 @@ from IPython.core.error import UsageError
 
 from sideloop_engine.errors import InvalidRequestError
 
-from .._bridge.stream import Stream
+from .._calls.stream import Stream
 from .._handle import Handle
 
 _WORD = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\[[^\]]*\]|\{[^}]*\}|\S)+""")  # quotes are kept

@@ -18,9 +18,9 @@ _TEXT = (
 PROBE_LENGTH = 12
 
 
-def probe_tokens(tokenizer: Any, vocab_size: int) -> list[int]:
+def probe_tokens(tokenizer: Any, vocab_size: int | None) -> list[int]:
     """Twice `PROBE_LENGTH` tokens of ordinary text, on which rounding matters less than on random ones."""
-    tokens = [token % vocab_size for token in tokenizer.backend_tokenizer.encode(_TEXT).ids] or [0]
+    tokens = [token % (vocab_size or len(tokenizer)) for token in tokenizer.backend_tokenizer.encode(_TEXT).ids] or [0]
     return (tokens * 2 * PROBE_LENGTH)[: 2 * PROBE_LENGTH]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import Any, Protocol, cast
 
 from torch import Tensor
 
@@ -20,9 +20,6 @@ from ..base import RunnerDefaults, Spawn
 from .context import DeviceContext, set_own_thread_count
 from .sampling import HostSampler, PlacedSamples, sample_on_device
 from .starvation import Starvation
-
-if TYPE_CHECKING:
-    from ..paged.backend import PagedBackend
 
 
 class Backend(Protocol):
@@ -116,7 +113,7 @@ class EagerRunner(RunnerDefaults):
         with receiving(None if incoming is None else incoming.to(self._context.device)):
             if self.gives is None:
                 return self._execute(plan), None
-            backend = cast("PagedBackend", self._open_backend())
+            backend = cast(Any, self._open_backend())  # only the paged one can be a stage
             with self._context.running():
                 backend.model_copy.restore()
                 outgoing = backend.pass_on(plan)

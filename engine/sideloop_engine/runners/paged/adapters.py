@@ -5,19 +5,16 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ...modules.peft_layers import lies_in_one_block
-from ...protocol.adapter import Factors
-
-if TYPE_CHECKING:
-    from .packing import Inputs
+from .packing import Inputs
 
 DecodeKernel = Callable[[Tensor, Tensor, Tensor, int], None]  # the signature of `cuda.add_adapters`
 
@@ -30,28 +27,6 @@ def linear_modules(model: nn.Module) -> dict[str, tuple[int, int]]:
             rows, columns = module.weight.shape
             shapes[path] = (rows, columns) if isinstance(module, Conv1D) else (columns, rows)
     return shapes
-
-
-class PlacedAdapter:
-    """An adapter on the device, in float32 as PEFT computes it. `table` is what the Triton kernel reads."""
-
-    def __init__(self, factors: Factors, modules: Mapping[str, object], device: torch.device) -> None:
-        self._factors, self._modules, self._device = factors, modules, device
-        self._placed: tuple[list[tuple[Tensor, Tensor] | None], Tensor] | None = None
-
-    def placed(self) -> tuple[list[tuple[Tensor, Tensor] | None], Tensor]:
-        """For each module, down [rank, inputs] and up [rank, outputs]; and the table."""
-        if self._placed is None:
-            pairs = [
-                (pair[0].to(self._device).contiguous(), pair[1].T.to(self._device).contiguous()) if pair else None
-                for pair in map(self._factors.get, self._modules)
-            ]
-            rows = [(pair[0].data_ptr(), pair[1].data_ptr(), len(pair[0])) if pair else (0, 0, 0) for pair in pairs]
-            self._placed = pairs, torch.tensor(rows, dtype=torch.int64, device=self._device)
-        return self._placed
-
-    def release(self) -> None:
-        self._placed = None
 
 
 class _Current(threading.local):

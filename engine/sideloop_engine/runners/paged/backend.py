@@ -20,10 +20,9 @@ from ...scheduling.scheduler import SchedulerConfig
 from ..eager.probing import agree, describe
 from ..eager.trial import Trial
 from . import graphs
-from .adapters import PlacedAdapter
 from .forward import CacheLayout, Forward, Rehearsal, StockForward
 from .images import showing
-from .packing import Packing
+from .packing import Packing, PlacedAdapter
 from .stock import MaskRule, StockModel
 from .survey import Survey, refuse
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -11,8 +12,30 @@ from torch import Tensor
 from sideloop_kernels.paging import ROWS_PER_TILE, Rows
 from sideloop_kernels.portable.attention import Span
 
+from ...protocol.adapter import Factors
 from ...protocol.plan import Chunk, Plan
-from .adapters import PlacedAdapter
+
+
+class PlacedAdapter:
+    """An adapter on the device, in float32 as PEFT computes it. `table` is what the Triton kernel reads."""
+
+    def __init__(self, factors: Factors, modules: Mapping[str, object], device: torch.device) -> None:
+        self._factors, self._modules, self._device = factors, modules, device
+        self._placed: tuple[list[tuple[Tensor, Tensor] | None], Tensor] | None = None
+
+    def placed(self) -> tuple[list[tuple[Tensor, Tensor] | None], Tensor]:
+        """For each module, down [rank, inputs] and up [rank, outputs]; and the table."""
+        if self._placed is None:
+            pairs = [
+                (pair[0].to(self._device).contiguous(), pair[1].T.to(self._device).contiguous()) if pair else None
+                for pair in map(self._factors.get, self._modules)
+            ]
+            rows = [(pair[0].data_ptr(), pair[1].data_ptr(), len(pair[0])) if pair else (0, 0, 0) for pair in pairs]
+            self._placed = pairs, torch.tensor(rows, dtype=torch.int64, device=self._device)
+        return self._placed
+
+    def release(self) -> None:
+        self._placed = None
 
 
 class Inputs(NamedTuple):
