@@ -98,7 +98,7 @@ def test_embed_reads_the_packed_table_exactly(dtype):
 def test_add_and_norm():
     x, delta, gain, out = torch.randn(9, 37), torch.randn(9, 37), torch.randn(37), lazy_floats(9, 64)
     residual = padded(x)
-    run([rowwise.add_and_norm(residual, padded(delta), gain.numpy(), 0.01, out)], [0] * 9)
+    run([rowwise.add_and_norm(residual, padded(delta), 1.0, gain.numpy(), 0.01, out)], [0] * 9)
     assert_close(residual, x + delta)
     assert_close(out, reference.rms_norm(x + delta, gain, 0.01))
 
@@ -127,7 +127,9 @@ def test_rotary_and_attention_over_scattered_blocks(heads, block_size, window):
             phases = [
                 rotary.angles(frequencies.numpy(), 1.1, angles),
                 rotary.rotate_and_store(qkv, heads, angles, gains.numpy(), 1e-6, cache),
-                *attention.attend(qkv, heads, cache, window, lazy_floats(MAX_PARTIALS, *heads.partial_shape), out),
+                *attention.attend(
+                    qkv, heads, cache, heads.size**-0.5, window, lazy_floats(MAX_PARTIALS, *heads.partial_shape), out
+                ),
             ]
             run(phases, [0] * (end - start), start, table, block_size, heads.rows_per_span, by_segment)
             results.append(out)

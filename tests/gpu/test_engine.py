@@ -21,7 +21,7 @@ SCORED = {"max_tokens": 4, "ignore_eos": True, "logprobs": 20}
 SMALL = {"runner": "paged", "max_num_seqs": 4, "kv_cache_memory_bytes": 2**22}
 MODELS = {
     "qwen3": (
-        "LlamaForward",
+        "SpecForward",
         {"head_dim": 24, "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0},
     ),
     "gemma2": (
@@ -75,7 +75,7 @@ def test_an_image_and_the_positions_after_it_reach_the_kernels_and_the_graphs(de
     handle, messages = load(tmp_path, device=device, **SMALL), [tiny_vision.turn(tiny_vision.noise(24, 16))]
     replays.clear()
     tiny_vision.assert_matches_transformers(tiny.model, tiny.processor, messages, handle.generate(messages, **SCORED))
-    assert (type(paged_model(handle).forward).__name__, replays) == ("LlamaForward", [1, 1, 1])
+    assert (type(paged_model(handle).forward).__name__, replays) == ("SpecForward", [1, 1, 1])
 
 
 @pytest.fixture

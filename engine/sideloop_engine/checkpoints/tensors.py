@@ -42,13 +42,13 @@ class Readable:
         """A stretch of the tensor's bytes."""
         raise NotImplementedError
 
-    def slabs(self, row_multiple: int) -> Iterator[tuple[int, NDArray[Any]]]:
+    def slabs(self, row_multiple: int, rows: range | None = None) -> Iterator[tuple[int, NDArray[Any]]]:
         """Yield each slab's first row and its rows. All slabs but the last have a multiple of `row_multiple`."""
-        dtype, rows, rest = DTYPES[self.dtype], self.shape[0], self.shape[1:]
+        dtype, rows, rest = DTYPES[self.dtype], rows or range(self.shape[0]), self.shape[1:]
         row_bytes = dtype.itemsize * math.prod(rest)
         per_slab = row_multiple * max(1, _SLAB_BYTES // (row_multiple * row_bytes))
-        for first in range(0, rows, per_slab):
-            content = self.read(first * row_bytes, min(per_slab, rows - first) * row_bytes)
+        for first in rows[::per_slab]:
+            content = self.read(first * row_bytes, min(per_slab, rows.stop - first) * row_bytes)
             yield first, np.frombuffer(content, dtype).reshape(-1, *rest)
 
     def mapped(self, maps: dict[str, Any]) -> torch.Tensor:

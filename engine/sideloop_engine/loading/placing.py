@@ -40,17 +40,20 @@ def place(
 
 def _place_fused(source: Source, options: LoadOptions, check_cancelled: Callable[[], None]) -> Placement:
     from ..runners.compiling import compile_kernels
-    from ..runners.fused import FusedRunner, describe_architecture, read_weights
+    from ..runners.fused.admission import admit
+    from ..runners.fused.runner import FusedRunner
+    from ..runners.fused.weights import read_weights
 
-    model = describe_architecture(source)
+    spec = admit(source)
+    bytes_per_token = 4 * spec.cached_values_per_token
     # Sized once without the weights, so that a bad option is refused before a long download.
-    choose_sizes(options, model.lengths, model.bytes_per_token, 0, Memory.of_host())
-    weights = read_weights(source, model, options, check_cancelled)
-    sizes = choose_sizes(options, model.lengths, model.bytes_per_token, weights.num_bytes, Memory.of_host())
+    choose_sizes(options, spec.lengths, bytes_per_token, 0, Memory.of_host())
+    weights = read_weights(source, spec, options, check_cancelled)
+    sizes = choose_sizes(options, spec.lengths, bytes_per_token, weights.num_bytes, Memory.of_host())
     limits = dataclasses.replace(
         schedule_for(options, sizes),
         speculative=options.speculative is not False,
         max_passes=_MAX_PASSES if source.stage.of == 1 else 1,
     )
-    compile_kernels(check_cancelled, weights.storages)
-    return Placement(FusedRunner(model, weights, limits, options), limits, sizes, model.vocab_size)
+    compile_kernels(check_cancelled, {matrix.storage for matrix in weights.matrices.values()})
+    return Placement(FusedRunner(spec, weights, limits, options), limits, sizes, spec.vocab_size)

@@ -18,11 +18,10 @@ from ..checkpoints.checkpoint import Checkpoint, read_checkpoint
 from ..checkpoints.embeddings import EMBEDDINGS
 from ..checkpoints.files import ModelFiles
 from ..checkpoints.tensors import HeldTensor, Readable
+from ..families.spec import ModelSpec
 from ..protocol.stage import WHOLE, Stage
 from .copies import ModelCopy, check_overlay, copy_modules, make_copy, named_weights
 from .peft_layers import base_weights
-
-_TIED_NAMES = {"model.embed_tokens.weight", "lm_head.weight"}
 
 
 @dataclass(frozen=True)
@@ -61,13 +60,16 @@ class FileSource:
         pair = {name for name in self.overlay if EMBEDDINGS.search(name)}
         return pair if getattr(self.config, "tie_word_embeddings", False) and not pair.isdisjoint(state) else set()
 
-    def checkpoint(self, earlier: Mapping[str, Readable]) -> Checkpoint:
-        """For the Llama family. `earlier` stands in for the files, which may have changed since they were read."""
-        tensors = {**self.stored.tensors, **earlier}
+    def checkpoint(self, spec: ModelSpec, earlier: Mapping[str, Readable]) -> Checkpoint:
+        """`earlier` stands in for the files, which may have changed since they were read."""
+        tensors, tied = (
+            {**self.stored.tensors, **earlier},
+            {f"{spec.embedding.name}.weight", f"{spec.head.name}.weight"},
+        )
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        if self.config.tie_word_embeddings and not _TIED_NAMES.isdisjoint(self.overlay):
-            shapes |= dict.fromkeys(_TIED_NAMES, (self.config.vocab_size, self.config.hidden_size))
-            tensors = {name: tensor for name, tensor in tensors.items() if name not in _TIED_NAMES}
+        if spec.tied and not tied.isdisjoint(self.overlay):
+            shapes |= dict.fromkeys(tied, (spec.vocab_size, spec.hidden_size))
+            tensors = {name: tensor for name, tensor in tensors.items() if name not in tied}
         check_overlay(self.overlay, shapes)
         tensors |= {name: HeldTensor.of("the state dict", tensor) for name, tensor in self.overlay.items()}
         return Checkpoint(self.name, tensors)
@@ -123,8 +125,7 @@ class LiveSource:
         kept = {name: tensor for name, tensor in self.overlay.items() if id(own.get(name)) not in replaced}
         return dataclasses.replace(self, overlay={**kept, **state})
 
-    def checkpoint(self, earlier: Mapping[str, Readable]) -> Checkpoint:
-        """For the Llama family."""
+    def checkpoint(self, spec: ModelSpec, earlier: Mapping[str, Readable]) -> Checkpoint:
         own = dict(named_weights(self.model))
         tied = {id(own[name]): tensor for name, tensor in self.overlay.items()}
         weights = {name: self.overlay.get(name, tied.get(id(tensor), tensor)) for name, tensor in own.items()}

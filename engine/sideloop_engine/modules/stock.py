@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import nn
 
+from ..families.config import DeclinedError
+from ..families.registry import describe
+from ..families.spec import ModelSpec
 from .peft_layers import inseparable_layer, peft_layers
 
-FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 _PLAIN = {"Linear", "Embedding", "ModuleList", "SiLU", "SiLUActivation"}
-_PROJECTIONS = ("_proj", "lm_head", "embed_tokens")
 # Their hooks collect outputs or prepare gradients, and change no value.
 _HARMLESS_HOOKS = ("transformers.", "peft.", "sideloop_engine.")
 
@@ -32,18 +33,16 @@ def has_users_hook(module: nn.Module) -> bool:
     return not all(str(home).startswith(_HARMLESS_HOOKS) for home in homes)
 
 
-def has_stock_layers(model: Any) -> bool:
-    """Whether all is as transformers made it, apart from what lies within the projections."""
-    family = model.config.model_type
-    return (
-        type(model).__name__ == f"{FAMILIES.get(family)}ForCausalLM"
-        and not hasattr(model, "stage_layers")
-        and all(
-            _is_untouched(module, family)
-            for path, module in model.named_modules()
-            if not any(part.endswith(_PROJECTIONS) for part in path.split("."))
-        )
-    )
+def stock_spec(model: Any) -> ModelSpec | None:
+    """Its spec, if all is as transformers made it, apart from what lies within the linear layers."""
+    try:
+        spec = describe(model.config, [type(model).__name__])
+    except DeclinedError:
+        return None
+    free = tuple(f"{linear.name}." for linear in (*spec.linears, spec.embedding, spec.head))
+    modules = [module for path, module in model.named_modules() if not f"{path}.".startswith(free)]
+    is_stock = all(_is_untouched(module, model.config.model_type) for module in modules)
+    return spec if is_stock and not hasattr(model, "stage_layers") else None
 
 
 def changed_module(model: Any) -> str | None:

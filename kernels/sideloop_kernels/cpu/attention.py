@@ -89,6 +89,7 @@ class _Attend(NamedTuple):
     kv_heads: int
     group: int  # query heads for each key-value head
     head_size: int
+    scale: float
     window: int
     cache: Floats
     block_stride: int
@@ -212,7 +213,7 @@ def attend_kernel(arguments: int, forward: int, index: int, end_index: int, kv_h
 
     for i in range(2 * PAIR):
         zeros[i] = 0
-    scale = np.float32(1 / math.sqrt(a.head_size))
+    scale = np.float32(a.scale)
     for q in range(count):
         head = kv_head * a.group + q % a.group
         query = a.qkv + ((span.first_row + q // a.group) * a.qkv_stride + head * a.head_size)
@@ -259,6 +260,7 @@ def attend(
     qkv: NDArray[np.float32],
     heads: Heads,
     cache: NDArray[np.float32],
+    scale: float,
     window: int | None,
     partials: NDArray[np.float32],
     out: NDArray[np.float32],
@@ -275,6 +277,7 @@ def attend(
         kv_heads=heads.kv_count,
         group=heads.count // heads.kv_count,
         head_size=heads.size,
+        scale=scale,
         window=window or 2**62,
         cache=cache,
         block_stride=cache.strides[0] // 4,

@@ -52,7 +52,7 @@ def _digest(content: bytes) -> str:
 
 @functools.cache
 def _source_digest() -> str:
-    return _digest(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+    return _digest(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
 
 
 @functools.cache

@@ -112,6 +112,7 @@ class _Embed(NamedTuple):
     panel_bytes: int
     storage: int
     size: int
+    scale: float
     out: Floats
     out_stride: int
 
@@ -119,25 +120,26 @@ class _Embed(NamedTuple):
 @Native
 def embed_kernel(arguments: int, forward: int, first: int, end: int, part: int, scratch: int) -> None:
     a, rows = read(_Embed, arguments, 0), read(ForwardPass, forward, 0)
-    tokens = rows.tokens
+    tokens, scale = rows.tokens, np.float32(a.scale)
     for row in range(first, end):
         if address_of(rows.given) and rows.given[row]:
             for i in range(a.size):
-                a.out[row * a.out_stride + i] = as_floats(rows.given[row])[i]
+                a.out[row * a.out_stride + i] = as_floats(rows.given[row])[i] * scale
             continue
         panel = a.panels + tokens[row] // LANES * (a.panel_bytes // 4)
         for i in range(a.size):
-            a.out[row * a.out_stride + i] = panel_element(a.storage, panel, i, tokens[row] % LANES)
+            a.out[row * a.out_stride + i] = panel_element(a.storage, panel, i, tokens[row] % LANES) * scale
 
 
-def embed(table: Matrix, out: NDArray[np.float32]) -> Phase:
-    """out[row] = table[token]. Reading the packed form lets tied embeddings be stored once."""
+def embed(table: Matrix, out: NDArray[np.float32], scale: float = 1.0) -> Phase:
+    """out[row] = table[token] * scale. Reading the packed form lets tied embeddings be stored once."""
     arguments = phase_arguments(
         _Embed,
         panels=table.panels,
         panel_bytes=table.panels[0].nbytes,
         storage=table.storage,
         size=table.inputs,
+        scale=scale,
         out=out,
         out_stride=out.shape[1],
     )

@@ -37,7 +37,7 @@ class _Factors(NamedTuple):
 
 
 class PackedAdapter:
-    """One record for each module of the model, in the order that `adapt` counts them."""
+    """One record for each linear layer, or slice of one, in the order that `adapt` counts them."""
 
     def __init__(self, modules: Sequence[tuple[NDArray[np.float32], NDArray[np.float32]] | None]) -> None:
         """Each entry has down [rank, inputs] and up [outputs, rank]."""

@@ -50,6 +50,7 @@ class _Rotate(NamedTuple):
     num_kv_heads: int
     head_size: int
     angles: Floats
+    half: int  # of the rotated values of a head, if any
     gains: Floats  # [2, head_size], for queries and for keys
     has_norm: int
     epsilon: float
@@ -67,9 +68,8 @@ def _prepare_head(a: _Rotate, x: Floats, gain: Floats, cos: Floats) -> None:
         scale = np.float32(1 / math.sqrt(squares / a.head_size + a.epsilon))
         for i in range(a.head_size):
             x[i] = x[i] * scale * gain[i]
-    half = a.head_size // 2
-    upper, sin = x + half, cos + half
-    for i in range(half):
+    upper, sin = x + a.half, cos + a.half
+    for i in range(a.half):
         x[i], upper[i] = x[i] * cos[i] - upper[i] * sin[i], upper[i] * cos[i] + x[i] * sin[i]
 
 
@@ -78,7 +78,7 @@ def rotate_kernel(arguments: int, forward: int, first: int, end: int, kv_head: i
     a, rows = read(_Rotate, arguments, 0), read(ForwardPass, forward, 0)
     size, group = a.head_size, a.num_heads // a.num_kv_heads
     for row in range(first, end):
-        qkv, cos = a.qkv + row * a.stride, a.angles + row * size
+        qkv, cos = a.qkv + row * a.stride, a.angles + 2 * row * a.half
         for head in range(kv_head * group, (kv_head + 1) * group):
             _prepare_head(a, qkv + head * size, a.gains, cos)
         slot = rows.positions[row] % a.block_size
@@ -111,6 +111,7 @@ def rotate_and_store(
         num_kv_heads=heads.kv_count,
         head_size=heads.size,
         angles=row_angles,
+        half=row_angles.shape[1] // 2,
         gains=0 if gains is None else gains,
         has_norm=gains is not None,
         epsilon=epsilon,

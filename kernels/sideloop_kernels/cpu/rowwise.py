@@ -19,7 +19,7 @@ _ROWS_PER_TASK = 4
 class _Norm(NamedTuple):
     residual: Floats
     delta: Floats
-    has_delta: int
+    delta_scale: float  # 0 leaves it out
     gain: Floats
     size: int
     stride: int
@@ -36,7 +36,7 @@ def norm_kernel(arguments: int, forward: int, first: int, end: int, part: int, s
         x, delta, out = a.residual + row * a.stride, a.delta + row * a.stride, a.out + item * a.stride
         squares = splat(0.0)
         for i in range(0, a.size, LANES):
-            value = load(x + i) + load(delta + i) if a.has_delta else load(x + i)
+            value = load(x + i) + load(delta + i) * splat(a.delta_scale) if a.delta_scale else load(x + i)
             store(x + i, value)
             squares = squares + value * value
         scale = splat(1 / math.sqrt(lane_sum(squares) / a.size + a.epsilon))
@@ -46,18 +46,19 @@ def norm_kernel(arguments: int, forward: int, first: int, end: int, part: int, s
 
 def add_and_norm(
     residual: NDArray[np.float32],
-    delta: NDArray[np.float32] | None,
+    delta: NDArray[np.float32],
+    delta_scale: float,
     gain: NDArray[np.float32],
     epsilon: float,
     out: NDArray[np.float32],
     over: int = ROWS,
 ) -> Phase:
-    """residual += delta; out = rms_norm(residual) * gain. Over the kept rows, `out` gathers them."""
+    """residual += delta * delta_scale; out = rms_norm(residual) * gain. Over the kept rows, `out` gathers them."""
     arguments = phase_arguments(
         _Norm,
         residual=residual,
-        delta=residual if delta is None else delta,
-        has_delta=delta is not None,
+        delta=delta,
+        delta_scale=delta_scale,
         gain=np.pad(gain, (0, whole_vectors(len(gain)) - len(gain))),
         size=len(gain),
         stride=residual.shape[1],

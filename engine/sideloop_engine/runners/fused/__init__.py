@@ -1,7 +1,1 @@
-"""The `fused` runner: the Llama family on CPU, with the whole step in one GIL-free call."""
-
-from .architecture import describe_architecture
-from .runner import FusedRunner
-from .weights import read_weights
-
-__all__ = ["FusedRunner", "describe_architecture", "read_weights"]
+"""The `fused` runner: a `ModelSpec` on the CPU, with the whole step in one GIL-free call."""

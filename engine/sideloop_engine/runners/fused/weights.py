@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,33 +16,31 @@ from sideloop_kernels.cpu.memory import Arena
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.tensors import DTYPES, HeldTensor, Readable, convert
 from ...errors import LoadError, UnsupportedError
+from ...families.spec import Linear, ModelSpec, Norm
 from ...modules.source import Source
 from ...protocol.options import LoadOptions
-from .architecture import Architecture
+from .admission import rope_table, ropes_of
 
 _ORIGIN = "the loaded model"
 
-
-@dataclass(frozen=True)
-class Layer:
-    attention_gain: NDArray[np.float32]
-    qkv: Matrix
-    qk_gains: NDArray[np.float32] | None
-    attention_out: Matrix
-    mlp_gain: NDArray[np.float32]
-    gate_up: Matrix
-    down: Matrix
+Stack = tuple[Linear, ...]  # layers that read the same inputs, and so are one matrix
 
 
 @dataclass(frozen=True)
 class PackedWeights:
-    embeddings: Matrix | None  # for the first stage
-    layers: list[Layer]
-    final_gain: NDArray[np.float32]
-    head: Matrix | None  # for the last; the same object as `embeddings` when they are tied
-    num_bytes: int
-    storages: frozenset[int]
+    matrices: dict[Stack, Matrix]  # a tied head is the same object as its embedding
+    gains: dict[Norm, NDArray[np.float32]]
+    rope_tables: dict[str, tuple[NDArray[np.float32], float]]  # by name
     tensors: dict[str, Readable]  # the checkpoint as it was packed, for an update to take what it leaves alone
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(matrix.panels.nbytes for matrix in set(self.matrices.values()))
+
+
+def slice_offsets(stack: Stack) -> list[int]:
+    """Where each slice starts among a matrix's outputs, which is on a pair of panels, and where the last ends."""
+    return [0, *itertools.accumulate(whole_pairs(size) for linear in stack for size in linear.slices)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,25 +48,25 @@ class _PackedRows(Readable):
     """One module's part of a matrix. In int8 it can be copied, but not read."""
 
     matrix: Matrix
-    first: int
+    places: list[tuple[range, int]]  # each slice's rows, and its offset in the matrix
 
     def read(self, start: int, length: int) -> NDArray[np.uint8]:
         row_bytes = self.shape[1] * DTYPES[self.dtype].itemsize
-        rows = self.matrix.rows(self.first + start // row_bytes, self.first + -(-(start + length) // row_bytes))
-        return rows.reshape(-1).view(np.uint8)[start % row_bytes :][:length]
+        pieces = [
+            self.matrix.rows(offset + low - rows.start, offset + high - rows.start)
+            for rows, offset in self.places
+            if (low := max(rows.start, start // row_bytes))
+            < (high := min(rows.stop, -(-(start + length) // row_bytes)))
+        ]
+        return np.concatenate(pieces).reshape(-1).view(np.uint8)[start % row_bytes :][:length]
 
 
 class _Packer:
-    def __init__(
-        self, checkpoint: Checkpoint, model: Architecture, options: LoadOptions, check_cancelled: Callable[[], None]
-    ):
-        self._checkpoint, self._model, self._check_cancelled = checkpoint, model, check_cancelled
+    def __init__(self, checkpoint: Checkpoint, options: LoadOptions, check_cancelled: Callable[[], None]) -> None:
+        self._checkpoint, self._check_cancelled, self._arena = checkpoint, check_cancelled, Arena()
         self._dtype, self._quantized = options.dtype, options.quantization == "int8"
-        self.storages: set[int] = set()
-        self._arena = Arena()
         self.unread = set(checkpoint.tensors)
         self.packed: dict[str, Readable] = {}
-        self.num_bytes = 0
 
     def tensor(self, name: str, *shape: int) -> Readable:
         self._check_cancelled()
@@ -79,61 +78,42 @@ class _Packer:
         self.packed[name] = HeldTensor.of(_ORIGIN, torch.from_numpy(values))
         return values if self._dtype == "auto" else convert(convert(values, self._dtype), "float32")
 
-    def matrix(self, inputs: int, outputs: dict[str, int]) -> Matrix:
-        """Stack the named modules, each starting on a pair of panels."""
-        tensors = {module: self.tensor(f"{module}.weight", size, inputs) for module, size in outputs.items()}
-        stored = {tensor.dtype for tensor in tensors.values()}
-        dtype = self._dtype
+    def matrix(self, stack: Stack) -> Matrix:
+        tensors = [self.tensor(f"{linear.name}.weight", linear.outputs, linear.inputs) for linear in stack]
+        stored, dtype = {tensor.dtype for tensor in tensors}, self._dtype
         if dtype in ("auto", "float32"):  # the kernels widen to float32 as they read, exactly
             dtype = stored.pop() if len(stored) == 1 else "float32"
-        packed = np.dtype(np.int8) if self._quantized else DTYPES[dtype]
-        matrix = Matrix(self._arena, sum(map(whole_pairs, outputs.values())), inputs, packed)
-        offset = 0
-        for module, size in outputs.items():
-            if isinstance(tensor := tensors[module], _PackedRows) and tensor.matrix.storage == matrix.storage:
-                matrix.copy(offset, tensor.matrix, tensor.first, size)
-            else:
-                for first, slab in tensor.slabs(PAIR):
-                    rows = convert(slab, dtype)
-                    matrix.fill(offset + first, convert(rows, "float32") if self._quantized else rows)
-            self.packed[f"{module}.weight"] = _PackedRows(_ORIGIN, dtype, tensor.shape, matrix, offset)
-            if module.rpartition(".")[2] in self._model.biased:
-                matrix.bias[offset : offset + size] = self.vector(f"{module}.bias", size)
-            offset += whole_pairs(size)
-        self.num_bytes += matrix.panels.nbytes
-        self.storages.add(matrix.storage)
+        *offsets, width = slice_offsets(stack)
+        matrix = Matrix(self._arena, width, stack[0].inputs, np.dtype(np.int8) if self._quantized else DTYPES[dtype])
+        for linear, tensor in zip(stack, tensors, strict=True):
+            places = [(rows, offsets.pop(0)) for rows in linear.rows]
+            bias = self.vector(f"{linear.name}.bias", linear.outputs) if linear.bias else np.zeros(linear.outputs)
+            for index, (rows, offset) in enumerate(places):
+                matrix.bias[offset : offset + len(rows)] = bias[rows.start : rows.stop]
+                if isinstance(tensor, _PackedRows) and tensor.matrix.storage == matrix.storage:
+                    matrix.copy(offset, tensor.matrix, tensor.places[index][1], len(rows))
+                    continue
+                for first, slab in tensor.slabs(PAIR, rows):
+                    slab = convert(slab, dtype)
+                    matrix.fill(offset + first - rows.start, convert(slab, "float32") if self._quantized else slab)
+            self.packed[f"{linear.name}.weight"] = _PackedRows(_ORIGIN, dtype, tensor.shape, matrix, places)
         return matrix
 
-    def layer(self, prefix: str) -> Layer:
-        model, heads, attention, mlp = self._model, self._model.heads, f"{prefix}.self_attn", f"{prefix}.mlp"
-        hidden, query_size, kv_size = model.hidden_size, heads.count * heads.size, heads.kv_count * heads.size
-        qk_norms = (f"{attention}.q_norm.weight", f"{attention}.k_norm.weight")
-        qkv = {f"{attention}.q_proj": query_size, f"{attention}.k_proj": kv_size, f"{attention}.v_proj": kv_size}
-        return Layer(
-            attention_gain=self.vector(f"{prefix}.input_layernorm.weight", hidden),
-            qkv=self.matrix(hidden, qkv),
-            qk_gains=np.stack([self.vector(name, heads.size) for name in qk_norms]) if model.has_qk_norm else None,
-            attention_out=self.matrix(query_size, {f"{attention}.o_proj": hidden}),
-            mlp_gain=self.vector(f"{prefix}.post_attention_layernorm.weight", hidden),
-            gate_up=self.matrix(hidden, {f"{mlp}.gate_proj": model.mlp_size, f"{mlp}.up_proj": model.mlp_size}),
-            down=self.matrix(model.mlp_size, {f"{mlp}.down_proj": hidden}),
-        )
-
-    def vocabulary_matrices(self) -> tuple[Matrix | None, Matrix | None]:
-        """The embeddings and the output head."""
-        model, modules, is_stored_twice = self._model, ["model.embed_tokens", "lm_head"], False
-        if model.tied_embeddings:
+    def vocabulary_matrices(self, spec: ModelSpec) -> dict[Stack, Matrix]:
+        """The embedding and the head, where this stage runs them."""
+        stored, is_stored_twice = [spec.embedding, spec.head], False
+        if spec.tied:
             # Like transformers: a tied pair may be stored under either name, and two that differ stay untied.
-            modules = [name for name in modules if f"{name}.weight" in self.unread] or modules[:1]
-            tensors = [self.tensor(f"{name}.weight", model.vocab_size, model.hidden_size) for name in modules]
+            stored = [linear for linear in stored if f"{linear.name}.weight" in self.unread] or stored[:1]
+            tensors = [self.tensor(f"{linear.name}.weight", linear.outputs, linear.inputs) for linear in stored]
             if is_stored_twice := len(tensors) == 2 and _equal(*tensors):
-                modules.pop()
-        self.unread -= {f"{name}.weight" for name in modules}
-        wanted = [modules[0] if model.stage.is_first else None, modules[-1] if model.stage.is_last else None]
-        matrices = {name: self.matrix(model.hidden_size, {name: model.vocab_size}) for name in set(wanted) if name}
+                stored.pop()
+        self.unread -= {f"{linear.name}.weight" for linear in stored}
+        wanted = [(spec.embedding, stored[0])] * spec.stage.is_first + [(spec.head, stored[-1])] * spec.stage.is_last
+        matrices = {linear: self.matrix((linear,)) for linear in dict.fromkeys(linear for _, linear in wanted)}
         if is_stored_twice and matrices:
-            self.packed["lm_head.weight"] = self.packed["model.embed_tokens.weight"]
-        return matrices.get(wanted[0] or ""), matrices.get(wanted[1] or "")
+            self.packed[f"{spec.head.name}.weight"] = self.packed[f"{spec.embedding.name}.weight"]
+        return {(role,): matrices[linear] for role, linear in wanted}
 
 
 def _equal(first: Readable, second: Readable) -> bool:
@@ -145,30 +125,25 @@ def _equal(first: Readable, second: Readable) -> bool:
 
 def read_weights(
     source: Source,
-    model: Architecture,
+    spec: ModelSpec,
     options: LoadOptions,
     check_cancelled: Callable[[], None],
     earlier: PackedWeights | None = None,
 ) -> PackedWeights:
     try:
-        return _pack(source.checkpoint(earlier.tensors if earlier else {}), model, options, check_cancelled)
+        packer = _Packer(source.checkpoint(spec, earlier.tensors if earlier else {}), options, check_cancelled)
+        stacks = [stack for branch in spec.branches for stack in (branch.body.projections, (branch.body.output,))]
+        matrices = {stack: packer.matrix(stack) for stack in stacks} | packer.vocabulary_matrices(spec)
+        gains = {norm: packer.vector(f"{norm.name}.weight", norm.size) for norm in spec.norms}
+        # A tensor inside a block that we did not read is a feature that we would silently leave out.
+        prefixes = (f"{spec.head.name}.", *(f"{block.name}." for block in spec.blocks))
+        if strays := [name for name in packer.unread if name.startswith(prefixes) and "rotary_emb" not in name]:
+            raise LoadError(f"The checkpoint has {min(strays)}, which its config.json does not account for.")
     except LoadError as error:
         if source.model is None:
             raise
         raise UnsupportedError("fused", f"its modules are not those that its config describes ({error})") from error
-
-
-def _pack(
-    checkpoint: Checkpoint, model: Architecture, options: LoadOptions, check_cancelled: Callable[[], None]
-) -> PackedWeights:
-    packer = _Packer(checkpoint, model, options, check_cancelled)
-    layers = [packer.layer(f"model.layers.{index}") for index in model.layers]
-    embeddings, head = packer.vocabulary_matrices()
-    final_gain = packer.vector("model.norm.weight", model.hidden_size)
-    # A tensor inside a layer that we did not read is a feature that we would silently leave out.
-    prefixes = ("lm_head.", *(f"model.layers.{index}." for index in model.layers))
-    if strays := [name for name in packer.unread if name.startswith(prefixes) and "rotary_emb" not in name]:
-        raise LoadError(f"The checkpoint has {min(strays)}, which its config.json does not account for.")
+    tables = {rope.name: rope_table(rope, source.config) for rope in ropes_of(spec)}
     return PackedWeights(
-        embeddings, layers, final_gain, head, packer.num_bytes, frozenset(packer.storages), packer.packed
+        matrices, gains, {name: (t.numpy(), scale) for name, (t, scale) in tables.items()}, packer.packed
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,8 @@ from sideloop_kernels import cuda
 from sideloop_kernels.cuda.check import first_mismatch
 from sideloop_kernels.paging import Attention
 
-from ...modules.stock import has_stock_layers
+from ...families.spec import MLP, ModelSpec, Norm
+from ...modules.stock import stock_spec
 from ..eager.context import between_layers
 from ..eager.probing import agree
 from .forward import CacheLayout, Forward, Rehearsal, StepAttention, StockForward
@@ -31,34 +32,48 @@ def triton_attention(inputs: Inputs) -> StepAttention:
     return attend
 
 
-@dataclass(frozen=True)
-class LlamaForward:
-    """The Llama family's layers, with one kernel for each stretch between their own linear modules."""
+class SpecForward:
+    """A spec's blocks, with one kernel for each stretch between the model's own linear modules."""
 
-    stock: StockModel
-    attentions: tuple[Attention, ...]
+    def __init__(self, stock: StockModel, spec: ModelSpec, attentions: tuple[Attention, ...]) -> None:
+        self._stock, self._spec, self._attentions = stock, spec, attentions
+        self._modules = dict(stock.module.named_modules())
+        self._ropes = {attention.rope.name for attention in spec.attentions if attention.rope}
 
     def __call__(self, inputs: Inputs, cache: Sequence[Tensor]) -> Outputs:
-        with self.stock.adapters.applying(inputs, cuda.add_adapters):
+        with self._stock.adapters.applying(inputs, cuda.add_adapters):
             hidden = self._decode(inputs, cache)
-        return Outputs(self.stock.module.lm_head(hidden[inputs.wanted]), hidden)
+        logits = self._modules[self._spec.head.name](hidden[inputs.wanted])
+        return Outputs(_scaled(logits, self._spec.logit_scale), hidden)
+
+    def _norm(self, norm: Norm) -> tuple[Any, float]:
+        return self._modules[norm.name].weight, self._modules[norm.name].variance_epsilon
 
     def _decode(self, inputs: Inputs, cache: Sequence[Tensor]) -> Tensor:
-        model, rows = self.stock.module.model, inputs.rows
-        residual, delta = model.embed_tokens(inputs.tokens), None
-        cos, sin = (angles[0] for angles in model.rotary_emb(residual, inputs.places[None]))
-        for layer, layer_cache, attention in zip(model.layers, cache, self.attentions, strict=True):
+        spec, modules, layers = self._spec, self._modules, zip(cache, self._attentions, strict=True)
+        residual, delta = _scaled(modules[spec.embedding.name](inputs.tokens), spec.embedding_scale), None
+        angles = {name: [table[0] for table in modules[name](residual, inputs.places[None])] for name in self._ropes}
+        for branch in spec.branches:
             between_layers()
-            attn, mlp, epsilon = layer.self_attn, layer.mlp, layer.input_layernorm.variance_epsilon
-            x = cuda.add_and_norm(residual, delta, layer.input_layernorm.weight, epsilon)
-            shape = (len(x), -1, attention.key_size)
-            q, k, v = attn.q_proj(x).view(shape), attn.k_proj(x).view(shape), attn.v_proj(x).view(shape)
-            q_gain, k_gain = (attn.q_norm.weight, attn.k_norm.weight) if hasattr(attn, "q_norm") else (None, None)
-            q = cuda.rotate_and_store(q, k, v, cos, sin, layer_cache, rows, q_gain, k_gain, epsilon)
-            delta = attn.o_proj(cuda.attend(q, layer_cache, rows, attention).flatten(1))
-            x = cuda.add_and_norm(residual, delta, layer.post_attention_layernorm.weight, epsilon)
-            delta = mlp.down_proj(cuda.swiglu(mlp.gate_proj(x), mlp.up_proj(x)))
-        return cuda.add_and_norm(residual, delta, model.norm.weight, model.norm.variance_epsilon)
+            x, body = cuda.add_and_norm(residual, delta, *self._norm(branch.norm)), branch.body
+            parts = [part for each in body.projections for part in modules[each.name](x).split(each.slices, -1)]
+            if isinstance(body, MLP):
+                x = cuda.swiglu(*parts)
+            else:
+                (q, k, v), (own, attention) = (part.unflatten(1, (-1, body.head_size)) for part in parts), next(layers)
+                if body.rope is None:
+                    cuda.store(k, v, own, inputs.rows)
+                else:
+                    (q_gain, epsilon), (k_gain, _) = list(map(self._norm, body.qk_norms)) or [(None, 0.0)] * 2
+                    cos, sin = angles[body.rope.name]
+                    q = cuda.rotate_and_store(q, k, v, cos, sin, own, inputs.rows, q_gain, k_gain, epsilon)
+                x = cuda.attend(q, own, inputs.rows, attention).flatten(1)
+            delta = _scaled(modules[body.output.name](x), branch.residual_scale)
+        return cuda.add_and_norm(residual, delta, *self._norm(spec.final_norm))
+
+
+def _scaled(values: Tensor, scale: float) -> Tensor:
+    return values if scale == 1 else values * scale
 
 
 def checked_triton_forward(stock: StockForward, layout: CacheLayout, rehearsal: Rehearsal, expected: Tensor) -> Forward:
@@ -70,8 +85,8 @@ def checked_triton_forward(stock: StockForward, layout: CacheLayout, rehearsal: 
     if kernel := first_mismatch(distinct, dtype, device, layout.block_size):
         raise RuntimeError(f"{kernel} disagrees with its reference")
     forward: Forward = dataclasses.replace(stock, attention_for=triton_attention, adapter_kernel=cuda.add_adapters)
-    if has_stock_layers(stock.model.module):
-        forward = LlamaForward(stock.model, layout.attentions)
+    if spec := stock_spec(stock.model.module):
+        forward = SpecForward(stock.model, spec, layout.attentions)
     if not agree(rehearsal.run(forward).flatten(0, 1), expected.flatten(0, 1), dtype):
         raise RuntimeError("the model's logits through them disagree with torch's")
     return forward

@@ -1,0 +1,31 @@
+"""Finding a config's family. Any module of this folder that has a list called `FAMILIES` counts."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+from pathlib import Path
+from typing import Any
+
+from .config import Config, DeclinedError, Family
+from .spec import ModelSpec
+
+
+@functools.cache
+def families() -> dict[str, Family]:
+    """By `model_type`."""
+    names = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    modules = [importlib.import_module(f".{name}", __package__) for name in names]
+    return {family.model_type: family for module in modules for family in getattr(module, "FAMILIES", ())}
+
+
+def describe(config: Any, class_names: list[str] | None) -> ModelSpec:
+    """`class_names` are those that the model claims to be. Raises DeclinedError."""
+    if (family := families().get(config.model_type)) is None:
+        raise DeclinedError(f"model_type={config.model_type!r}")
+    if any(name.lower() != family.class_name.lower() for name in class_names or ()):
+        raise DeclinedError(f"architectures={class_names}")
+    spec = family.describe(recording := Config(config))
+    recording.check_all_read()
+    return spec
