@@ -10,7 +10,7 @@ import trio
 
 import sideloop
 from sideloop._calls.settings import Settings
-from sideloop_engine.params import FIELD_CHECKS
+from sideloop_engine.params import SAMPLING_FIELDS
 from support import DEADLINE, ENDLESS, Gate, eventually, in_threads, is_idle, read_async, run_python
 
 SKY = "Why is the sky blue?"
@@ -143,9 +143,10 @@ def test_public_names():
         *("RequestOutput", "CompletionOutput", "Logprob", "RequestMetrics", "SideloopError", "InvalidRequestError"),
         *("RequestTimeoutError", "LoadError", "OverloadedError", "ClosedError", "EngineError"),
         *("LoRARequest", "Score", "Classification", "ToolCall", "IncompleteOutputError", "run_worker", "Picture"),
+        *("LOAD_OPTIONS", "SAMPLING_FIELDS"),
     }
     fields = {field.name for field in dataclasses.fields(sideloop.SamplingParams)}
-    assert fields == set(FIELD_CHECKS) <= set(Settings.__annotations__)
+    assert fields == set(SAMPLING_FIELDS) <= set(Settings.__annotations__)
 
 
 def test_importing_is_light():

@@ -15,7 +15,7 @@ from typing import Any
 
 import sideloop
 
-_Flags = dict[str, tuple[Callable[[str], Any], str]]
+_Flags = dict[str, tuple[Any, str]]  # each with its type and its help
 
 
 def _json(text: str) -> Any:
@@ -25,30 +25,7 @@ def _json(text: str) -> Any:
         raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
 
 
-_LOAD_FLAGS: _Flags = {
-    "revision": (str, "a branch, tag or commit of a Hub model"),
-    "dtype": (str, "how weights are stored: auto, bfloat16, float16 or float32"),
-    "quantization": (str, "int8, to round the weights to 8 bits as they are loaded"),
-    "speculative": (bool, "guess tokens ahead from the text so far (default: on, if the runner has it)"),
-    "allowed_media_domains": (list, "hosts from which image URLs may be fetched (default: none)"),
-    "mm_processor_kwargs": (_json, "settings of the image processor"),
-    "device": (str, "auto, cpu, cuda, cuda:N or mps"),
-    "runner": (str, "auto, fused, paged or native"),
-    "trust_remote_code": (bool, "let the model run code from its own repository"),
-    "num_threads": (int, "compute threads (default: the usable cores)"),
-    "max_model_len": (int, "the context length, in tokens"),
-    "max_num_seqs": (int, "the most completions in one step"),
-    "max_num_batched_tokens": (int, "the most tokens in one step"),
-    "max_queued_requests": (int, "unfinished requests, past which more are refused"),
-    "block_size": (int, "tokens in a KV block"),
-    "gpu_memory_utilization": (float, "the share of the device's memory for weights and cache"),
-    "tensor_parallel_size": (int, "only 1"),
-    "kv_cache_memory_bytes": (int, "the size of the KV cache"),
-    "pipeline_parallel_size": (int, "the number of processes that share the model's layers"),
-    "pipeline_address": (str, "HOST:PORT, at which `sideloop worker` processes join"),
-    "local_stages": (int, "with an address, how many stages to start on this host"),
-    "stage_timeout": (float, "seconds of silence after which a stage counts as frozen or cut off (default: 10)"),
-}
+_LOAD_FLAGS: _Flags = {name: (option.kind, option.help) for name, option in sideloop.LOAD_OPTIONS.items()}
 _WORKER_FLAGS: _Flags = {
     "stage": (int, "which stage to be (default: by torchrun's rank, or the first that is free)"),
     "device": (str, "auto, cpu, cuda or cuda:N (default: the driver's kind, at torchrun's local rank)"),
@@ -56,14 +33,11 @@ _WORKER_FLAGS: _Flags = {
     "trust_remote_code": _LOAD_FLAGS["trust_remote_code"],
     "wait": (float, "seconds to keep trying to reach the driver (default: 600)"),
 }
+_NOT_FOR_ONE_TEXT = ("n", "logprobs", "prompt_logprobs", "logit_bias", "logits_processors")
 _REQUEST_FLAGS: _Flags = {
     "system": (str, "a system prompt"),
-    "max_tokens": (int, "the longest reply (default: up to 2048)"),
-    "temperature": (float, "0 is greedy (default: the model's own setting)"),
-    "top_p": (float, "sample from the likeliest tokens that make up this probability"),
-    "top_k": (int, "sample from this many likeliest tokens"),
-    "seed": (int, "makes sampling repeatable"),
     "timeout": (float, "seconds for the whole reply"),
+    **{name: (f.kind, f.help) for name, f in sideloop.SAMPLING_FIELDS.items() if name not in _NOT_FOR_ONE_TEXT},
 }
 _MODEL_HELP = f"a Hugging Face Hub name or a folder (default: {sideloop.DEFAULT_MODEL})"
 
@@ -71,12 +45,12 @@ _MODEL_HELP = f"a Hugging Face Hub name or a folder (default: {sideloop.DEFAULT_
 def _add_flags(parser: argparse.ArgumentParser, title: str, flags: _Flags) -> None:
     group = parser.add_argument_group(title)
     for name, (kind, description) in flags.items():
-        metavar = {int: "N", float: "X", _json: "JSON"}.get(kind, "TEXT")
-        form: dict[str, Any] = {"type": kind, "metavar": metavar}
+        form: dict[str, Any] = {"type": _json if getattr(kind, "__origin__", None) is dict else kind}
+        if getattr(kind, "__origin__", None) is list:
+            form = {"type": kind.__args__[0], "nargs": "+"}
+        form["metavar"] = {int: "N", float: "X", _json: "JSON"}.get(form["type"], "TEXT")
         if kind is bool:
             form = {"action": argparse.BooleanOptionalAction}
-        elif kind is list:
-            form = {"nargs": "+", "metavar": "HOST"}
         group.add_argument(f"--{name.replace('_', '-')}", default=None, help=description, **form)
 
 

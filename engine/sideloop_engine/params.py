@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +14,7 @@ from .protocol import limits
 from .protocol.checks import brief, check, check_keywords
 from .protocol.plain import as_list
 from .protocol.schemas import is_pydantic, read_schema
+from .protocol.settings import declared_by, setting, summary
 
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 
@@ -35,80 +35,6 @@ KEYWORD_ADVICE = {
     "lora_request": "Use 'lora'.",
     "top_logprobs": "Use 'logprobs', with the number of alternatives.",
 }
-
-
-@dataclass(frozen=True, kw_only=True, repr=False)
-class SamplingParams:
-    """How to choose tokens and when to stop. A field left as None takes the model's default at submit."""
-
-    n: int | None = None
-    """The number of completions."""
-    temperature: float | None = None
-    """0 is greedy."""
-    top_k: int | None = None
-    """Keep the k likeliest tokens. 0 and -1 keep all."""
-    top_p: float | None = None
-    """Keep the fewest likeliest tokens whose probabilities reach this sum."""
-    min_p: float | None = None
-    """Keep the tokens that are at least this fraction as likely as the likeliest."""
-    seed: int | None = None
-    """Makes sampling repeatable. -1 means no seed."""
-    repetition_penalty: float | None = None
-    """Above 1, discourages every token of the prompt and of the reply so far."""
-    presence_penalty: float | None = None
-    """Subtracted from the logit of each token that the reply has used."""
-    frequency_penalty: float | None = None
-    """Subtracted from a token's logit for each time that the reply has used it."""
-    logit_bias: Mapping[int, float] | None = dataclasses.field(default=None, hash=False)
-    """Added to logits, by token id. -inf bans a token."""
-    allowed_token_ids: Sequence[int] | None = None
-    """The only tokens that may be chosen."""
-    stop: str | Sequence[str] | None = None
-    """Strings that end the reply."""
-    stop_token_ids: Sequence[int] | None = None
-    """Tokens that end the reply, besides the model's own."""
-    include_stop_str_in_output: bool | None = None
-    min_tokens: int | None = None
-    """Nothing but `max_tokens` and the context can end the reply sooner."""
-    max_tokens: int | None = None
-    """By default what the context has left, up to 2,048."""
-    ignore_eos: bool | None = None
-    """Go on past the model's end-of-sequence tokens."""
-    skip_special_tokens: bool | None = None
-    """Leave special tokens out of the text. On by default."""
-    logprobs: int | None = None
-    """Report the raw log probability of each chosen token, and of this many likeliest ones."""
-    prompt_logprobs: int | None = None
-    """The same for each token of the prompt."""
-    logits_processors: Sequence[Callable[..., Any]] | None = None
-    """Each is called with the reply's token ids so far and the logits, and returns the logits."""
-    json_schema: Any = dataclasses.field(default=None, hash=False)
-    """The reply is JSON that fits this dict or Pydantic class."""
-    regex: str | None = None
-    """The whole reply matches this."""
-    choices: Sequence[str] | None = None
-    """The reply is one of these."""
-    grammar: str | None = None
-    """The reply follows this Lark or GBNF grammar."""
-
-    def __new__(cls, *args: Any, **fields: Any) -> SamplingParams:
-        check_keywords(fields, FIELD_CHECKS, KEYWORD_ADVICE)
-        return super().__new__(cls)
-
-    def __post_init__(self) -> None:
-        for name, value in self.given().items():
-            object.__setattr__(self, name, FIELD_CHECKS[name](name, value))
-        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
-            check.refuse("min_tokens", self.min_tokens, f"at most max_tokens ({self.max_tokens})")
-        if len(kinds := [kind for kind in CONSTRAINTS if getattr(self, kind) is not None]) > 1:
-            raise InvalidRequestError(f"{kinds[0]} and {kinds[1]} both constrain the reply. Pass only one.")
-
-    def given(self) -> dict[str, Any]:
-        """The fields that are set."""
-        return {name: value for name, value in vars(self).items() if value is not None}
-
-    def __repr__(self) -> str:
-        return f"SamplingParams({', '.join(f'{name}={value!r}' for name, value in self.given().items())})"
 
 
 def _items(name: str, value: Any, limit: int, wanted: str) -> Any:
@@ -176,32 +102,73 @@ def _schema(name: str, value: object) -> object:
     return value if is_pydantic(value) else read_schema(name, value)
 
 
+def _regex(name: str, value: Any) -> str:
+    return _pattern(name, value.pattern if getattr(value, "flags", 0) == re.UNICODE else value)
+
+
+def _integer(low: int, high: float = math.inf) -> Callable[[str, Any], int]:
+    return partial(check.integer, low=low, high=high)
+
+
+_logprobs = _integer(0, limits.MAX_LOGPROBS)
+_temperature = partial(check.number, accepts=lambda x: 0 <= x < math.inf, wanted="of at least 0")
+_top_p = partial(check.number, accepts=lambda x: 0 < x <= 1, wanted="above 0 and at most 1")
+_fraction = partial(check.number, accepts=lambda x: 0 <= x <= 1, wanted="from 0 to 1")
+_positive = partial(check.number, accepts=lambda x: 0 < x < math.inf, wanted="above 0")
 _penalty = partial(check.number, accepts=lambda x: -2 <= x <= 2, wanted="from -2 to 2")
 
-FIELD_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "n": partial(check.integer, low=1, high=limits.MAX_COMPLETIONS),
-    "temperature": partial(check.number, accepts=lambda x: 0 <= x < math.inf, wanted="of at least 0"),
-    "top_k": partial(check.integer, low=-1),
-    "top_p": partial(check.number, accepts=lambda x: 0 < x <= 1, wanted="above 0 and at most 1"),
-    "min_p": partial(check.number, accepts=lambda x: 0 <= x <= 1, wanted="from 0 to 1"),
-    "seed": check.integer,
-    "repetition_penalty": partial(check.number, accepts=lambda x: 0 < x < math.inf, wanted="above 0"),
-    "presence_penalty": _penalty,
-    "frequency_penalty": _penalty,
-    "logit_bias": _logit_bias,
-    "allowed_token_ids": _allowed_token_ids,
-    "stop": _stop_strings,
-    "stop_token_ids": _token_ids,
-    "include_stop_str_in_output": check.flag,
-    "min_tokens": partial(check.integer, low=0),
-    "max_tokens": partial(check.integer, low=1),
-    "ignore_eos": check.flag,
-    "skip_special_tokens": check.flag,
-    "logprobs": partial(check.integer, low=0, high=limits.MAX_LOGPROBS),
-    "prompt_logprobs": partial(check.integer, low=0, high=limits.MAX_LOGPROBS),
-    "logits_processors": _processors,
-    "json_schema": _schema,
-    "regex": lambda name, value: _pattern(name, value.pattern if getattr(value, "flags", 0) == re.UNICODE else value),
-    "choices": _choices,
-    "grammar": _pattern,
-}
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class SamplingParams:
+    """How to choose tokens and when to stop. A field left as None takes the model's default at submit."""
+
+    n: int | None = setting(int, _integer(1, limits.MAX_COMPLETIONS), "the number of completions")
+    temperature: float | None = setting(float, _temperature, "0 is greedy")
+    top_k: int | None = setting(int, _integer(-1), "keep the k likeliest tokens; 0 and -1 keep all")
+    top_p: float | None = setting(float, _top_p, "keep the fewest likeliest tokens whose probabilities reach this sum")
+    min_p: float | None = setting(float, _fraction, "keep the tokens at least this fraction as likely as the likeliest")
+    seed: int | None = setting(int, check.integer, "makes sampling repeatable; -1 means no seed")
+    repetition_penalty: float | None = setting(float, _positive, "above 1, discourages each token of the text so far")
+    presence_penalty: float | None = setting(float, _penalty, "taken from the logit of each token in the reply so far")
+    frequency_penalty: float | None = setting(float, _penalty, "taken from a token's logit for each use in the reply")
+    logit_bias: Mapping[int, float] | None = setting(
+        dict[int, float], _logit_bias, "added to logits; -inf bans a token"
+    )
+    allowed_token_ids: Sequence[int] | None = setting(list[int], _allowed_token_ids, "the only tokens to choose from")
+    stop: str | Sequence[str] | None = setting(list[str], _stop_strings, "strings that end the reply")
+    stop_token_ids: Sequence[int] | None = setting(list[int], _token_ids, "more tokens that end the reply")
+    include_stop_str_in_output: bool | None = setting(bool, check.flag, "keep the string that ended the reply")
+    min_tokens: int | None = setting(int, _integer(0), "only max_tokens and the context can end the reply sooner")
+    max_tokens: int | None = setting(int, _integer(1), "the longest reply (default: what fits, up to 2,048)")
+    ignore_eos: bool | None = setting(bool, check.flag, "go on past the model's end-of-sequence tokens")
+    skip_special_tokens: bool | None = setting(bool, check.flag, "leave special tokens out of the text (default: on)")
+    logprobs: int | None = setting(int, _logprobs, "report each token's raw log probability, and this many likeliest")
+    prompt_logprobs: int | None = setting(int, _logprobs, "as logprobs, for each token of the prompt")
+    logits_processors: Sequence[Callable[..., Any]] | None = setting(None, _processors, "functions that change logits")
+    json_schema: Any = setting(dict[str, Any], _schema, "the reply is JSON that fits this schema or Pydantic class")
+    regex: str | None = setting(str, _regex, "the whole reply matches this")
+    choices: Sequence[str] | None = setting(list[str], _choices, "the reply is one of these")
+    grammar: str | None = setting(str, _pattern, "the reply follows this Lark or GBNF grammar")
+
+    def __new__(cls, *args: Any, **fields: Any) -> SamplingParams:
+        check_keywords(fields, SAMPLING_FIELDS, KEYWORD_ADVICE)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for name, value in self.given().items():
+            object.__setattr__(self, name, SAMPLING_FIELDS[name].check(name, value))
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+            check.refuse("min_tokens", self.min_tokens, f"at most max_tokens ({self.max_tokens})")
+        if len(kinds := [kind for kind in CONSTRAINTS if getattr(self, kind) is not None]) > 1:
+            raise InvalidRequestError(f"{kinds[0]} and {kinds[1]} both constrain the reply. Pass only one.")
+
+    def given(self) -> dict[str, Any]:
+        """The fields that are set."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def __repr__(self) -> str:
+        return f"SamplingParams({', '.join(f'{name}={value!r}' for name, value in self.given().items())})"
+
+
+SAMPLING_FIELDS = declared_by(SamplingParams)
+SamplingParams.__doc__ = f"{SamplingParams.__doc__}\n\n{summary(SAMPLING_FIELDS)}"

@@ -31,7 +31,8 @@ from sideloop_engine.outputs import (
     Stats,
     ToolCall,
 )
-from sideloop_engine.params import SamplingParams
+from sideloop_engine.params import SAMPLING_FIELDS, SamplingParams
+from sideloop_engine.protocol.options import LOAD_OPTIONS
 from sideloop_engine.vision.picture import Picture
 
 from ._bridge.future import RequestFuture
@@ -47,6 +48,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DEFAULT_MODEL",
+    "LOAD_OPTIONS",
+    "SAMPLING_FIELDS",
     "Batch",
     "Classification",
     "ClosedError",

@@ -8,7 +8,8 @@ import sys
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from sideloop_engine.protocol.options import LoadOptions, parse_options
+from sideloop_engine.protocol.options import LOAD_OPTIONS, LoadOptions, parse_options
+from sideloop_engine.protocol.settings import summary
 
 from . import _rerun
 from ._bridge.background import BackgroundTask, CheckCancelled
@@ -67,16 +68,12 @@ class _Load:
 
 
 def load(model: str | os.PathLike[str] | Module = DEFAULT_MODEL, **options: Any) -> Handle:
-    """Start an engine on a background thread, for a Hub name, a folder, or a transformers model with `tokenizer=`.
-
-    The options are `tokenizer`, `revision`, `trust_remote_code`, `dtype`, `device`, `runner`, `num_threads`,
-    `max_model_len`, `max_num_seqs`, `max_num_batched_tokens`, `max_queued_requests`, `max_loras`, `block_size`,
-    `kv_cache_memory_bytes`, `gpu_memory_utilization`, `enable_prefix_caching`, `adapt_switch_interval`,
-    `pipeline_parallel_size`, `pipeline_address`, `local_stages`, `stage_timeout`, `quantization`, `speculative`,
-    `allowed_media_domains` and `mm_processor_kwargs`.
-    """
+    """Start an engine on a background thread, for a Hub name, a folder, or a transformers model with `tokenizer=`."""
     loading = _Load(model, options)
     return loading.earlier or loading.finish(loading.start().result())
+
+
+load.__doc__ = f"{load.__doc__}\n\n{summary(LOAD_OPTIONS)}"
 
 
 async def aload(model: str | os.PathLike[str] | Module = DEFAULT_MODEL, **options: Any) -> Handle:

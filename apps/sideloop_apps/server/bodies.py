@@ -7,7 +7,7 @@ from collections.abc import Sized
 from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, create_model, model_validator
 from pydantic_core import PydanticCustomError
 
 import sideloop
@@ -89,31 +89,22 @@ class StructuredOutputs(_Body):
     json_object: bool | None = None
 
 
-class _Sampling(_Body):
-    """Each has the name and the meaning of one of the handle's keywords."""
-
-    n: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[int, float], Field(fail_fast=True), _at_most(_MAX_TOKENS)] | None = None
-    allowed_token_ids: Tokens[int] | None = None
-    stop: str | Entries[str] | None = None
-    stop_token_ids: Tokens[int] | None = None
-    include_stop_str_in_output: bool | None = None
-    ignore_eos: bool | None = None
-    min_tokens: int | None = None
-    max_tokens: int | None = None
-    skip_special_tokens: bool | None = None
-    priority: int | None = None
+_BOUNDED = {
+    list[int]: Tokens[int],
+    list[str]: str | Entries[str],
+    dict[int, float]: Annotated[dict[int, float], Field(fail_fast=True), _at_most(_MAX_TOKENS)],
+}
+_SPELLED_OTHERWISE = ("logprobs", "prompt_logprobs", "json_schema", "regex", "choices", "grammar")
+# Each has the name and the meaning of one of the handle's keywords.
+_KEYWORDS: dict[str, Any] = {"priority": (int | None, None)} | {
+    name: (_BOUNDED.get(field.kind, field.kind) | None, None)
+    for name, field in sideloop.SAMPLING_FIELDS.items()
+    if field.kind and name not in _SPELLED_OTHERWISE
+}
+_Sampling: Any = create_model("_Sampling", __base__=_Body, **_KEYWORDS)
 
 
-class Generation(_Sampling):
+class Generation(_Sampling):  # type: ignore[misc]
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -136,7 +127,7 @@ class Generation(_Sampling):
         ]
         if len(given := [(name, value) for name, value in constraints if value is not None]) > 1:
             raise sideloop.InvalidRequestError("Pass only one of response_format, structured_outputs and guided_*.")
-        settings = {name: getattr(self, name) for name in _Sampling.model_fields} | dict(given)
+        settings = {name: getattr(self, name) for name in _KEYWORDS} | dict(given)
         # OpenAI's ways to say "nothing" and "the likeliest token", which the handle would take for slips.
         settings["stop"] = [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop or ()) if stop]
         if self.top_p == 0:

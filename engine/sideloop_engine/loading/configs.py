@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoTokenizer
 from ..checkpoints.files import ModelFiles, untrusted_code
 from ..errors import InvalidRequestError, LoadError
 from ..modules.source import FileSource, Source
-from ..params import FIELD_CHECKS, SamplingParams
+from ..params import SAMPLING_FIELDS, SamplingParams
 from ..protocol.checks import brief
 from ..protocol.options import LoadOptions
 from ..serving.request import RequestRules
@@ -153,7 +153,7 @@ def _sampling_defaults(model_name: str, generation: dict[str, Any]) -> SamplingP
         if value is None or (name == "temperature" and not value and not samples):
             continue  # a temperature of 0 only restates greedy, and must not overrule a caller who samples
         try:
-            defaults[name] = FIELD_CHECKS[name](name, value)
+            defaults[name] = SAMPLING_FIELDS[name].check(name, value)
         except InvalidRequestError as error:
             if samples or name.endswith("penalty"):  # a greedy model never uses the others
                 raise LoadError(f"In the generation_config.json of {model_name!r}, {error}") from None

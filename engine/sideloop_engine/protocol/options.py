@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ..errors import LoadError
 from .checks import Checker, brief, check_keywords
+from .settings import declared_by, setting
 
 _check = Checker(LoadError)
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -22,44 +24,89 @@ _ADVICE = {
 }
 
 
+def parse_address(name: str, address: object) -> tuple[str, int]:
+    host, _, port = address.rpartition(":") if isinstance(address, str) else ("", "", "")
+    if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise LoadError(f"{name} must be HOST:PORT, such as '10.0.0.5:29600', not {address!r}.")
+    return host.strip("[]"), int(port)
+
+
+def _address(name: str, value: object) -> object:
+    return parse_address(name, value) and value
+
+
+def _one_of(*choices: object) -> Callable[[str, Any], Any]:
+    return lambda name, value: (
+        value if value in choices else _check.refuse(name, value, " or ".join(map(repr, choices)))
+    )
+
+
+def _dtype(name: str, value: object) -> Any:
+    dtype = str(value).removeprefix("torch.")
+    return _one_of("auto", "bfloat16", "float16", "float32")(name, _DTYPE_ALIASES.get(dtype, dtype))
+
+
+def _device(name: str, value: object) -> Any:
+    device = str(value).replace("cpu:0", "cpu")
+    numbered = re.fullmatch(r"(cuda|mps):(0|[1-9]\d?)", device)
+    return device if numbered else _one_of("auto", "cpu", "cuda", "mps")(name, device)
+
+
+def _revision(name: str, value: object) -> str:
+    return value if isinstance(value, str) else _check.refuse(name, value, "a branch, a tag or a commit hash")
+
+
+def _only_one(name: str, value: object) -> int:
+    if value != 1:
+        raise LoadError(f"{name} is {brief(value)}, and must be 1. Use pipeline_parallel_size.")
+    return 1
+
+
+def _hosts(name: str, value: Any) -> tuple[str, ...]:
+    listed = isinstance(value, list | tuple | set | frozenset)
+    if not listed or not all(isinstance(host, str) and re.fullmatch(r"[\w.-]+", host) for host in value):
+        _check.refuse(name, value, "a list of host names, such as ['upload.wikimedia.org']")
+    return tuple(sorted(host.lower() for host in value))
+
+
+def _mapping(name: str, value: object) -> dict[str, Any]:
+    return dict(value) if isinstance(value, Mapping) else _check.refuse(name, value, "a dict")
+
+
+_count, _small_count = partial(_check.integer, low=1), partial(_check.integer, low=1, high=1024)
+_share = partial(_check.number, accepts=lambda x: 0 < x <= 1, wanted="above 0 and at most 1")
+_seconds = partial(_check.number, accepts=lambda x: x >= 1, wanted="of seconds, at least 1")
+
+
 @dataclass(frozen=True)
 class LoadOptions:
-    tokenizer: Any = None
-    """A Hub name, a folder or a transformers tokenizer. By default the model's own."""
-    revision: str | None = None
-    trust_remote_code: bool = False
-    dtype: str = "auto"
-    """How weights are stored. "auto" keeps the checkpoint's."""
-    device: str = "auto"
-    runner: str = "auto"
-    num_threads: int | None = None
-    max_model_len: int | None = None
-    max_num_seqs: int = 0
-    """This and the next are 0 until the runner has filled in its own default."""
-    max_num_batched_tokens: int = 0
-    max_queued_requests: int = 65_536
-    max_loras: int = 32
-    block_size: int = 16
-    kv_cache_memory_bytes: int | None = None
-    gpu_memory_utilization: float | None = None
-    """The share of the device's memory for weights and cache. On a CPU, that is the machine's memory."""
-    enable_prefix_caching: bool | None = None
-    """By default on, if the runner has it and no forward hook of the user's is on the model."""
-    adapt_switch_interval: bool = True
-    quantization: str | None = None
-    speculative: bool | None = None
-    """By default on, if the runner has it."""
-    pipeline_parallel_size: int = 1
-    tensor_parallel_size: int = 1
-    pipeline_address: str | None = None
-    """HOST:PORT, at which workers on other hosts join."""
-    local_stages: int = 0
-    """With an address, how many of the first stages to start on this host."""
-    stage_timeout: float = 10.0
-    allowed_media_domains: tuple[str, ...] = ()
-    """Hosts from which a prompt's image URLs may be fetched."""
-    mm_processor_kwargs: dict[str, Any] | None = dataclasses.field(default=None, hash=False)
-    """Settings of the image processor."""
+    tokenizer: Any = setting(str, lambda _, value: value, "a Hub name, a folder or a transformers tokenizer")
+    revision: str | None = setting(str, _revision, "a branch, tag or commit of a Hub model")
+    trust_remote_code: bool = setting(bool, _check.flag, "let the model run code from its own repository", False)
+    dtype: str = setting(str, _dtype, "how weights are stored: auto, bfloat16, float16 or float32", "auto")
+    quantization: str | None = setting(str, _one_of("int8", None), "int8, to round the weights as they are loaded")
+    device: str = setting(str, _device, "auto, cpu, cuda, cuda:N or mps", "auto")
+    runner: str = setting(str, _one_of("auto", "fused", "paged", "native"), "auto, fused, paged or native", "auto")
+    num_threads: int | None = setting(int, _small_count, "compute threads (default: the usable cores)")
+    max_model_len: int | None = setting(int, partial(_check.integer, low=2), "the context length, in tokens")
+    # These two are 0 until the runner has filled in its own default.
+    max_num_seqs: int = setting(int, _count, "the most completions in one step", 0)
+    max_num_batched_tokens: int = setting(int, _count, "the most tokens in one step", 0)
+    max_queued_requests: int = setting(int, _count, "unfinished requests, past which more are refused", 65_536)
+    max_loras: int = setting(int, _count, "the most adapters in memory", 32)
+    block_size: int = setting(int, _small_count, "tokens in a KV block", 16)
+    kv_cache_memory_bytes: int | None = setting(int, _count, "the size of the KV cache")
+    gpu_memory_utilization: float | None = setting(float, _share, "the share of device memory for weights and cache")
+    enable_prefix_caching: bool | None = setting(bool, _check.flag, "reuse the work on a prompt's start (default: on)")
+    speculative: bool | None = setting(bool, _check.flag, "speculate on tokens from the text so far (default: on)")
+    adapt_switch_interval: bool = setting(bool, _check.flag, "ask for the GIL sooner beside a busy thread", True)
+    pipeline_parallel_size: int = setting(int, _count, "the number of processes that share the model's layers", 1)
+    tensor_parallel_size: int = setting(int, _only_one, "only 1", 1)
+    pipeline_address: str | None = setting(str, _address, "HOST:PORT, at which `sideloop worker` processes join")
+    local_stages: int = setting(int, partial(_check.integer, low=0), "with an address, the stages to start here", 0)
+    stage_timeout: float = setting(float, _seconds, "seconds of silence that mean a stage is lost (default: 10)", 10.0)
+    allowed_media_domains: tuple[str, ...] = setting(list[str], _hosts, "hosts that image URLs may name", ())
+    mm_processor_kwargs: dict[str, Any] | None = setting(dict[str, Any], _mapping, "settings of the image processor")
 
     @property
     def fused_option(self) -> str | None:
@@ -80,12 +127,13 @@ class LoadOptions:
         )
 
 
+LOAD_OPTIONS = declared_by(LoadOptions)
+
+
 def parse_options(keywords: dict[str, Any]) -> LoadOptions:
     """Check what can be checked without the model. None stands for an option's default."""
-    check_keywords(keywords, [field.name for field in dataclasses.fields(LoadOptions)], _ADVICE)
-    given = {name: value for name, value in keywords.items() if value is not None}
-    for name, value in given.items():
-        given[name] = _parse(name, value)
+    check_keywords(keywords, LOAD_OPTIONS, _ADVICE)
+    given = {name: LOAD_OPTIONS[name].check(name, value) for name, value in keywords.items() if value is not None}
     if "kv_cache_memory_bytes" in given and "gpu_memory_utilization" in given:
         raise LoadError("kv_cache_memory_bytes and gpu_memory_utilization both size the cache. Pass only one.")
     options = LoadOptions(**given)
@@ -98,59 +146,3 @@ def parse_options(keywords: dict[str, Any]) -> LoadOptions:
     ):
         raise LoadError("local_stages needs a pipeline_address, and must be below pipeline_parallel_size.")
     return options
-
-
-def _parse(name: str, value: Any) -> Any:
-    match name:
-        case "trust_remote_code" | "enable_prefix_caching" | "adapt_switch_interval" | "speculative":
-            return _check.flag(name, value)
-        case "dtype":
-            dtype = str(value).removeprefix("torch.")
-            return _choice(name, _DTYPE_ALIASES.get(dtype, dtype), "auto", "bfloat16", "float16", "float32")
-        case "device":
-            device = str(value).replace("cpu:0", "cpu")
-            numbered = re.fullmatch(r"(cuda|mps):(0|[1-9]\d?)", device)
-            return device if numbered else _choice(name, device, "auto", "cpu", "cuda", "mps")
-        case "runner":
-            return _choice(name, value, "auto", "fused", "paged", "native")
-        case "quantization":
-            return value if value == "int8" else _check.refuse(name, value, "'int8' or None")
-        case "tensor_parallel_size":
-            if value != 1:
-                raise LoadError(f"tensor_parallel_size is {brief(value)}, and must be 1. Use pipeline_parallel_size.")
-            return 1
-        case "pipeline_address":
-            parse_address(name, value)
-            return value
-        case "local_stages":
-            return _check.integer(name, value, 0)
-        case "stage_timeout":
-            return _check.number(name, value, lambda seconds: seconds >= 1, "of seconds, at least 1")
-        case "gpu_memory_utilization":
-            return _check.number(name, value, lambda x: 0 < x <= 1, "above 0 and at most 1")
-        case "revision":
-            return value if isinstance(value, str) else _check.refuse(name, value, "a branch, a tag or a commit hash")
-        case "allowed_media_domains":
-            listed = isinstance(value, list | tuple | set | frozenset)
-            if not listed or not all(isinstance(host, str) and re.fullmatch(r"[\w.-]+", host) for host in value):
-                _check.refuse(name, value, "a list of host names, such as ['upload.wikimedia.org']")
-            return tuple(sorted(host.lower() for host in value))
-        case "mm_processor_kwargs":
-            return dict(value) if isinstance(value, Mapping) else _check.refuse(name, value, "a dict")
-        case "tokenizer":
-            return value
-        case "num_threads" | "block_size":
-            return _check.integer(name, value, 1, 1024)
-        case _:
-            return _check.integer(name, value, 2 if name == "max_model_len" else 1)
-
-
-def _choice(name: str, value: object, *choices: str) -> object:
-    return value if value in choices else _check.refuse(name, value, " or ".join(map(repr, choices)))
-
-
-def parse_address(name: str, address: object) -> tuple[str, int]:
-    host, _, port = address.rpartition(":") if isinstance(address, str) else ("", "", "")
-    if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
-        raise LoadError(f"{name} must be HOST:PORT, such as '10.0.0.5:29600', not {address!r}.")
-    return host.strip("[]"), int(port)

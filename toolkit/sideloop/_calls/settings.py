@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict
 
 from sideloop_engine.adapters import LoRARequest
 from sideloop_engine.errors import InvalidRequestError
-from sideloop_engine.params import FIELD_CHECKS, KEYWORD_ADVICE, SamplingParams
+from sideloop_engine.params import KEYWORD_ADVICE, SAMPLING_FIELDS, SamplingParams
 from sideloop_engine.protocol.checks import check, check_keywords
 from sideloop_engine.protocol.plain import is_null
 
@@ -45,7 +45,7 @@ class PromptSettings(QueueSettings, total=False):
 
 
 class Settings(PromptSettings, total=False):
-    """With those for writing a reply: tools, and `SamplingParams`' fields."""
+    """With those for writing a reply: tools, and for type checkers alone, `SamplingParams`' fields."""
 
     tools: Sequence[Any] | None
     tool_choice: Any
@@ -78,8 +78,12 @@ class Settings(PromptSettings, total=False):
 
 def check_settings(params: object, settings: Mapping[str, Any], kind: type = Settings) -> dict[str, Any]:
     """Merge a call's keywords over its `SamplingParams`, and check all that needs no model. None means unset."""
-    advice = dict.fromkeys(Settings.__annotations__, "This call writes no reply, so it has no use for it.")
-    check_keywords(settings, kind.__annotations__, KEYWORD_ADVICE if kind is Settings else advice)
+    every = Settings.__annotations__.keys() | SAMPLING_FIELDS
+    if kind is Settings:
+        check_keywords(settings, every, KEYWORD_ADVICE)
+    else:
+        advice = dict.fromkeys(every, "This call writes no reply, so it has no use for it.")
+        check_keywords(settings, kind.__annotations__, advice)
     if params is not None and not isinstance(params, SamplingParams):
         if type(params).__name__ == "SamplingParams":
             raise InvalidRequestError(
@@ -97,4 +101,4 @@ def check_settings(params: object, settings: Mapping[str, Any], kind: type = Set
 
 
 def sampling_params(settings: Mapping[str, Any]) -> SamplingParams:
-    return SamplingParams(**{name: value for name, value in settings.items() if name in FIELD_CHECKS})
+    return SamplingParams(**{name: value for name, value in settings.items() if name in SAMPLING_FIELDS})

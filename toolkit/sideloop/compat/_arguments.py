@@ -11,17 +11,12 @@ from typing import Any
 from sideloop_engine.errors import LoadError
 from sideloop_engine.protocol.adapter import MAX_RANK
 from sideloop_engine.protocol.checks import Checker
+from sideloop_engine.protocol.options import LOAD_OPTIONS
 
 from .._loading import DEFAULT_MODEL
-from ._params import Strict
+from ._params import Strict, also_taking
 
 _check = Checker(LoadError)
-_PASSED_ON = (
-    *("tokenizer", "revision", "trust_remote_code", "dtype", "device", "quantization", "max_model_len", "block_size"),
-    *("max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "kv_cache_memory_bytes"),
-    *("enable_prefix_caching", "pipeline_parallel_size", "tensor_parallel_size", "runner", "num_threads"),
-    *("mm_processor_kwargs", "allowed_media_domains"),
-)
 _ONLY: dict[str, tuple[object, ...]] = {
     "tokenizer_mode": ("auto", "hf"),
     "kv_cache_dtype": ("auto",),
@@ -43,6 +38,7 @@ _ONLY: dict[str, tuple[object, ...]] = {
 
 
 @dataclass
+@also_taking(LOAD_OPTIONS)
 class EngineArgs(Strict):
     model: str | os.PathLike[str] = DEFAULT_MODEL
     tokenizer: str | None = None
@@ -127,7 +123,7 @@ class EngineArgs(Strict):
                 )
         _check.integer("max_lora_rank", self.max_lora_rank, 1, MAX_RANK)
         _check.integer("max_logprobs", self.max_logprobs, -1)
-        options = {name: getattr(self, name) for name in _PASSED_ON} | {"max_loras": self.max_cpu_loras}
+        options = {name: getattr(self, name) for name in LOAD_OPTIONS} | {"max_loras": self.max_cpu_loras}
         if self.max_model_len == -1:  # as much as fits, which is the default
             del options["max_model_len"]
         if self.kv_cache_memory_bytes is not None:  # which wins in vLLM
@@ -139,7 +135,7 @@ class EngineArgs(Strict):
     @classmethod
     def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         for field in dataclasses.fields(cls):
-            kind = str(field.type).partition(" ")[0]
+            kind = LOAD_OPTIONS[field.name].kind.__name__ if field.name in LOAD_OPTIONS else str(field.type).split()[0]
             form: dict[str, Any] = {"type": {"int": int, "float": float}.get(kind, str)}
             if kind == "bool":
                 form = {"action": argparse.BooleanOptionalAction}

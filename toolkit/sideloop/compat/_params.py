@@ -5,22 +5,19 @@ from __future__ import annotations
 import copy
 import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from sideloop_engine import params as own
 from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.protocol.checks import check, check_keywords
 from sideloop_engine.protocol.schemas import read_schema
 
+T = TypeVar("T")
 _COLDEST = 0.01
 _ALL_THE_CONTEXT = 2**62
-_SAME_IN_BOTH = (
-    *("n", "presence_penalty", "frequency_penalty", "repetition_penalty", "top_p", "top_k", "min_p", "seed", "stop"),
-    *("stop_token_ids", "ignore_eos", "min_tokens", "logprobs", "prompt_logprobs", "skip_special_tokens"),
-    *("include_stop_str_in_output", "logit_bias", "allowed_token_ids", "logits_processors"),
-)
+_PASSED_ON = [name for name in own.SAMPLING_FIELDS if name not in own.CONSTRAINTS]
 
 
 class Strict:
@@ -35,6 +32,18 @@ class Strict:
     def __setattr__(self, name: str, value: object) -> None:
         check_keywords([name], self.__dataclass_fields__, {})
         super().__setattr__(name, value)
+
+
+def also_taking(names: Iterable[str]) -> Callable[[type[T]], type[T]]:
+    """Before `dataclass`: after vLLM's own fields, add those of sideloop's that it lacks."""
+
+    def extend(owner: type[T]) -> type[T]:
+        for name in [name for name in names if name not in owner.__annotations__]:
+            owner.__annotations__[name] = "Any"
+            setattr(owner, name, None)
+        return owner
+
+    return extend
 
 
 class RequestOutputKind(enum.Enum):
@@ -82,6 +91,7 @@ GuidedDecodingParams = StructuredOutputsParams
 
 
 @dataclass
+@also_taking(_PASSED_ON)
 class SamplingParams(Strict):
     """Unlike `sideloop.SamplingParams`, it is mutable, and its defaults are vLLM's and not the model's."""
 
@@ -136,8 +146,8 @@ class SamplingParams(Strict):
             raise InvalidRequestError("stop needs detokenize=True.")
         if not isinstance(self.output_kind, RequestOutputKind):
             check.refuse("output_kind", self.output_kind, "a RequestOutputKind")
-        settings = {name: getattr(self, name) for name in _SAME_IN_BOTH}
-        temperature = own.FIELD_CHECKS["temperature"]("temperature", self.temperature)
+        settings = {name: getattr(self, name) for name in _PASSED_ON}
+        temperature = own.SAMPLING_FIELDS["temperature"].check("temperature", self.temperature)
         settings["temperature"] = temperature and max(temperature, _COLDEST)
         settings["max_tokens"] = _ALL_THE_CONTEXT if self.max_tokens is None else self.max_tokens
         if structure := self.structured_outputs or self.guided_decoding:
