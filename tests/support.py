@@ -9,7 +9,9 @@ import sys
 import textwrap
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -19,6 +21,8 @@ import transformers
 import sideloop
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
 DEADLINE = 60  # far above any honest wait: it only catches hangs
 ENDLESS = {"ignore_eos": True, "max_tokens": 10**6}
 
@@ -220,3 +224,30 @@ def running_app(app):
         server.should_exit = True
         thread.join(DEADLINE)
     assert not thread.is_alive()
+
+
+def refused(message, *arguments, **options):
+    with pytest.raises(sideloop.LoadError, match=message):
+        sideloop.load(*arguments, **options)
+
+
+def gist(output):
+    return [(c.token_ids, c.text, c.logprobs, c.finish_reason, c.stop_reason) for c in output.outputs]
+
+
+def model_memory(handle):
+    """Weak references to every mapping: weights, cache and activations."""
+    if handle.runner != "fused":
+        backend = runner_of(handle)._backend
+        return [
+            weakref.ref(tensor) for tensor in (*backend.model_copy.module.parameters(), *getattr(backend, "_cache", ()))
+        ]
+    references = []
+    for phase in runner_of(handle)._step().program.phases:
+        for owner in phase.arguments:
+            while getattr(owner, "base", None) is not None:
+                owner = owner.base
+            if isinstance(owner, memoryview):
+                references.append(weakref.ref(owner.obj))
+    assert references
+    return references

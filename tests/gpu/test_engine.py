@@ -85,7 +85,7 @@ def one_layer(tmp_path):
 
 def test_adapters_scores_embeddings_and_constraints_share_steps(device, one_layer, load, replays):
     pytest.importorskip("peft")
-    from test_lora import adapt
+    from tiny_lora import adapt
 
     handle, base = load(one_layer, device=device, **SMALL), reference_model(one_layer)
     models = {

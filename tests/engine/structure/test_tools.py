@@ -1,0 +1,163 @@
+"""Tools in the prompt, and calls in the reply."""
+
+import json
+from typing import Literal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import sideloop
+import tiny_tools
+from sideloop_engine.structure.tool_calls import ToolFormat, Tools, split_tool_calls
+from support import force
+from tiny_tools import LAMP, OSLO, calls_of
+
+serve = tiny_tools.serve
+
+
+def weather(city: Literal["Oslo", "Lima"], hourly: bool = False):
+    """Look up the weather.
+
+    Args:
+        city: Where.
+    """
+
+
+def ping():
+    pass
+
+
+TOOLS = [weather, ping, {"type": "function", "function": LAMP}]
+
+
+def test_functions_and_schemas_reach_the_template(serve):
+    prompt = serve("hermes").generate("Hi", tools=TOOLS, max_tokens=1).prompt
+    described = [tool["function"] for tool in json.loads(prompt.partition("system\n")[2].partition("</s>")[0])]
+    assert described[0] == {
+        "name": "weather",
+        "description": "Look up the weather.",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "city": {"enum": ["Oslo", "Lima"], "type": "string", "description": "Where."},
+                "hourly": {"default": False, "type": "boolean"},
+            },
+            "required": ["city"],
+        },
+    }
+    assert (described[1]["name"], described[2]) == ("ping", LAMP)
+
+
+OSLO_CALL = ("weather", {"city": "Oslo </tool_call>"})
+REPLIES = {
+    "hermes": (
+        f'<think>hm</think>One moment.\n<tool_call>\n{OSLO}\n</tool_call>\n<tool_call>{{"name": "ping"}}</tool_call>',
+        "One moment.",
+    ),
+    "llama": (f'<think>hm</think><|python_tag|>{OSLO}; {{"name": "ping", "parameters": {{}}}}', ""),
+}
+
+
+@pytest.mark.parametrize("markers", ["special", "added", "spelt out"])
+@pytest.mark.parametrize("style", REPLIES)
+def test_a_reply_with_thinking_and_calls_through_a_conversation(serve, style, markers):
+    handle, (reply, text) = serve(style, markers), REPLIES[style]
+    force(handle, handle.tokenizer.encode(reply, add_special_tokens=False))
+    chat = handle.conversation(tools=TOOLS)
+    stream = chat.stream("Hi")
+    assert "".join(stream) == text
+    output = stream.result()
+    assert (output.reasoning, calls_of(output)) == ("hm", [OSLO_CALL, ("ping", {})])
+    assert len({call.id for call in output.tool_calls}) == 2
+    assert sideloop.RequestOutput.from_dict(json.loads(json.dumps(output.to_dict()))) == output
+    assert calls_of(handle.generate("Hi", tools=TOOLS, tool_choice="none")) == []
+
+    second = chat.generate([{"role": "tool", "content": "rain<|turn|>", "tool_call_id": output.tool_calls[0].id}])
+    assert '{"city": "Oslo </tool_call>"}' in second.prompt
+    assert second.prompt.endswith("tool\nrain<|turn|></s><|turn|>assistant\n")
+    # No turn comes from the text. In the Llama format, each of the two calls has a turn of its own.
+    assert second.prompt_token_ids.count(3) == {"hermes": 5, "llama": 6}[style]
+    table = handle.batch(["Hi"], tools=TOOLS, progress=False).to_pandas()
+    assert table.tool_calls[0][1].name == "ping"
+
+
+@pytest.mark.parametrize("markers", ["special", "added", "spelt out"])
+@pytest.mark.parametrize(("style", "runner_name"), [("hermes", "fused"), ("llama", "paged")])
+def test_tool_choice_is_enforced(serve, style, runner_name, markers):
+    handle = serve(style, markers, runner=runner_name)
+    opener = handle.tokenizer.encode("<think>", add_special_tokens=False)[0]
+    no_thinking = {} if (style, markers) == ("hermes", "spelt out") else {opener: -1000}  # there, "<" opens a call
+    settings = {"tools": TOOLS, "n": 6, "seed": 0, "temperature": 5, "logit_bias": no_thinking}
+    valid = [("ping", {}), *(("lamp", {"on": on}) for on in (True, False))]
+    valid += [("weather", {"city": c} | h) for c in ("Oslo", "Lima") for h in ({}, {"hourly": True}, {"hourly": False})]
+    for choice, names in [
+        ("required", {"weather", "ping", "lamp"}),
+        (weather, {"weather"}),
+        ("ping", {"ping"}),
+        ({"type": "function", "function": {"name": "lamp"}}, {"lamp"}),
+    ]:
+        for reply in handle.generate("Hi", tool_choice=choice, **settings).outputs:
+            assert (reply.text, reply.finish_reason, bool(reply.tool_calls)) == ("", "stop", True)
+            assert all(call in valid and call[0] in names for call in calls_of(reply))
+    replies = handle.generate("Hi", json_schema={"const": 7}, **settings | {"n": 16}).outputs
+    assert {(reply.parsed, bool(reply.tool_calls)) for reply in replies} == {(7, False), (None, True)}
+
+
+PIECES = ["<tool_call>", "</tool_call>", "<|python_tag|>", OSLO, '{"name": "nobody", "arguments": {}}', '{"a": 1}']
+PIECES += [
+    "{",
+    "}",
+    '"',
+    "\n",
+    " ",
+    ";",
+    "Hi",
+    "<",
+    "<tool",
+    '{"name": "weather"}',
+    f"<tool_call>\n{OSLO}\n</tool_call>",
+]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=8).map("".join), st.sampled_from(ToolFormat))
+def test_streamed_and_whole_parses_agree_at_every_split(reply, tool_format):
+    tools = Tools(tool_format, {"weather": {}}, "auto")
+    steps = [split_tool_calls(reply[:end], tools, final=False) for end in range(len(reply) + 1)]
+    for end, (text, calls) in enumerate(steps):
+        cut_off = split_tool_calls(reply[:end], tools, final=True)
+        for later_text, later_calls in (*steps[end + 1 : end + 2], cut_off):
+            assert (later_text[: len(text)], later_calls[: len(calls)]) == (text, calls)
+    text, calls = split_tool_calls(reply, tools, final=True)
+    assert calls or text == reply
+
+
+def test_openais_string_of_arguments_is_not_quoted_again(serve):
+    call = {"type": "function", "function": {"name": "lamp", "arguments": '{"on": true}'}}
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": None, "tool_calls": [call]}]
+    assert '"arguments": {"on": true}' in serve("hermes").generate(messages, tools=TOOLS, max_tokens=1).prompt
+
+
+def test_what_cannot_work_is_an_error(serve, tiny, smol):
+    def refused(message, handle, **settings):
+        with pytest.raises(sideloop.InvalidRequestError, match=message):
+            handle.stream("Hi", **{"tools": TOOLS} | settings)
+
+    refused("ignores 'tools'", smol)
+    refused("ignores 'tools'", tiny)
+    refused("neither Hermes", serve("other"))
+    handle = serve("hermes")
+    refused("chat template", handle, raw=True)
+    refused("tool_choice.*'weather'", handle, tool_choice="wether")
+    refused("no tools", handle, tools=[], tool_choice="required")
+    refused("no effect", handle, tool_choice="required", regex="a")
+    refused("two that are named 'ping'", handle, tools=[ping, ping])
+    refused("no name", handle, tools=[lambda: 1])
+    refused(r"tools\[0\]", handle, tools=[{"parameters": {}}])
+    refused(
+        "cannot be enforced",
+        handle,
+        tools=[LAMP | {"parameters": {"properties": {}, "required": 5}}],
+        tool_choice="lamp",
+    )
+    refused("a list", handle, tools=ping)
