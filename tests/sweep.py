@@ -20,7 +20,7 @@ from sideloop_engine.loading.configs import read_config
 from sideloop_engine.loading.placing import place
 from sideloop_engine.modules.source import FileSource
 from sideloop_engine.protocol.options import LoadOptions
-from sideloop_engine.protocol.plan import Chunk, Draw, Sampling
+from sideloop_engine.protocol.plan import Chunk, Sample, Sampling
 from sideloop_engine.protocol.stage import WHOLE, Stage
 from support import Gate, random_tokens
 from tiny import make_tokenizer
@@ -105,7 +105,7 @@ def judge_stages(model_type, count=3):
             whole, *stages = [place(source, options, PROMPTS[3][:24], lambda: None).runner for source in sources]
         except Exception as error:
             return "refused", f"{type(error).__name__}: {error}"
-    plan, passed = [Chunk(prompt, 0, [0, 1, 2], Draw(Sampling(logprobs=20)))], None
+    plan, passed = [Chunk(prompt, 0, [0, 1, 2], Sample(Sampling(logprobs=20)))], None
     for stage in stages:
         results, passed = stage.run_stage(plan, passed)
     ours, expected = (torch.tensor(r[0].tokens[0].logprobs) for r in (results, whole.run_stage(plan, None)[0]))

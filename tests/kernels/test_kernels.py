@@ -30,7 +30,7 @@ def run(phases, tokens, first_position=0, table=None, block_size=16, rows_per_sp
     program = Program(phases)
     chunk = Chunk(array("q", tokens), first_position, table or range(10_000), None)
     packed = PackedPlan([chunk], block_size, rows_per_span, enough_spans=1000 * split)
-    Team(1, program.scratch_floats).run(program, *packed.batches)
+    Team(1, program.scratch_floats).run(program, *packed.forwards)
 
 
 def padded(tensor):

@@ -140,13 +140,13 @@ def count_weights(linears: Iterable[Linear]) -> int:
     return sum(linear.inputs * linear.outputs for linear in linears)
 
 
-def difference(old: Any, new: Any, name: str = "") -> str:
+def difference(old: Any, new: Any, name: str = "the model") -> str:
     """The first place at which two unequal specs, or parts of them, differ."""
     if dataclasses.is_dataclass(old) and type(old) is type(new):
         field = next(f.name for f in dataclasses.fields(old) if f.compare and vars(old)[f.name] != vars(new)[f.name])
-        return difference(vars(old)[field], vars(new)[field], f"the {field} of {getattr(old, 'name', name or 'it')}")
+        return difference(vars(old)[field], vars(new)[field], f"the {field} of {getattr(old, 'name', name)}")
     if isinstance(old, tuple) and old and dataclasses.is_dataclass(old[0]):
         if len(old) != len(new):
-            return f"{name} are {len(new)}, and were {len(old)}"
+            return f"{name} number {len(new)}, and numbered {len(old)}"
         return next(difference(a, b, name) for a, b in zip(old, new, strict=True) if a != b)
     return f"{name} is {brief(new)}, and was {brief(old)}"
