@@ -24,6 +24,11 @@ MODELS = {
         "SpecForward",
         {"head_dim": 24, "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0},
     ),
+    "granitemoehybrid": (
+        "SpecForward",
+        {"layer_types": ["attention"], "num_hidden_layers": 1, "num_local_experts": 0, "shared_intermediate_size": 70}
+        | {"mamba_n_heads": 4, "embedding_multiplier": 12, "residual_multiplier": 0.3, "logits_scaling": 3},
+    ),
     "gemma2": (
         "StockForward",
         {"head_dim": 16, "sliding_window": 8, "attn_logit_softcapping": 0.3, "num_hidden_layers": 1},
