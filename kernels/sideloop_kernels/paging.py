@@ -16,7 +16,7 @@ ROWS_PER_TILE = 64
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionLayer:
     """What one causal attention layer computes."""
 
     heads: int

@@ -65,7 +65,7 @@ def attend(
     """Causal attention for the last `len(queries)` positions of one sequence.
 
     Each tensor is [its positions, its heads, its head size]. `sinks` [heads] are logits that take a share of the
-    softmax and have no value. `paging.Attention` defines the other options.
+    softmax and have no value. `paging.AttentionLayer` defines the other options.
     """
     count, heads, size = queries.shape
     length = len(keys)

@@ -9,21 +9,21 @@ pytest.importorskip("triton")
 
 from sideloop_kernels import cuda, reference
 from sideloop_kernels.cuda import check, tiling
-from sideloop_kernels.cuda.samples import Sample
-from sideloop_kernels.paging import Attention
+from sideloop_kernels.cuda.cases import Case
+from sideloop_kernels.paging import AttentionLayer
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
-PLAIN = Attention(4, 2, 16, 16, 0.25)
+PLAIN = AttentionLayer(4, 2, 16, 16, 0.25)
 LAYERS = {
     "plain": (PLAIN, 16),
-    "no groups": (Attention(2, 2, 64, 64, 0.125), 32),
-    "odd sizes": (Attention(3, 1, 24, 7, 0.3), 5),
-    "heads narrower than a dot": (Attention(2, 1, 8, 8, 0.4), 1),
-    "keys wider than values": (Attention(1, 1, 192, 128, 0.07), 16),
-    "window": (Attention(2, 1, 16, 16, 0.25, window=20), 16),
-    "window of one": (Attention(1, 1, 16, 16, 0.25, window=1), 16),
-    "chunk": (Attention(1, 1, 16, 16, 0.25, chunk=48), 256),
-    "window, chunk and softcap": (Attention(2, 1, 16, 32, 1, window=70, chunk=100, softcap=3), 16),
+    "no groups": (AttentionLayer(2, 2, 64, 64, 0.125), 32),
+    "odd sizes": (AttentionLayer(3, 1, 24, 7, 0.3), 5),
+    "heads narrower than a dot": (AttentionLayer(2, 1, 8, 8, 0.4), 1),
+    "keys wider than values": (AttentionLayer(1, 1, 192, 128, 0.07), 16),
+    "window": (AttentionLayer(2, 1, 16, 16, 0.25, window=20), 16),
+    "window of one": (AttentionLayer(1, 1, 16, 16, 0.25, window=1), 16),
+    "chunk": (AttentionLayer(1, 1, 16, 16, 0.25, chunk=48), 256),
+    "window, chunk and softcap": (AttentionLayer(2, 1, 16, 32, 1, window=70, chunk=100, softcap=3), 16),
 }
 
 
@@ -63,44 +63,44 @@ def scattered(x):
     return spread.permute(*reversed(range(x.ndim))).copy_(x)
 
 
-def assert_attends(sample, sinks=None):
-    result = cuda.attend(sample.queries, sample.cache, sample.rows, sample.attention, sinks)
-    assert result.is_contiguous() and result.dtype == sample.queries.dtype
-    assert_close(result, sample.attended(sinks))
+def assert_attends(case, sinks=None):
+    result = cuda.attend(case.queries, case.cache, case.rows, case.attention, sinks)
+    assert result.is_contiguous() and result.dtype == case.queries.dtype
+    assert_close(result, case.attended(sinks))
     return result
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_attend(layer, device):
     attention, block_size = LAYERS[layer]
-    assert_attends(Sample(attention, torch.float16, device, block_size, [130, 0, 1], [(110, 66), (3, 3)]))
+    assert_attends(Case(attention, torch.float16, device, block_size, [130, 0, 1], [(110, 66), (3, 3)]))
 
 
 def test_attend_in_each_dtype(dot_dtype, device):
-    attention = Attention(2, 1, 24, 40, 0.3, window=70, chunk=100, softcap=3)
-    assert_attends(Sample(attention, dot_dtype, device, 16, [90], [(110, 35)]))
+    attention = AttentionLayer(2, 1, 24, 40, 0.3, window=70, chunk=100, softcap=3)
+    assert_attends(Case(attention, dot_dtype, device, 16, [90], [(110, 35)]))
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (28, 4, 128), (8, 4, 256)])
 def test_attend_at_the_size_of_real_models(heads, kv_heads, size, gpu, dot_dtype, device):
-    attention = Attention(heads, kv_heads, size, size, size**-0.5)
-    assert_attends(Sample(attention, dot_dtype, device, 16, [5000, 0, 1, 777], [(1500, 300), (129, 129)]))
+    attention = AttentionLayer(heads, kv_heads, size, size, size**-0.5)
+    assert_attends(Case(attention, dot_dtype, device, 16, [5000, 0, 1, 777], [(1500, 300), (129, 129)]))
 
 
 @pytest.mark.parametrize(
-    "attention", [Attention(71, 1, 16, 16, 0.25), *(Attention(1, 1, n, n, 0.05) for n in (256, 512))]
+    "attention", [AttentionLayer(71, 1, 16, 16, 0.25), *(AttentionLayer(1, 1, n, n, 0.05) for n in (256, 512))]
 )
 def test_attend_with_large_groups_and_heads(attention, device):
     if not cuda.supports(attention, torch.float16, tiling.chip_of(torch.device(device)).capability):
         pytest.skip("too wide for this GPU")
-    assert_attends(Sample(attention, torch.float16, device, 16, [40], [(35, 2)]))
+    assert_attends(Case(attention, torch.float16, device, 16, [40], [(35, 2)]))
 
 
 def test_attend_with_sinks_and_strided_queries(device):
-    sample = Sample(PLAIN, torch.float32, device, 16, [70, 0, 1], [(20, 20)])
-    sample.queries[1] = math.nan
-    sample.queries = scattered(sample.queries)
-    result = assert_attends(sample, scattered(torch.tensor([-math.inf, 0.5, 3, 200], device=device)))
+    case = Case(PLAIN, torch.float32, device, 16, [70, 0, 1], [(20, 20)])
+    case.queries[1] = math.nan
+    case.queries = scattered(case.queries)
+    result = assert_attends(case, scattered(torch.tensor([-math.inf, 0.5, 3, 200], device=device)))
     assert not result[1].any()
 
 
@@ -108,44 +108,44 @@ def test_attend_with_sinks_and_strided_queries(device):
 def test_decoding_with_any_number_of_splits(processors, lengths, device, monkeypatch):
     chip = tiling.chip_of(torch.device(device))._replace(processors=processors)
     monkeypatch.setattr("sideloop_kernels.cuda.attention.chip_of", lambda _: chip)
-    assert_attends(Sample(Attention(2, 1, 16, 16, 0.25), torch.float16, device, 16, lengths))
+    assert_attends(Case(AttentionLayer(2, 1, 16, 16, 0.25), torch.float16, device, 16, lengths))
 
 
 def test_scores_may_exceed_float16(device):
-    sample = Sample(PLAIN, torch.float16, device, 16, [70], [(70, 4)])
-    sample.queries *= 10_000
-    assert_attends(sample)
+    case = Case(PLAIN, torch.float16, device, 16, [70], [(70, 4)])
+    case.queries *= 10_000
+    assert_attends(case)
 
 
 def test_a_cache_of_more_than_2_to_the_31_elements(device):
-    sample = Sample(PLAIN, torch.float16, device, 16, [20], [(20, 3)])
-    skipped_blocks = 2**31 // (16 * sample.cache.stride(0))
+    case = Case(PLAIN, torch.float16, device, 16, [20], [(20, 3)])
+    skipped_blocks = 2**31 // (16 * case.cache.stride(0))
     skipped = skipped_blocks * 16
     if device == "cuda" and torch.cuda.mem_get_info()[0] < 5 * 2**30:
         pytest.skip("needs 5 GB of free memory")
-    cache = sample.cache.new_empty(skipped + len(sample.cache), *sample.cache.shape[1:])  # its pages stay untouched
-    cache[skipped:] = sample.cache
-    rows = sample.rows._replace(slots=sample.rows.slots + skipped, tables=sample.rows.tables + skipped_blocks)
+    cache = case.cache.new_empty(skipped + len(case.cache), *case.cache.shape[1:])  # its pages stay untouched
+    cache[skipped:] = case.cache
+    rows = case.rows._replace(slots=case.rows.slots + skipped, tables=case.rows.tables + skipped_blocks)
     keys, values = cache[rows.slots].chunk(2, dim=-1)
     ones = torch.ones_like(keys[:, 0])
 
     cache[rows.slots] = math.nan
     cuda.store(keys, values, cache, rows)
-    assert_same(cache[skipped:], sample.cache)
+    assert_same(cache[skipped:], case.cache)
     cache[rows.slots] = math.nan
-    cuda.rotate_and_store(sample.queries, keys, values, ones, 0 * ones, cache, rows)
-    assert_same(cache[skipped:], sample.cache)
-    assert_close(cuda.attend(sample.queries, cache, rows, PLAIN), sample.attended())
+    cuda.rotate_and_store(case.queries, keys, values, ones, 0 * ones, cache, rows)
+    assert_same(cache[skipped:], case.cache)
+    assert_close(cuda.attend(case.queries, cache, rows, PLAIN), case.attended())
 
 
 def test_a_captured_decode_replays_with_other_lengths(gpu, device):
-    captured = Sample(PLAIN, torch.float16, device, 16, [5, 900, 900])
+    captured = Case(PLAIN, torch.float16, device, 16, [5, 900, 900])
     cuda.attend(captured.queries, captured.cache, captured.rows, PLAIN)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = cuda.attend(captured.queries, captured.cache, captured.rows, PLAIN)
 
-    replayed = Sample(PLAIN, torch.float16, device, 16, [1500, 0, 17])
+    replayed = Case(PLAIN, torch.float16, device, 16, [1500, 0, 17])
     pairs = zip(captured.rows[:4], replayed.rows[:4], strict=True)
     for target, source in [(captured.queries, replayed.queries), (captured.cache, replayed.cache), *pairs]:
         target[: len(source)] = source
@@ -153,14 +153,14 @@ def test_a_captured_decode_replays_with_other_lengths(gpu, device):
     assert_close(result, replayed.attended())
 
 
-@pytest.mark.parametrize("attention", [PLAIN, Attention(9, 9, 24, 7, 1)])
+@pytest.mark.parametrize("attention", [PLAIN, AttentionLayer(9, 9, 24, 7, 1)])
 @pytest.mark.parametrize("layout", [torch.clone, scattered])
 def test_store(attention, layout, dtype, device):
-    sample = Sample(attention, dtype, device, 4, [6, 0], [(5, 2)])
-    keys, values = (sample.random(4, attention.kv_heads, size) for size in (attention.key_size, attention.value_size))
-    padded = torch.cat([torch.zeros_like(sample.cache[:1]), sample.cache])  # shows a write to slot -1
-    cuda.store(layout(keys), layout(values), padded[1:], sample.rows)
-    assert_same(padded[1:], reference.store(keys, values, sample.cache, sample.rows.slots))
+    case = Case(attention, dtype, device, 4, [6, 0], [(5, 2)])
+    keys, values = (case.random(4, attention.kv_heads, size) for size in (attention.key_size, attention.value_size))
+    padded = torch.cat([torch.zeros_like(case.cache[:1]), case.cache])  # shows a write to slot -1
+    cuda.store(layout(keys), layout(values), padded[1:], case.rows)
+    assert_same(padded[1:], reference.store(keys, values, case.cache, case.rows.slots))
     assert not padded[0].any()
 
 
@@ -168,40 +168,40 @@ def test_store(attention, layout, dtype, device):
     ("attention", "normed", "layout", "table_dtype"),
     [
         (PLAIN, "", torch.clone, None),
-        (Attention(18, 9, 22, 40, 1), "qk", scattered, torch.float32),
-        (Attention(16, 2, 128, 128, 1), "qk", torch.clone, None),
-        (Attention(1, 1, 2, 2, 1), "k", torch.clone, torch.float64),
+        (AttentionLayer(18, 9, 22, 40, 1), "qk", scattered, torch.float32),
+        (AttentionLayer(16, 2, 128, 128, 1), "qk", torch.clone, None),
+        (AttentionLayer(1, 1, 2, 2, 1), "k", torch.clone, torch.float64),
     ],
 )
 def test_rotate_and_store(attention, normed, layout, table_dtype, dtype, device):
-    sample = Sample(attention, dtype, device, 4, [6, 0], [(5, 2)])
+    case = Case(attention, dtype, device, 4, [6, 0], [(5, 2)])
     size = attention.key_size
-    keys, values = (sample.random(4, attention.kv_heads, width) for width in (size, attention.value_size))
-    angles = sample.random(4, size).to(table_dtype or dtype)
-    gains = [sample.random(size).tanh() if name in normed else None for name in "qk"]
+    keys, values = (case.random(4, attention.kv_heads, width) for width in (size, attention.value_size))
+    angles = case.random(4, size).to(table_dtype or dtype)
+    gains = [case.random(size).tanh() if name in normed else None for name in "qk"]
 
     def rotated(x, gain):
         x = x if gain is None else reference.rounded_rms_norm(x, gain, 0.1)
         return reference.rotate_by(x.float(), angles.cos().float(), angles.sin().float())
 
-    padded = torch.cat([torch.zeros_like(sample.cache[:1]), sample.cache])
-    inputs = map(layout, (sample.queries, keys, values, angles.cos(), angles.sin()))
-    result = cuda.rotate_and_store(*inputs, padded[1:], sample.rows, *gains, 0.1)
-    assert_close(result, rotated(sample.queries, gains[0]))
-    assert_close(padded[1:], reference.store(rotated(keys, gains[1]), values, sample.cache, sample.rows.slots))
+    padded = torch.cat([torch.zeros_like(case.cache[:1]), case.cache])
+    inputs = map(layout, (case.queries, keys, values, angles.cos(), angles.sin()))
+    result = cuda.rotate_and_store(*inputs, padded[1:], case.rows, *gains, 0.1)
+    assert_close(result, rotated(case.queries, gains[0]))
+    assert_close(padded[1:], reference.store(rotated(keys, gains[1]), values, case.cache, case.rows.slots))
     assert not padded[0].any()
 
 
 def test_a_partial_rotation_is_refused(device):
-    sample = Sample(PLAIN, torch.float32, device, 4, [6])
-    keys, table = sample.random(1, 2, 16), sample.random(1, 8)
+    case = Case(PLAIN, torch.float32, device, 4, [6])
+    keys, table = case.random(1, 2, 16), case.random(1, 8)
     with pytest.raises(ValueError, match="cos and sin"):
-        cuda.rotate_and_store(sample.queries, keys, keys, table, table, sample.cache, sample.rows)
+        cuda.rotate_and_store(case.queries, keys, keys, table, table, case.cache, case.rows)
 
 
 @pytest.mark.parametrize(("size", "layout"), [(7, scattered), (576, torch.clone), (5120, torch.clone)])
 def test_add_and_norm(size, layout, dtype, device):
-    random = Sample(PLAIN, dtype, device, 4, [1]).random
+    random = Case(PLAIN, dtype, device, 4, [1]).random
     x, delta, gain = 1000 * random(3, size), 1000 * random(3, size), random(size)  # the squares exceed float16
     x[0] = delta[0] = 0
     residual = layout(x)
@@ -215,19 +215,19 @@ def test_add_and_norm(size, layout, dtype, device):
 @pytest.mark.filterwarnings("ignore:overflow encountered in exp")
 @pytest.mark.parametrize(("size", "layout"), [(7, scattered), (1536, torch.clone)])
 def test_swiglu(size, layout, dtype, device):
-    both = 3 * Sample(PLAIN, dtype, device, 4, [1]).random(3, 2 * size)
+    both = 3 * Case(PLAIN, dtype, device, 4, [1]).random(3, 2 * size)
     both[0, 0], both[0, 1] = -1000, 1000
     gate, up = layout(both).chunk(2, dim=-1)
     assert_close(cuda.swiglu(gate, up), reference.swiglu(gate, up))
 
 
 def test_the_self_check_passes_on_a_real_model(gpu, dot_dtype, device):
-    assert check.first_mismatch([Attention(16, 8, 128, 128, 128**-0.5)], dot_dtype, device, 16) is None
+    assert check.first_mismatch([AttentionLayer(16, 8, 128, 128, 128**-0.5)], dot_dtype, device, 16) is None
 
 
 def test_the_self_check_passes_and_leaves_the_global_generator_alone(device):
     state = torch.get_rng_state()
-    assert check.first_mismatch([Attention(1, 1, 16, 16, 1, window=4096)], torch.float16, device, 16) is None
+    assert check.first_mismatch([AttentionLayer(1, 1, 16, 16, 1, window=4096)], torch.float16, device, 16) is None
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -243,4 +243,4 @@ def test_the_self_check_passes_and_leaves_the_global_generator_alone(device):
 )
 def test_the_self_check_names_a_wrong_kernel(kernel, fault, name, device, monkeypatch):
     monkeypatch.setattr(check, kernel, fault)
-    assert check.first_mismatch([Attention(1, 1, 16, 16, 0.25)], torch.float16, device, 16) == name
+    assert check.first_mismatch([AttentionLayer(1, 1, 16, 16, 0.25)], torch.float16, device, 16) == name

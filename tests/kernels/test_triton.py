@@ -16,9 +16,9 @@ triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from sideloop_kernels import cuda  # noqa: E402
-from sideloop_kernels.cuda.samples import Sample  # noqa: E402
+from sideloop_kernels.cuda.cases import Case  # noqa: E402
 from sideloop_kernels.cuda.tiling import Chip  # noqa: E402
-from sideloop_kernels.paging import Attention  # noqa: E402
+from sideloop_kernels.paging import AttentionLayer  # noqa: E402
 
 SHARED_MEMORY = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 have less than sm_80 itself
 
@@ -77,12 +77,12 @@ def compile_for(architecture, monkeypatch):
     return compiled
 
 
-def launch_the_rest(sample, rows):
-    attention, count = sample.attention, len(sample.queries)
-    keys = sample.random(count, attention.kv_heads, attention.key_size)
-    table, x = sample.random(count, attention.key_size), sample.random(count, 2048)
-    cuda.store(keys, keys, sample.cache, rows)
-    cuda.rotate_and_store(sample.queries, keys, keys, table, table, sample.cache, rows, table[0], table[0], 1e-6)
+def launch_the_rest(case, rows):
+    attention, count = case.attention, len(case.queries)
+    keys = case.random(count, attention.kv_heads, attention.key_size)
+    table, x = case.random(count, attention.key_size), case.random(count, 2048)
+    cuda.store(keys, keys, case.cache, rows)
+    cuda.rotate_and_store(case.queries, keys, keys, table, table, case.cache, rows, table[0], table[0], 1e-6)
     cuda.add_and_norm(x, x, x[0], 1e-6)
     cuda.swiglu(x, x)
     cuda.add_adapters(x, x, torch.zeros(count, dtype=torch.int64), count)
@@ -100,10 +100,10 @@ def launch_the_rest(sample, rows):
 )
 def test_attention_compiles_within_shared_memory(architecture, dtype, size, monkeypatch):
     compiled = compile_for(architecture, monkeypatch)
-    attention = Attention(64, 1, size, size, 0.1, softcap=30)  # a group that fills the decoder's largest tile
+    attention = AttentionLayer(64, 1, size, size, 0.1, softcap=30)  # a group that fills the decoder's largest tile
     assert cuda.supports(attention, dtype, divmod(architecture, 10))
-    sample = Sample(attention, dtype, "cpu", 16, [1], [(2, 2)])
-    cuda.attend(sample.queries, sample.cache, sample.rows, attention, sample.random(64))
+    case = Case(attention, dtype, "cpu", 16, [1], [(2, 2)])
+    cuda.attend(case.queries, case.cache, case.rows, attention, case.random(64))
     assert [kernel.name for kernel in compiled] == ["decode_kernel", "merge_kernel", "prefill_kernel"]
     for kernel in compiled:
         assert kernel.metadata.shared <= SHARED_MEMORY[architecture], kernel.name
@@ -113,8 +113,8 @@ def test_attention_compiles_within_shared_memory(architecture, dtype, size, monk
 @pytest.mark.parametrize(("architecture", "dtype"), [(75, torch.float16), (80, torch.bfloat16), (90, torch.float32)])
 def test_the_other_kernels_compile(architecture, dtype, monkeypatch):
     compiled = compile_for(architecture, monkeypatch)
-    sample = Sample(Attention(16, 8, 128, 128, 0.1), dtype, "cpu", 16, [1])
-    launch_the_rest(sample, sample.rows)
+    case = Case(AttentionLayer(16, 8, 128, 128, 0.1), dtype, "cpu", 16, [1])
+    launch_the_rest(case, case.rows)
     assert len(compiled) == 6
     assert all(kernel.metadata.shared <= SHARED_MEMORY[architecture] for kernel in compiled)
 
@@ -122,13 +122,13 @@ def test_the_other_kernels_compile(architecture, dtype, monkeypatch):
 def test_no_step_needs_another_compilation(monkeypatch):
     compiled = compile_for(80, monkeypatch)
     for decodes, window, offset in [(1, None, 0), (16, 1, 1), (37, 4096, 0), (400, 17, 1)]:
-        attention = Attention(16, 8, 128, 128, 0.1, window=window, chunk=window)
-        sample = Sample(attention, torch.bfloat16, "cpu", 16, [1] * decodes, [(decodes, decodes)])
+        attention = AttentionLayer(16, 8, 128, 128, 0.1, window=window, chunk=window)
+        case = Case(attention, torch.bfloat16, "cpu", 16, [1] * decodes, [(decodes, decodes)])
         # The tensors of `Rows` may be cut from one buffer, at any alignment.
-        shifted = (torch.cat([x.new_zeros(offset), x.flatten()])[offset:].view_as(x) for x in sample.rows[:5])
-        rows = type(sample.rows)(*shifted, *sample.rows[5:])
-        cuda.attend(sample.queries, sample.cache, rows, attention)
-        launch_the_rest(sample, rows)
+        shifted = (torch.cat([x.new_zeros(offset), x.flatten()])[offset:].view_as(x) for x in case.rows[:5])
+        rows = type(case.rows)(*shifted, *case.rows[5:])
+        cuda.attend(case.queries, case.cache, rows, attention)
+        launch_the_rest(case, rows)
     assert len({kernel.hash for kernel in compiled}) == len({kernel.name for kernel in compiled}) == 9
 
 
@@ -146,7 +146,7 @@ def test_no_step_needs_another_compilation(monkeypatch):
     ],
 )
 def test_supports(size, dtype, capability, supported):
-    assert cuda.supports(Attention(8, 2, size, 64, 0.1), dtype, capability) == supported
+    assert cuda.supports(AttentionLayer(8, 2, size, 64, 0.1), dtype, capability) == supported
 
 
 @pytest.mark.slow

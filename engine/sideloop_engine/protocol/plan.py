@@ -46,7 +46,7 @@ class ImageSpan(NamedTuple):
 
     embeddings: Sequence[tuple[int, NDArray[Any]]] = ()  # each a first row, and float32 rows in place of the tokens'
     shift: int = 0  # from a row's position to its rotary position
-    places: Sequence[RopePosition] = ()  # for the first rows, in place of that
+    rope_positions: Sequence[RopePosition] = ()  # for the first rows, in place of that
     axes: Sequence[int] = ()
 
 

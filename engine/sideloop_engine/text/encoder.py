@@ -111,7 +111,7 @@ class PromptEncoder:
     def _with_images(self, prompt: Prompt, pictures: Sequence[Picture]) -> Prompt:
         if not pictures or self._expander is None:
             return prompt
-        tokens, placed = self._expander.place(prompt.token_ids, pictures, self._encode)
+        tokens, placed = self._expander.expand(prompt.token_ids, pictures, self._encode)
         if len(tokens) >= self._context_length:
             self._refuse_length(f"{len(tokens):,} tokens, {len(tokens) - len(prompt.token_ids):,} of them for images")
         return dataclasses.replace(prompt, token_ids=tuple(tokens), images=placed)

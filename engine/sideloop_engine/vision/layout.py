@@ -35,7 +35,7 @@ class ImageExpander:
     token: str
     token_id: int
 
-    def place(
+    def expand(
         self, tokens: Sequence[int], pictures: Sequence[Picture], encode: Callable[[str], list[int]]
     ) -> tuple[list[int], tuple[PlacedImage, ...]]:
         """Expand each image token."""
@@ -71,7 +71,7 @@ class ImageLayout:
 
     def __init__(self, images: Sequence[PlacedImage], embeddings: Mapping[bytes, NDArray[Any]]) -> None:
         self._runs: list[tuple[range, NDArray[Any]]] = []
-        self._places: list[RopePosition] = []  # up to the last image's end
+        self._rope_positions: list[RopePosition] = []  # up to the last image's end
         self._shift, self._axes = 0, images[0].axes
         for image in images:
             starts = itertools.accumulate(map(len, image.runs), initial=0)
@@ -81,8 +81,10 @@ class ImageLayout:
 
     def _add_grid(self, run: range, rows: int, columns: int) -> None:
         corner = run.start + self._shift
-        self._places += [(place, place, place) for place in range(len(self._places) + self._shift, corner)]
-        self._places += [(corner, corner + row, corner + column) for row in range(rows) for column in range(columns)]
+        self._rope_positions += [(n, n, n) for n in range(len(self._rope_positions) + self._shift, corner)]
+        self._rope_positions += [
+            (corner, corner + row, corner + column) for row in range(rows) for column in range(columns)
+        ]
         self._shift = corner + max(rows, columns) - run.stop
 
     def image_span(self, start: int, end: int) -> ImageSpan:
@@ -91,4 +93,4 @@ class ImageLayout:
             for run, rows in self._runs
             if (low := max(start, run.start)) < (high := min(end, run.stop))
         ]
-        return ImageSpan(embeddings, self._shift, self._places[start:end], self._axes)
+        return ImageSpan(embeddings, self._shift, self._rope_positions[start:end], self._axes)

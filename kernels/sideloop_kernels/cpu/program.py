@@ -44,7 +44,7 @@ class ForwardPass(NamedTuple):
     split_spans: int = 0  # the address of attention.SplitSpan records
     carries: int = 0  # the address of sampling.Carry records
     given: Ints = Ints(0)  # [rows] or none: the address of a row's embedding, or 0 to look its token up
-    places: Ints = Ints(0)  # [rows, 3] or none: rotary positions on three axes, in place of `positions`
+    rope_positions: Ints = Ints(0)  # [rows, 3] or none: rotary positions on three axes, in place of `positions`
     axes: Ints = Ints(0)  # [frequencies] or none: the axis that each one follows, if not the first
 
 

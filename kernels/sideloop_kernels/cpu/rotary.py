@@ -30,7 +30,7 @@ def angles_kernel(arguments: int, forward: int, first: int, end: int, part: int,
         out = a.out + 2 * row * a.half
         for i in range(a.half):
             axis = rows.axes[i] if address_of(rows.axes) else 0
-            position = rows.places[3 * row + axis] if address_of(rows.places) else rows.positions[row]
+            position = rows.rope_positions[3 * row + axis] if address_of(rows.rope_positions) else rows.positions[row]
             angle = np.float32(position) * a.frequencies[i]  # rounded to float32, as in training
             out[i], out[a.half + i] = math.cos(angle) * a.scale, math.sin(angle) * a.scale
 

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..paging import ROWS_PER_TILE, Attention, Rows
+from ..paging import ROWS_PER_TILE, AttentionLayer, Rows
 from .decode import decode_kernel, merge_kernel
 from .prefill import prefill_kernel
 from .tiling import LAUNCH_OPTIONS, MAX_SPLITS, Tiling, chip_of, count_splits, decode_tiling, dot_size, prefill_tiling
@@ -16,7 +16,9 @@ from .tiling import LAUNCH_OPTIONS, MAX_SPLITS, Tiling, chip_of, count_splits, d
 _UNLIMITED = 2**30
 
 
-def attend(queries: Tensor, cache: Tensor, rows: Rows, attention: Attention, sinks: Tensor | None = None) -> Tensor:
+def attend(
+    queries: Tensor, cache: Tensor, rows: Rows, attention: AttentionLayer, sinks: Tensor | None = None
+) -> Tensor:
     """Attend from `queries` [rows, heads, key_size] to a cache that already holds this step's keys and values.
 
     `sinks` [heads] are logits that join the softmax's denominator. Returns [rows, heads, value_size].
@@ -32,7 +34,7 @@ def attend(queries: Tensor, cache: Tensor, rows: Rows, attention: Attention, sin
 
 
 def _decode(
-    output: Tensor, queries: Tensor, cache: Tensor, rows: Rows, attention: Attention, sinks: Tensor | None
+    output: Tensor, queries: Tensor, cache: Tensor, rows: Rows, attention: AttentionLayer, sinks: Tensor | None
 ) -> None:
     chip = chip_of(cache.device)
     tiling = decode_tiling(attention, cache.dtype, chip.capability)
@@ -50,7 +52,7 @@ def _decode(
 
 
 def _prefill(
-    output: Tensor, queries: Tensor, cache: Tensor, rows: Rows, attention: Attention, sinks: Tensor | None
+    output: Tensor, queries: Tensor, cache: Tensor, rows: Rows, attention: AttentionLayer, sinks: Tensor | None
 ) -> None:
     tiling = prefill_tiling(attention, cache.dtype, chip_of(cache.device).capability)
     parts = math.ceil(attention.heads // attention.kv_heads * ROWS_PER_TILE / tiling.queries)
@@ -60,7 +62,7 @@ def _prefill(
 
 
 def _shared_arguments(
-    queries: Tensor, cache: Tensor, rows: Rows, attention: Attention, tiling: Tiling
+    queries: Tensor, cache: Tensor, rows: Rows, attention: AttentionLayer, tiling: Tiling
 ) -> dict[str, object]:
     row_stride, head_stride, column_stride = queries.stride()
     return {

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..paging import Attention
+from ..paging import AttentionLayer
 
 LAUNCH_OPTIONS = {"enable_fp_fusion": True}  # Triton's default varies by release, and 3.9 warns unless it is given
 MAX_SPLITS = 32
@@ -45,7 +45,7 @@ def dot_size(size: int) -> int:
     return max(_MIN_DOT_SIZE, power_of_two(size))
 
 
-def supports(attention: Attention, dtype: torch.dtype, capability: tuple[int, int]) -> bool:
+def supports(attention: AttentionLayer, dtype: torch.dtype, capability: tuple[int, int]) -> bool:
     """Whether the kernels can run this layer on a chip of this compute capability."""
     oldest = {torch.float16: (7, 5), torch.float32: (7, 5), torch.bfloat16: (8, 0)}
     if dtype not in oldest or capability < oldest[dtype] or attention.heads % attention.kv_heads:
@@ -53,7 +53,7 @@ def supports(attention: Attention, dtype: torch.dtype, capability: tuple[int, in
     return _width(attention) <= (512 if _uses_tensor_cores(dtype, capability) else 256)
 
 
-def prefill_tiling(attention: Attention, dtype: torch.dtype, capability: tuple[int, int]) -> Tiling:
+def prefill_tiling(attention: AttentionLayer, dtype: torch.dtype, capability: tuple[int, int]) -> Tiling:
     """Stays within 64 KB of shared memory before sm_80, and within the 99 KB of sm_86 from there on."""
     width = _width(attention)
     if not _uses_tensor_cores(dtype, capability):
@@ -64,7 +64,7 @@ def prefill_tiling(attention: Attention, dtype: torch.dtype, capability: tuple[i
     return Tiling(32, 32, 4, 3) if width <= 256 else Tiling(16, 16, 4, 3)
 
 
-def decode_tiling(attention: Attention, dtype: torch.dtype, capability: tuple[int, int]) -> Tiling:
+def decode_tiling(attention: AttentionLayer, dtype: torch.dtype, capability: tuple[int, int]) -> Tiling:
     tiling = prefill_tiling(attention, dtype, capability)
     return tiling._replace(queries=min(tiling.queries, dot_size(attention.heads // attention.kv_heads)))
 
@@ -74,7 +74,7 @@ def count_splits(rows: int, kv_heads: int, processors: int) -> int:
     return max(1, min(MAX_SPLITS, _DECODE_PROGRAMS_PER_PROCESSOR * processors // (rows * kv_heads)))
 
 
-def _width(attention: Attention) -> int:
+def _width(attention: AttentionLayer) -> int:
     return dot_size(max(attention.key_size, attention.value_size))
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..paging import Attention, Rows
+from ..paging import AttentionLayer, Rows
 
 _MAX_GATHERED_POSITIONS = 2**15  # in a group of several sequences, which bounds the copy's size
 
@@ -40,7 +40,13 @@ class TorchAttention:
         self._groups: dict[tuple[int | None, int | None], list[_Group]] = {}  # layers with one mask share them
 
     def __call__(
-        self, queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor, attention: Attention, sinks: Tensor | None
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        cache: Tensor,
+        attention: AttentionLayer,
+        sinks: Tensor | None,
     ) -> Tensor:
         """Store the keys and values, and attend. Each tensor is [rows, its heads, its size], and so is the result."""
         cache.index_copy_(0, self._rows.slots, torch.cat([keys, values], -1))
@@ -52,7 +58,7 @@ class TorchAttention:
             return _attend(queries, cache, groups[0], attention, sinks)
         return torch.cat([_attend(queries[group.rows], cache, group, attention, sinks) for group in groups])
 
-    def _group(self, spans: list[Span], attention: Attention) -> _Group:
+    def _group(self, spans: list[Span], attention: AttentionLayer) -> _Group:
         rows, device, count = self._rows, self._rows.slots.device, spans[0].num_rows
         members = slice(spans[0].first_row, spans[-1].first_row + count)
         lengths = {_reach(span, attention) for span in spans}
@@ -73,11 +79,11 @@ class TorchAttention:
         return _Group(members, len(spans), slots, visible[:, None])
 
 
-def _reach(span: Span, attention: Attention) -> int:
+def _reach(span: Span, attention: AttentionLayer) -> int:
     return span.first_position + span.num_rows - attention.first_visible(span.first_position)
 
 
-def _partition(spans: Sequence[Span], attention: Attention) -> Iterator[list[Span]]:
+def _partition(spans: Sequence[Span], attention: AttentionLayer) -> Iterator[list[Span]]:
     group: list[Span] = []
     longest = total = 0
     for span in spans:
@@ -92,7 +98,7 @@ def _partition(spans: Sequence[Span], attention: Attention) -> Iterator[list[Spa
     yield group
 
 
-def _attend(queries: Tensor, cache: Tensor, group: _Group, attention: Attention, sinks: Tensor | None) -> Tensor:
+def _attend(queries: Tensor, cache: Tensor, group: _Group, attention: AttentionLayer, sinks: Tensor | None) -> Tensor:
     spans, heads, kv_heads, visible = group.num_spans, attention.heads, attention.kv_heads, group.visible
     gathered = cache.index_select(0, group.slots).view(spans, -1, *cache.shape[1:]).transpose(1, 2)
     keys, values = gathered.split([attention.key_size, attention.value_size], -1)
@@ -109,7 +115,12 @@ def _attend(queries: Tensor, cache: Tensor, group: _Group, attention: Attention,
 
 
 def _attend_by_hand(
-    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, attention: Attention, sinks: Tensor | None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Tensor | None,
+    attention: AttentionLayer,
+    sinks: Tensor | None,
 ) -> Tensor:
     # s: span, q: its row, k: key-value head, g: head of that group, p: position, d: element
     grouped = queries.unflatten(0, (len(keys), -1)).unflatten(2, (attention.kv_heads, -1))

@@ -38,7 +38,7 @@ def agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
     return bool(errors.isfinite().all() and errors.median() < (0.15 if dtype.itemsize < 4 else 0.02))
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip()[:300]}"
 
 

@@ -19,7 +19,7 @@ from .probing import PROBE_LENGTH, WritesToWeightsError, forbid_writes
 
 @dataclass(frozen=True)
 class Trial:
-    """Its place is not the engine's: a capture takes in whatever any thread queues on its stream."""
+    """Its context is not the engine's: a capture takes in whatever any thread queues on its stream."""
 
     context: DeviceContext
     tokens: list[int]

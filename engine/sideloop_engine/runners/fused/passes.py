@@ -66,7 +66,7 @@ class PackedPass:
 
     def _add_images(self, plan: Plan) -> None:
         given: list[int] = []
-        places: list[int] = []
+        rope_positions: list[int] = []
         axes: Sequence[int] = ()
         for chunk in plan:
             image_span, addresses = chunk.image_span or ImageSpan(), [0] * len(chunk.token_ids)
@@ -74,13 +74,13 @@ class PackedPass:
                 first, stride = Floats.to(rows), rows.strides[0]
                 addresses[row : row + len(rows)] = range(first, int(first) + len(rows) * stride, stride)
             given += addresses
-            places += [value for place in image_span.places for value in place]
-            later = range(chunk.first_position + len(image_span.places), chunk.end_position)
-            places += [position + image_span.shift for position in later for _ in range(3)]
+            rope_positions += [value for position in image_span.rope_positions for value in position]
+            later = range(chunk.first_position + len(image_span.rope_positions), chunk.end_position)
+            rope_positions += [position + image_span.shift for position in later for _ in range(3)]
             axes = image_span.axes or axes
         ints = self._buffers.ints
         self.forward = self.forward._replace(
-            given=ints(given), places=ints(places), axes=ints(axes) if axes else Ints(0)
+            given=ints(given), rope_positions=ints(rope_positions), axes=ints(axes) if axes else Ints(0)
         )
 
     def follow(self, sampled: Sequence[Sequence[Ints]]) -> None:

@@ -48,13 +48,13 @@ class _PackedRows(Readable):
     """One module's part of a matrix. In int8 it can be copied, but not read."""
 
     matrix: Matrix
-    places: list[tuple[range, int]]  # each slice's rows, and its offset in the matrix
+    slices: list[tuple[range, int]]  # each slice's rows, and its offset in the matrix
 
     def read(self, start: int, length: int) -> NDArray[np.uint8]:
         row_bytes = self.shape[1] * DTYPES[self.dtype].itemsize
         pieces = [
             self.matrix.rows(offset + low - rows.start, offset + high - rows.start)
-            for rows, offset in self.places
+            for rows, offset in self.slices
             if (low := max(rows.start, start // row_bytes))
             < (high := min(rows.stop, -(-(start + length) // row_bytes)))
         ]
@@ -86,17 +86,17 @@ class _Packer:
         *offsets, width = slice_offsets(stack)
         matrix = Matrix(self._arena, width, stack[0].inputs, np.dtype(np.int8) if self._quantized else DTYPES[dtype])
         for linear, tensor in zip(stack, tensors, strict=True):
-            places = [(rows, offsets.pop(0)) for rows in linear.rows]
+            slices = [(rows, offsets.pop(0)) for rows in linear.rows]
             bias = self.vector(f"{linear.name}.bias", linear.outputs) if linear.bias else np.zeros(linear.outputs)
-            for index, (rows, offset) in enumerate(places):
+            for index, (rows, offset) in enumerate(slices):
                 matrix.bias[offset : offset + len(rows)] = bias[rows.start : rows.stop]
                 if isinstance(tensor, _PackedRows) and tensor.matrix.storage == matrix.storage:
-                    matrix.copy(offset, tensor.matrix, tensor.places[index][1], len(rows))
+                    matrix.copy(offset, tensor.matrix, tensor.slices[index][1], len(rows))
                     continue
                 for first, slab in tensor.slabs(PAIR, rows):
                     slab = convert(slab, dtype)
                     matrix.fill(offset + first - rows.start, convert(slab, "float32") if self._quantized else slab)
-            self.packed[f"{linear.name}.weight"] = _PackedRows(_ORIGIN, dtype, tensor.shape, matrix, places)
+            self.packed[f"{linear.name}.weight"] = _PackedRows(_ORIGIN, dtype, tensor.shape, matrix, slices)
         return matrix
 
     def vocabulary_matrices(self, spec: ModelSpec) -> dict[Stack, Matrix]:

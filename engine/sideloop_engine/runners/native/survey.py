@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...errors import UnsupportedError
 from ...modules.copies import ModelCopy
-from ..eager.probing import PROBE_LENGTH, agree, describe
+from ..eager.probing import PROBE_LENGTH, agree, describe_error
 from .stepper import State, Stepper
 
 
@@ -25,7 +25,7 @@ def find_stepper(model_copy: ModelCopy, tokens: list[int], *, may_chunk: bool) -
             return_dict_in_generate=True,
         )
     except Exception as error:
-        return _without_cache(model_copy, tokens, f"its own generate fails with {describe(error)}")
+        return _without_cache(model_copy, tokens, f"its own generate fails with {describe_error(error)}")
     expected, generated = torch.cat(own.logits), own.sequences[0].tolist()
     if expected.isnan().any():
         raise UnsupportedError("native", f"its logits are NaN in {str(model_copy.dtype).removeprefix('torch.')}")
@@ -33,7 +33,7 @@ def find_stepper(model_copy: ModelCopy, tokens: list[int], *, may_chunk: bool) -
         ours = stepper.run(generated, range(PROBE_LENGTH, len(generated)))
     except Exception as error:
         raise UnsupportedError(
-            "native", f"its generate cannot be taken a step at a time ({describe(error)})"
+            "native", f"its generate cannot be taken a step at a time ({describe_error(error)})"
         ) from error
     if not agree(ours, expected, model_copy.dtype):
         raise UnsupportedError("native", "taken a step at a time, it does not give what its own generate gives")
@@ -55,7 +55,7 @@ def _without_cache(model_copy: ModelCopy, tokens: list[int], reason: str) -> Ste
         if not model_copy.is_stock and not stepper.run(tokens, [PROBE_LENGTH]).isnan().any():
             return stepper
     except Exception as error:
-        reason += f", and without a cache it fails with {describe(error)}"
+        reason += f", and without a cache it fails with {describe_error(error)}"
     raise UnsupportedError("native", reason)
 
 

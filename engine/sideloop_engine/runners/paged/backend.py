@@ -17,7 +17,7 @@ from ...modules.source import Source
 from ...protocol.adapter import Factors
 from ...protocol.plan import Plan
 from ...scheduling.scheduler import SchedulerConfig
-from ..eager.probing import agree, describe
+from ..eager.probing import agree, describe_error
 from ..eager.trial import Trial
 from . import graphs
 from .forward import CacheLayout, Forward, Rehearsal, StockForward
@@ -60,7 +60,7 @@ def admit(trial: Trial, model_copy: ModelCopy, block_size: int, context_length: 
         except Exception as error:
             if MaskRule.__name__ in str(error):
                 refuse("it makes its own attention mask")
-            raise UnsupportedError("paged", f"with our attention it fails with {describe(error)}") from error
+            raise UnsupportedError("paged", f"with our attention it fails with {describe_error(error)}") from error
         if not matches:
             refuse("with our attention it does not give what it gives with its own")
         forward = _with_triton(stock, layout, rehearsal, logits)
@@ -114,7 +114,7 @@ def _can_replay(forward: Forward, layout: CacheLayout, rehearsal: Rehearsal, exp
 
 
 def _warn(consequence: str, error: Exception) -> None:
-    warnings.warn(f"{consequence}, which is slower. {describe(error)}", RuntimeWarning, stacklevel=1)
+    warnings.warn(f"{consequence}, which is slower. {describe_error(error)}", RuntimeWarning, stacklevel=1)
 
 
 def _run(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sideloop_kernels.paging import Attention
+from sideloop_kernels.paging import AttentionLayer
 from sideloop_kernels.portable.attention import TorchAttention
 
 from ...protocol.plan import Chunk, Plan, Sample, Sampling
@@ -18,12 +18,12 @@ from .packing import Inputs, Packing
 from .stock import Outputs, StockModel
 
 Forward = Callable[[Inputs, Sequence[Tensor]], Outputs]  # takes a step, and each layer's cache
-StepAttention = Callable[[Tensor, Tensor, Tensor, Tensor, Attention, Tensor | None], Tensor]
+StepAttention = Callable[[Tensor, Tensor, Tensor, Tensor, AttentionLayer, Tensor | None], Tensor]
 
 
 @dataclass(frozen=True)
 class CacheLayout:
-    attentions: tuple[Attention, ...]  # one for each call of the attention function, so usually for each layer
+    attentions: tuple[AttentionLayer, ...]  # one for each call of the attention function, so usually for each layer
     dtype: torch.dtype
     device: torch.device
     block_size: int
@@ -47,7 +47,7 @@ def torch_attention(inputs: Inputs) -> StepAttention:
 @dataclass(frozen=True)
 class StockForward:
     model: StockModel
-    attentions: tuple[Attention, ...]
+    attentions: tuple[AttentionLayer, ...]
     attention_for: Callable[[Inputs], StepAttention] = torch_attention
     adapter_kernel: DecodeKernel | None = None
 
@@ -59,7 +59,7 @@ class StockForward:
             return attention(by_row[0], by_row[1], by_row[2], *next(layers), keywords.get("s_aux"))
 
         with self.model.adapters.applying(inputs, self.adapter_kernel):
-            return self.model(inputs.tokens, inputs.places, inputs.wanted, attend)
+            return self.model(inputs.tokens, inputs.rope_positions, inputs.wanted, attend)
 
 
 class Rehearsal:

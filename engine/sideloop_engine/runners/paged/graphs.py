@@ -113,7 +113,7 @@ class Graphs:
         )
 
     def covers(self, plan: Plan) -> bool:
-        if any(c.image_span and (c.image_span.embeddings or c.image_span.places) for c in plan):
+        if any(c.image_span and (c.image_span.embeddings or c.image_span.rope_positions) for c in plan):
             return False
         return len(plan) <= self._buckets[-1] and all(len(c.token_ids) == 1 and not c.pooled_rows for c in plan)
 

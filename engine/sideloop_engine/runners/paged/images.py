@@ -23,15 +23,19 @@ def showing(model: Any, image_spans: Sequence[tuple[int, ImageSpan]]) -> Iterato
 
     def replace_angles(module: Any, arguments: Any, angles: tuple[Tensor, ...]) -> None:
         for first_row, image_span in image_spans:
-            if image_span.places:
-                places = torch.tensor(image_span.places, device=angles[0].device).T  # an axis for each row of a batch
-                axes = torch.tensor([*image_span.axes] * 2, device=places.device).expand(1, len(image_span.places), -1)
-                for target, by_axis in zip(angles, module.forward(angles[0], places), strict=True):
-                    target[:, first_row : first_row + len(image_span.places)] = by_axis.gather(0, axes)
+            if image_span.rope_positions:
+                rope_positions = torch.tensor(
+                    image_span.rope_positions, device=angles[0].device
+                ).T  # an axis for each row of a batch
+                axes = torch.tensor([*image_span.axes] * 2, device=rope_positions.device).expand(
+                    1, len(image_span.rope_positions), -1
+                )
+                for target, by_axis in zip(angles, module.forward(angles[0], rope_positions), strict=True):
+                    target[:, first_row : first_row + len(image_span.rope_positions)] = by_axis.gather(0, axes)
 
     with contextlib.ExitStack() as hooks:
         if any(image_span.embeddings for _, image_span in image_spans):
             hooks.enter_context(model.get_input_embeddings().register_forward_hook(replace_embeddings))
-        if any(image_span.places for _, image_span in image_spans):
+        if any(image_span.rope_positions for _, image_span in image_spans):
             hooks.enter_context(model.model.rotary_emb.register_forward_hook(replace_angles))
         yield

@@ -40,7 +40,7 @@ class PlacedAdapter:
 
 class Inputs(NamedTuple):
     tokens: Tensor  # [rows]
-    places: Tensor  # [rows], the positions that the model is told, which images can shift
+    rope_positions: Tensor  # [rows], the positions that the model is told, which images can shift
     wanted: Tensor  # the rows whose logits are needed; never empty
     rows: Rows
     spans: list[Span]
@@ -59,7 +59,7 @@ class Packing:
     def __init__(self, plan: Plan, block_size: int, padded_rows: int = 0, *, adapted: bool = False) -> None:
         self._block_size = block_size
         self._spans: list[Span] = []
-        tokens, places, positions, slots, table_starts, tiles, tables = (array("q") for _ in range(7))
+        tokens, rope_positions, positions, slots, table_starts, tiles, tables = (array("q") for _ in range(7))
         first_rows = {}
         self._adapters: list[PlacedAdapter | None] = []
         for index, chunk in sorted(enumerate(plan), key=lambda entry: _order(entry[1])):
@@ -69,7 +69,7 @@ class Packing:
             tokens.extend(chunk.token_ids)
             positions.extend(span)
             shift = chunk.image_span.shift if chunk.image_span else 0
-            places.extend(range(span.start + shift, span.stop + shift))
+            rope_positions.extend(range(span.start + shift, span.stop + shift))
             slots.extend([table[p // block_size] * block_size + p % block_size for p in span])
             table_starts.extend([len(tables)] * count)
             tables.extend(table[: -(-chunk.end_position // block_size)])
@@ -82,7 +82,7 @@ class Packing:
         self.pooled = [slice(end - count, end) for end, count in ends if count]
         self.image_spans = [(first_rows[i], chunk.image_span) for i, chunk in enumerate(plan) if chunk.image_span]
         self.num_wanted = len(wanted)
-        for values, filler in ((tokens, 0), (places, 0), (positions, 0), (slots, -1), (table_starts, 0)):
+        for values, filler in ((tokens, 0), (rope_positions, 0), (positions, 0), (slots, -1), (table_starts, 0)):
             values.extend([filler] * (padded_rows - len(values)))
         wanted.extend([0] * (max(1, padded_rows) - len(wanted)))
         self._num_decodes = padded_rows or sum(span.num_rows == 1 for span in self._spans)
@@ -92,7 +92,7 @@ class Packing:
 
         self._words = array("q")
         self._parts: list[slice] = []
-        for values in (tokens, places, wanted, positions, slots, table_starts, addresses, tiles):
+        for values in (tokens, rope_positions, wanted, positions, slots, table_starts, addresses, tiles):
             self._parts.append(slice(len(self._words), len(self._words) + len(values)))
             self._words += values + array("q", [0] * (len(values) % 2))  # Triton compiles anew for another alignment
         self._parts.append(slice(len(self._words), None))
@@ -106,11 +106,11 @@ class Packing:
             buffer = words.to(device, non_blocking=on_cuda)
         else:
             buffer[: len(words)].copy_(words, non_blocking=on_cuda)
-        tokens, places, wanted, positions, slots, table_starts, addresses, tiles, tables = (
+        tokens, rope_positions, wanted, positions, slots, table_starts, addresses, tiles, tables = (
             buffer[part] for part in self._parts
         )
         rows = Rows(positions, slots, table_starts, tables, tiles.view(-1, 2), self._num_decodes, self._block_size)
-        return Inputs(tokens, places, wanted, rows, self._spans, self._adapted, self._adapters, addresses)
+        return Inputs(tokens, rope_positions, wanted, rows, self._spans, self._adapted, self._adapters, addresses)
 
 
 def _order(chunk: Chunk) -> tuple[bool, bytes, int]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import cache_utils
 
-from sideloop_kernels.paging import Attention
+from sideloop_kernels.paging import AttentionLayer
 
 from ...errors import UnsupportedError
 from ...modules.copies import ModelCopy
@@ -56,7 +56,7 @@ class Survey:
         self._positions = torch.arange(_ROWS, device=model_copy.device).clamp(max=context_length - 1)
         self._calls: list[tuple[Tensor, Tensor, Tensor, Any, dict[str, Any]]] = []
 
-    def attentions(self) -> tuple[list[Attention], torch.dtype]:
+    def attentions(self) -> tuple[list[AttentionLayer], torch.dtype]:
         """What each call of the attention function computes, in order, and the type of its keys and values."""
         if {type(layer).__name__ for layer in self._cache().layers} - _PLAIN_CACHES:
             refuse("it keeps a state besides keys and values")
@@ -106,7 +106,7 @@ class Survey:
 
     def _describe(
         self, masks: dict[int, Any], queries: Tensor, keys: Tensor, values: Tensor, mask: Any, keywords: dict[str, Any]
-    ) -> Attention:
+    ) -> AttentionLayer:
         if not isinstance(mask, MaskRule):
             refuse("it makes its own attention mask")
         given = {name for name, value in keywords.items() if value is not None and value is not False}
@@ -120,7 +120,7 @@ class Survey:
         heads = queries.shape[1], keys.shape[1], size, values.shape[3]
         scale = 1 / math.sqrt(size) if scale is None else float(scale)
         window, chunk = masks[id(mask)]
-        return Attention(*heads, scale, window, chunk, keywords.get("softcap") or None)
+        return AttentionLayer(*heads, scale, window, chunk, keywords.get("softcap") or None)
 
     def _window_and_chunk(self, mask: MaskRule) -> tuple[int | None, int | None]:
         local, keys = mask.local_size, torch.arange(self._length, device=self._model_copy.device)
@@ -137,7 +137,7 @@ class Survey:
         with OperationSpy(_refuse_lookups):
             allowed = mask.allows(zero, zero, queries, keys[None])
         for window, chunk in ((None, None), (local, None), (None, local)):
-            candidate = Attention(1, 1, 1, 1, 1.0, window, chunk)
+            candidate = AttentionLayer(1, 1, 1, 1, 1.0, window, chunk)
             first = keys[[candidate.first_visible(position) for position in asking]][:, None]
             if torch.equal(allowed.expand(len(asking), -1), (first <= keys) & (keys <= queries)):
                 return window, chunk

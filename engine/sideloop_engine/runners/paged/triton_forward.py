@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sideloop_kernels import cuda
 from sideloop_kernels.cuda.check import first_mismatch
-from sideloop_kernels.paging import Attention
+from sideloop_kernels.paging import AttentionLayer
 
 from ...families.spec import MLP, ModelSpec, Norm
 from ...modules.stock import stock_spec
@@ -24,7 +24,7 @@ from .stock import Outputs, StockModel
 
 def triton_attention(inputs: Inputs) -> StepAttention:
     def attend(
-        queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor, attention: Attention, sinks: Tensor | None
+        queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor, attention: AttentionLayer, sinks: Tensor | None
     ) -> Tensor:
         cuda.store(keys, values, cache, inputs.rows)
         return cuda.attend(queries, cache, inputs.rows, attention, sinks)
@@ -35,7 +35,7 @@ def triton_attention(inputs: Inputs) -> StepAttention:
 class SpecForward:
     """A spec's blocks, with one kernel for each stretch between the model's own linear modules."""
 
-    def __init__(self, stock: StockModel, spec: ModelSpec, attentions: tuple[Attention, ...]) -> None:
+    def __init__(self, stock: StockModel, spec: ModelSpec, attentions: tuple[AttentionLayer, ...]) -> None:
         self._stock, self._spec, self._attentions = stock, spec, attentions
         self._modules = dict(stock.module.named_modules())
         self._ropes = {attention.rope.name for attention in spec.attentions if attention.rope}
@@ -52,7 +52,9 @@ class SpecForward:
     def _decode(self, inputs: Inputs, cache: Sequence[Tensor]) -> Tensor:
         spec, modules, layers = self._spec, self._modules, zip(cache, self._attentions, strict=True)
         residual, delta = _scaled(modules[spec.embedding.name](inputs.tokens), spec.embedding_scale), None
-        angles = {name: [table[0] for table in modules[name](residual, inputs.places[None])] for name in self._ropes}
+        angles = {
+            name: [table[0] for table in modules[name](residual, inputs.rope_positions[None])] for name in self._ropes
+        }
         for branch in spec.branches:
             between_layers()
             x, body = cuda.add_and_norm(residual, delta, *self._norm(branch.norm)), branch.body

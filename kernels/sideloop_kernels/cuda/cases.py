@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from ..paging import ROWS_PER_TILE, Attention, Rows
+from ..paging import ROWS_PER_TILE, AttentionLayer, Rows
 
 
-class Sample:
+class Case:
     """One step of one layer. Its block tables are shuffled, and every slot that no row may see holds NaN.
 
     `decodes` are the lengths of the sequences that have one row, with 0 for padding. `prefills` are the length and
@@ -21,7 +21,7 @@ class Sample:
 
     def __init__(
         self,
-        attention: Attention,
+        attention: AttentionLayer,
         dtype: torch.dtype,
         device: torch.device | str,
         block_size: int,
