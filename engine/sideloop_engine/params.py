@@ -132,7 +132,7 @@ class SamplingParams:
     presence_penalty: float | None = setting(float, _penalty, "taken from the logit of each token in the reply so far")
     frequency_penalty: float | None = setting(float, _penalty, "taken from a token's logit for each use in the reply")
     logit_bias: Mapping[int, float] | None = setting(
-        dict[int, float], _logit_bias, "added to logits; -inf bans a token"
+        dict[int, float], _logit_bias, "added to logits, by token id; -inf bans a token"
     )
     allowed_token_ids: Sequence[int] | None = setting(list[int], _allowed_token_ids, "the only tokens to choose from")
     stop: str | Sequence[str] | None = setting(list[str], _stop_strings, "strings that end the reply")

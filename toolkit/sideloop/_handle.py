@@ -24,7 +24,7 @@ from ._calls.batch import Batch
 from ._calls.conversation import Conversation
 from ._calls.rows import RowMaker
 from ._calls.settings import PromptSettings, QueueSettings, Settings
-from ._calls.starting import NOT_UPDATED, Starter
+from ._calls.starting import NOT_UPDATED, HasStarter, Starter
 from ._calls.stream import Stream
 from ._views import markup
 
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 _CLOSE_WAIT_SECONDS = 10
 
 
-class Handle:
+class Handle(HasStarter):
     """A loaded model, made by `sideloop.load`. Every method works from any thread, with or without a running loop.
 
     Each call takes one prompt: a string (one user turn, or text to continue with `raw=True`), a list of
@@ -56,7 +56,7 @@ class Handle:
         self.max_model_len = model.rules.context_length
         self.takes_images = model.tower is not None
         self._host = Host(model)
-        self._starter = Starter(self._host)
+        super().__init__(Starter(self._host))
         self._user_tokenizer: dict[None, Any] = {}
 
     def stream(self, /, prompt: Prompt, params: SamplingParams | None = None, **settings: Unpack[Settings]) -> Stream:
@@ -159,7 +159,7 @@ class Handle:
         self, *, system: str | None = None, messages: Sequence[Mapping[str, Any]] | None = None, **settings: Any
     ) -> Conversation:
         """Start a chat that remembers its turns. `settings` are the defaults for each of them."""
-        return Conversation(self, self._starter, None, system=system, messages=messages, **settings)
+        return Conversation(self, system, messages, settings)
 
     def update_weights(self, weights: Module | Mapping[str, Tensor] | None = None) -> None:
         """Serve the live model as it is now, or another model or a state dict. Your tensors are never written to."""
@@ -241,8 +241,3 @@ class Handle:
         if not isinstance(name, str) or not name:
             check.refuse("The adapter's name", name, "a string that is not empty")
         return BackgroundTask(partial(self._host.model().adapters.load, source, name), requests.ADAPTER_NOT_LOADED)
-
-
-def starter_of(handle: Handle) -> Starter:
-    """For the views and `compat`, which start requests of their own."""
-    return handle._starter  # noqa: SLF001

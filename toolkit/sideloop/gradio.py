@@ -17,7 +17,8 @@ from sideloop_engine.text.messages import normalize_messages
 
 from ._bridge.off_loop import off_the_loop
 from ._calls.conversation import Conversation
-from ._handle import Handle, starter_of
+from ._calls.starting import starter_of
+from ._handle import Handle
 from ._views.escaping import escape, unescape
 from ._views.gradio_content import decode_history, read_content
 from ._views.gradio_page import guard, literal_chatbot, recover_from_errors, tab_is_gone
@@ -70,7 +71,8 @@ async def _outputs(
         asked = normalize_messages([{"role": "user", "content": content}], None, reader)[0]["content"]
         decode_history(earlier, reader)
         # No warning of dropped messages, since the page tells of them.
-        return Conversation(handle, starter_of(handle), lambda _: None, messages=earlier, **settings), asked
+        rest = dict(settings)
+        return Conversation(handle, rest.pop("system", None), earlier, rest, on_drop=lambda _: None), asked
 
     try:
         conversation, asked = await off_the_loop(read_page)  # decoding photos would hold up every other user

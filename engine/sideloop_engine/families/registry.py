@@ -26,6 +26,11 @@ def describe(config: Any, class_names: list[str] | None) -> ModelSpec:
         raise DeclinedError(f"model_type={config.model_type!r}")
     if any(name.lower() != family.class_name.lower() for name in class_names or ()):
         raise DeclinedError(f"architectures={class_names}")
-    spec = family.describe(recording := Config(config))
+    try:
+        spec = family.describe(recording := Config(config))
+    except AttributeError as error:  # a config class of the model's own, under a known model_type
+        if error.obj is not config:
+            raise
+        raise DeclinedError(f"a config without {error.name}") from None
     recording.check_all_read()
     return spec

@@ -143,7 +143,8 @@ def count_weights(linears: Iterable[Linear]) -> int:
 def difference(old: Any, new: Any, name: str = "the model") -> str:
     """The first place at which two unequal specs, or parts of them, differ."""
     if dataclasses.is_dataclass(old) and type(old) is type(new):
-        field = next(f.name for f in dataclasses.fields(old) if f.compare and vars(old)[f.name] != vars(new)[f.name])
+        changed = [f.name for f in dataclasses.fields(old) if f.compare and vars(old)[f.name] != vars(new)[f.name]]
+        field = min(changed, key=lambda name: not isinstance(vars(old)[name], int))  # a count explains the shapes
         return difference(vars(old)[field], vars(new)[field], f"the {field} of {getattr(old, 'name', name)}")
     if isinstance(old, tuple) and old and dataclasses.is_dataclass(old[0]):
         if len(old) != len(new):

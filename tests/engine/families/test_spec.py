@@ -38,6 +38,14 @@ def test_a_key_that_a_family_overlooks_declines_only_when_it_is_not_at_its_defau
         spec_of("llama", mlp_bias=True)
 
 
+def test_a_config_class_that_lacks_a_key_declines():
+    class OwnConfig(transformers.PreTrainedConfig):
+        model_type = "llama"
+
+    with pytest.raises(DeclinedError, match="a config without num_hidden_layers"):
+        registry.describe(OwnConfig(), None)
+
+
 def test_notes_and_training_settings_in_a_config_keep_it_on_fused(folder, load):
     notes = {"unsloth_fixed": True, "transformers.js_config": {"dtype": "q4"}, "is_llama_config": True}
     training = {"attention_dropout": 0.1, "initializer_range": 0.5, "pretraining_tp": 2, "use_cache": False}
@@ -57,6 +65,7 @@ def test_stages_share_out_the_blocks_and_the_last_pays_for_the_head():
     ("settings", "told"),
     [
         ({"rms_norm_eps": 0.5}, "the epsilon of model.layers.0.input_layernorm is 0.5, and was 1e-06"),
+        ({"num_key_value_heads": 8}, "the kv_heads of model.layers.0.self_attn is 8, and was 32"),
         ({"num_hidden_layers": 3}, "the blocks of the model number 3, and numbered 32"),
         ({"vocab_size": 7}, "the slices of model.embed_tokens is (7,), and was (32000,)"),
     ],

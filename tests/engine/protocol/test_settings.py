@@ -20,8 +20,9 @@ def test_each_command_has_every_load_option(command):
 def test_flags_reach_the_load_and_the_request(tiny, tiny_folder, monkeypatch, capsys):
     loads, load = [], sideloop.load
     monkeypatch.setattr(sideloop, "load", lambda model, **given: loads.append(given) or load(model, **given))
-    flags = "--max-loras 3 --no-enable-prefix-caching --allowed-token-ids 70 71 --repetition-penalty 9 --max-tokens 6"
-    assert cli.main(["run", "Hi", "-m", str(tiny_folder), "--tokenizer", str(tiny_folder), *flags.split()]) == 0
+    flags = "--max-loras 3 --no-enable-prefix-caching --repetition-penalty 9 --max-tokens 6"
+    flags += " --allowed-token-ids 70 --allowed-token-ids 71 Hi"
+    assert cli.main(["run", "-m", str(tiny_folder), "--tokenizer", str(tiny_folder), *flags.split()]) == 0
     given = {name: value for name, value in loads[0].items() if value is not None}
     assert given == {"tokenizer": str(tiny_folder), "max_loras": 3, "enable_prefix_caching": False}
     expected = tiny.generate("Hi", allowed_token_ids=[70, 71], repetition_penalty=9, max_tokens=6)

@@ -34,6 +34,17 @@ def test_undo_fork_and_deepcopy(tiny):
     assert (chat.undo(), chat.undo(), chat.messages) == ("One", None, [{"role": "system", "content": "S"}])
 
 
+def test_a_conversation_follows_the_handle_and_the_settings_that_it_is_given(tiny, tiny_folder, load):
+    first = load(tiny_folder)
+    chat = sideloop.Conversation(first, "S", None, WORDS)
+    chat.generate("One")
+    first.close()
+    chat.handle = tiny
+    assert chat.generate("Two").text == tiny.generate(chat.messages[:-1], **WORDS).text
+    chat.settings["system"] = "Other"
+    assert (chat.fork().messages, chat.fork().settings) == (chat.messages, chat.settings)
+
+
 def test_a_failed_turn_changes_nothing_and_a_stopped_one_keeps_its_text(tiny):
     chat = tiny.conversation(**WORDS)
     with pytest.raises(sideloop.RequestTimeoutError):

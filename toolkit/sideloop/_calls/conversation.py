@@ -29,7 +29,7 @@ from .._bridge.stream import mailbox_of
 from .._views import markup
 from . import requests
 from .settings import check_settings
-from .starting import Prepared, Starter
+from .starting import Prepared, Starter, starter_of
 from .stream import Stream
 
 if TYPE_CHECKING:
@@ -56,16 +56,20 @@ class Conversation:
     """
 
     def __init__(
-        self, handle: Any, starter: Starter, on_drop: Callable[[int], object] | None, /, **settings: Any
+        self,
+        handle: Any,
+        system: str | None,
+        messages: Sequence[Any] | None,
+        settings: Mapping[str, Any],
+        on_drop: Callable[[int], object] | None = None,
     ) -> None:
         """`on_drop` is told how many messages a turn drops, in place of a warning."""
-        system, messages = settings.pop("system", None), settings.pop("messages", None)
         if "images" in check_settings(None, settings):
             raise InvalidRequestError(
                 "images= belongs to one turn, so pass it to the conversation's stream or generate."
             )
-        self.handle, self._starter, self._on_drop = handle, starter, on_drop
-        self.settings: dict[str, Any] = settings
+        self.handle, self._on_drop = handle, on_drop
+        self.settings: dict[str, Any] = dict(settings)
         self._messages = copy.deepcopy(self._normalized(messages, system))
         self._num_dropped = 0
         self._turn: _Turn | None = None
@@ -128,9 +132,7 @@ class Conversation:
 
     def fork(self) -> Conversation:
         """An independent copy of the finished turns, on the same handle."""
-        copied = Conversation(
-            self.handle, self._starter, None, **copy.deepcopy(self.settings) | {"messages": self.messages}
-        )
+        copied = Conversation(self.handle, None, self.messages, copy.deepcopy(self.settings))
         copied._num_dropped = self._num_dropped
         return copied
 
@@ -142,6 +144,10 @@ class Conversation:
 
     def _repr_html_(self) -> str:
         return markup.messages_html(self.messages)
+
+    @property
+    def _starter(self) -> Starter:
+        return starter_of(self.handle)
 
     def _normalized(self, messages: Any, system: str | None) -> list[Message]:
         listed = [] if is_null(messages) else list(as_list(messages))

@@ -121,6 +121,17 @@ class Starter:
             raise
 
 
+class HasStarter:
+    """A handle, as the layers below it see one."""
+
+    def __init__(self, starter: Starter) -> None:
+        self._starter = starter
+
+
+def starter_of(handle: HasStarter) -> Starter:
+    return handle._starter  # noqa: SLF001
+
+
 @contextlib.contextmanager
 def _quiet_at_exit() -> Iterator[None]:
     try:

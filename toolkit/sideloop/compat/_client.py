@@ -13,8 +13,7 @@ from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.protocol.checks import brief, check
 from sideloop_engine.serving.mailbox import Mailbox
 
-from .._calls.starting import Prepared
-from .._handle import starter_of
+from .._calls.starting import Prepared, starter_of
 from .._loading import load
 from ._arguments import EngineArgs
 from ._outputs import Outputs

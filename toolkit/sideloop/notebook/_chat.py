@@ -13,8 +13,9 @@ from sideloop_engine.vision.picture import Picture
 
 from .._bridge.stream import mailbox_of
 from .._calls.conversation import Conversation
+from .._calls.starting import starter_of
 from .._calls.stream import Stream
-from .._handle import Handle, starter_of
+from .._handle import Handle
 from .._views import markup
 from .._views.live import follow, in_background, stream_html
 
@@ -36,7 +37,7 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
 
     def __init__(self, handle: Handle, *, system: str = "", **settings: Any) -> None:
         self._starter = starter_of(handle)
-        self.conversation = Conversation(handle, self._starter, self._note_dropped, **settings)
+        self.conversation = Conversation(handle, None, settings.pop("messages", None), settings, self._note_dropped)
         history = self.conversation.messages
         system = system or "\n\n".join(message["content"] for message in history if message["role"] == "system")
         self._stream: Stream | None = None

@@ -26,7 +26,8 @@ def admit(source: Source) -> ModelSpec:
     """The part that the source's stage runs."""
     config = source.config
     try:
-        _check_implemented(spec := describe(config, config.architectures), config)
+        _check_plain(config)
+        _check_ropes(spec := describe(config, config.architectures))
     except DeclinedError as error:
         raise UnsupportedError("fused", f"it does not implement {error}") from None
     if source.model is not None and (module := changed_module(source.model)):
@@ -36,11 +37,14 @@ def admit(source: Source) -> ModelSpec:
     return spec.cut(source.stage)
 
 
-def _check_implemented(spec: ModelSpec, config: Any) -> None:
+def _check_plain(config: Any) -> None:
     if "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ()):
         raise DeclinedError("custom model code (auto_map)")
     if getattr(config, "quantization_config", None):
         raise DeclinedError("quantized weights (quantization_config)")
+
+
+def _check_ropes(spec: ModelSpec) -> None:
     for rope in ropes_of(spec):
         if rope.kind not in _ROPE_KINDS:
             raise DeclinedError(f"rope_type={rope.kind!r}")

@@ -138,7 +138,10 @@ def read_weights(
         # A tensor inside a block that we did not read is a feature that we would silently leave out.
         prefixes = (f"{spec.head.name}.", *(f"{block.name}." for block in spec.blocks))
         if strays := [name for name in packer.unread if name.startswith(prefixes) and "rotary_emb" not in name]:
-            raise LoadError(f"The checkpoint has {min(strays)}, which its config.json does not account for.")
+            raise LoadError(
+                f"The checkpoint has {min(strays)}, which its config.json does not account for. "
+                'With runner="paged" it is left out.'
+            )
     except LoadError as error:
         if source.model is None:
             raise
