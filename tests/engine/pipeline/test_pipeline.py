@@ -24,6 +24,7 @@ import sideloop
 import sweep
 from sideloop_engine.pipeline import group, wire
 from sideloop_engine.pipeline.orders import _foresee
+from sideloop_engine.protocol.options import parse_address
 from sideloop_engine.protocol.stage import Stage
 from support import (
     DEADLINE,
@@ -323,7 +324,7 @@ def test_workers_join_by_torchrun_and_strangers_are_turned_away(tiny, tiny_folde
         assert (done.returncode, "stage 7 is not free" in done.stderr) == (1, True)
         pickled = pickle.dumps(MakesAFolder())
         for content in (b"GET / HTTP/1.1\r\n\r\n", wire._SIZES.pack(len(pickled), 0) + pickled):
-            with socket.create_connection(wire.parse_address("", address), DEADLINE) as stranger:
+            with socket.create_connection(parse_address("", address), DEADLINE) as stranger:
                 stranger.sendall(content)
                 assert stranger.recv(1) == b""
         with subprocess.Popen(
