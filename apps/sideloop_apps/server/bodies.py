@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, create_model, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    WrapValidator,
+    create_model,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 import sideloop
@@ -33,6 +42,13 @@ def _check_length(limit: int, value: Any) -> Any:
 
 def _at_most(limit: int) -> BeforeValidator:
     return BeforeValidator(partial(_check_length, limit))
+
+
+def _until_one_fails(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """`fail_fast` for a dict, which Pydantic has only from 2.14."""
+    if not isinstance(value, dict):
+        return validate(value)
+    return dict(validate({key: item}).popitem() for key, item in value.items())
 
 
 # Pydantic would otherwise look at every item of a list of any length, and describe each wrong one.
@@ -92,7 +108,7 @@ class StructuredOutputs(_Body):
 _BOUNDED = {
     list[int]: Tokens[int],
     list[str]: str | Entries[str],
-    dict[int, float]: Annotated[dict[int, float], Field(fail_fast=True), _at_most(_MAX_TOKENS)],
+    dict[int, float]: Annotated[dict[int, float], WrapValidator(_until_one_fails), _at_most(_MAX_TOKENS)],
 }
 _SPELLED_OTHERWISE = ("logprobs", "prompt_logprobs", "json_schema", "regex", "choices", "grammar")
 # Each has the name and the meaning of one of the handle's keywords.

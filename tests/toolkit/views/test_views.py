@@ -4,6 +4,7 @@ import asyncio
 import inspect
 
 import gradio
+import ipykernel
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -111,7 +112,14 @@ def kernel(tiny_folder):
 
 
 def updates(kernel, cell):
-    return [content["data"] for content in kernel.of(cell, "update_display_data") if "text/html" in content["data"]]
+    """By display id, as a front end finds them: ipykernel 6 labels each with the latest cell."""
+    shown = [content["transient"] for content in kernel.of(cell, "display_data") if "text/html" in content["data"]]
+    sent = [m["content"] for m in kernel.messages if m["msg_type"] == "update_display_data"]
+    own = [content for content in sent if content["transient"] in shown]
+    assert ipykernel.version_info < (7,) or all(
+        content in kernel.of(cell, "update_display_data") for content in own[-1:]
+    )
+    return [content["data"] for content in own]
 
 
 def test_live_views_return_at_once_and_stay_in_their_cells(kernel, tiny):
