@@ -11,6 +11,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import sideloop
@@ -100,21 +101,11 @@ def _chat(arguments: argparse.Namespace) -> None:
         serve(handle, arguments.host, arguments.port, arguments.auth)
 
 
-def _service(module: str, extra: str) -> Any:
+def _service(module: str, extra: str, arguments: argparse.Namespace) -> None:
     try:
-        return importlib.import_module(f"{__package__}.services.{module}")
+        service = importlib.import_module(f"{__package__}.services.{module}")
     except (ImportError, NotImplementedError) as error:  # grpcio raises the latter without grpcio-tools
         raise sideloop.SideloopError(f"{error}. Install sideloop with its [{extra}] extra.") from None
-
-
-def _flask(arguments: argparse.Namespace) -> None:
-    service = _service("flask_app", extra="flask")
-    with _load(arguments) as handle:
-        service.serve(handle, arguments.host, arguments.port)
-
-
-def _grpc(arguments: argparse.Namespace) -> None:
-    service = _service("grpc_server", extra="grpc")
     with _load(arguments) as handle:
         service.serve(handle, arguments.host, arguments.port)
 
@@ -270,9 +261,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_serve(commands)
     _add_bench(commands)
-    _add_server(commands, "flask", "serve a threaded Flask app", 5000, _flask)
+    _add_server(commands, "flask", "serve a threaded Flask app", 5000, partial(_service, "flask_app", "flask"))
     _add_server(commands, "fastapi", "serve a FastAPI app", 8000, _fastapi)
-    _add_server(commands, "grpc", "serve a synchronous gRPC service", 50051, _grpc)
+    _add_server(commands, "grpc", "serve a synchronous gRPC service", 50051, partial(_service, "grpc_server", "grpc"))
 
     worker = commands.add_parser("worker", help="be one stage of a pipeline whose driver is on another host")
     worker.add_argument("address", metavar="HOST:PORT", help="the driver's pipeline_address")

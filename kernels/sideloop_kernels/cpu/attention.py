@@ -50,10 +50,6 @@ class Heads:
         return self.key_offset + whole_pairs(self.kv_count * self.size)
 
     @property
-    def row_width(self) -> int:
-        return self.value_offset + whole_pairs(self.kv_count * self.size)
-
-    @property
     def rows_per_span(self) -> int:
         return max(1, _QUERIES_PER_SPAN * self.kv_count // self.count)
 
