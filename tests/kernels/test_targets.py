@@ -49,8 +49,10 @@ def test_a_float_tile_uses_the_full_width_and_stays_in_registers(processor, pane
 def test_a_byte_tile_uses_the_dot_product_and_its_integer_sums_stay_in_registers(processor):
     sums, loop, spills = tallest_tile(processor, INT8)
     pattern, per_vector = BYTE_PRODUCTS[processor]
-    merged = count("vpmaddubsw.*zmm", loop)  # some releases of LLVM make one of each two
-    assert count(pattern, loop) + 2 * merged == sums * per_vector * GROUP // 4
+    products = count(pattern, loop)
+    if processor == "AVX-512":  # some releases of LLVM merge each two into one of twice the width
+        products += 2 * count("vpmaddubsw.*zmm", loop)
+    assert products == sums * per_vector * GROUP // 4
     assert spills <= 3 * sums * per_vector  # the float sums may wait on the stack from one group to the next
 
 

@@ -112,14 +112,12 @@ def kernel(tiny_folder):
 
 
 def updates(kernel, cell):
-    """By display id, as a front end finds them: ipykernel 6 labels each with the latest cell."""
-    shown = [content["transient"] for content in kernel.of(cell, "display_data") if "text/html" in content["data"]]
-    sent = [m["content"] for m in kernel.messages if m["msg_type"] == "update_display_data"]
-    own = [content for content in sent if content["transient"] in shown]
-    assert ipykernel.version_info < (7,) or all(
-        content in kernel.of(cell, "update_display_data") for content in own[-1:]
-    )
-    return [content["data"] for content in own]
+    sent = kernel.of(cell, "update_display_data")
+    if ipykernel.version_info < (7,):  # it labels each with the latest cell, so go by display id, as a front end does
+        shown = [content["transient"] for content in kernel.of(cell, "display_data")]
+        every = [message["content"] for message in kernel.messages if message["msg_type"] == "update_display_data"]
+        sent = [content for content in every if content["transient"] in shown]
+    return [content["data"] for content in sent if "text/html" in content["data"]]
 
 
 def test_live_views_return_at_once_and_stay_in_their_cells(kernel, tiny):
