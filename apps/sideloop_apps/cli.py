@@ -48,10 +48,10 @@ def _add_flags(parser: argparse.ArgumentParser, title: str, flags: _Flags) -> No
     for name, (kind, description) in flags.items():
         form: dict[str, Any] = {"type": _json if getattr(kind, "__origin__", None) is dict else kind}
         if getattr(kind, "__origin__", None) is list:
-            # With nargs, a flag before the prompt would swallow it.
-            many = {"nargs": "+"} if name in _LOAD_FLAGS else {"action": "append"}
-            form = {"type": kind.__args__[0], **many}
-            description += "; may be repeated" * ("action" in form)
+            form = {"type": kind.__args__[0], "nargs": "+"}
+            if name in _REQUEST_FLAGS:  # with nargs, a flag before the prompt would swallow it
+                form = {"type": kind.__args__[0], "action": "append"}
+                description += "; may be repeated"
         form["metavar"] = {int: "N", float: "X", _json: "JSON"}.get(form["type"], "TEXT")
         if kind is bool:
             form = {"action": argparse.BooleanOptionalAction}

@@ -70,8 +70,8 @@ async def _outputs(
         reader, earlier, content = starter_of(handle).images.reader(), to_messages(history), read_content(message)
         asked = normalize_messages([{"role": "user", "content": content}], None, reader)[0]["content"]
         decode_history(earlier, reader)
-        # No warning of dropped messages, since the page tells of them.
         rest = dict(settings)
+        # No warning of dropped messages, since the page tells of them.
         return Conversation(handle, rest.pop("system", None), earlier, rest, on_drop=lambda _: None), asked
 
     try:

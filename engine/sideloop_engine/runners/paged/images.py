@@ -24,14 +24,11 @@ def showing(model: Any, image_spans: Sequence[tuple[int, ImageSpan]]) -> Iterato
     def replace_angles(module: Any, arguments: Any, angles: tuple[Tensor, ...]) -> None:
         for first_row, image_span in image_spans:
             if image_span.rope_positions:
-                rope_positions = torch.tensor(
-                    image_span.rope_positions, device=angles[0].device
-                ).T  # an axis for each row of a batch
-                axes = torch.tensor([*image_span.axes] * 2, device=rope_positions.device).expand(
-                    1, len(image_span.rope_positions), -1
-                )
-                for target, by_axis in zip(angles, module.forward(angles[0], rope_positions), strict=True):
-                    target[:, first_row : first_row + len(image_span.rope_positions)] = by_axis.gather(0, axes)
+                count, device = len(image_span.rope_positions), angles[0].device
+                positions = torch.tensor(image_span.rope_positions, device=device).T  # an axis for each row of a batch
+                axes = torch.tensor([*image_span.axes] * 2, device=device).expand(1, count, -1)
+                for target, by_axis in zip(angles, module.forward(angles[0], positions), strict=True):
+                    target[:, first_row : first_row + count] = by_axis.gather(0, axes)
 
     with contextlib.ExitStack() as hooks:
         if any(image_span.embeddings for _, image_span in image_spans):
