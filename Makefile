@@ -8,7 +8,7 @@ PYTEST := -m pytest -n $(WORKERS) --dist loadfile
 PYTHONS := 3.10 3.11 3.12 3.13 3.14
 
 .PHONY: run test test-slow test-versions check-pins soak lint clean
-.PHONY: bench bench-eager bench-features bench-load bench-pipeline bench-server bench-vision sweep latency gpu-test gpu-bench
+.PHONY: bench bench-eager bench-families bench-features bench-load bench-pipeline bench-server bench-vision sweep latency gpu-test gpu-bench
 
 run: $(INSTALLED)
 	$(BIN)/sideloop chat $(MODEL)
@@ -53,9 +53,16 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 # llama.cpp is built from source, so that it uses this machine's instructions. That takes about five minutes.
-bench: $(INSTALLED)
+PEERS := $(VENV)/.peers
+$(PEERS): $(INSTALLED)
 	$(BIN)/python -m pip install -c constraints.txt --no-binary llama-cpp-python -e ".[bench]"
+	touch $@
+
+bench: $(PEERS)
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+bench-families: $(PEERS)
+	$(BIN)/python benchmarks/families.py $(ARGS)
 
 bench-eager: $(INSTALLED)
 	$(BIN)/python benchmarks/eager.py $(ARGS)

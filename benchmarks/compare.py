@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -25,7 +24,7 @@ from bandwidth import Bandwidth
 from contenders import BATCH_SIZE, OURS, OURS_INT8, Contenders, is_8_bit, load_all
 from divergence import mean_divergences
 from engines import sideloop_engine
-from timing import beside_busy_thread, interleave, random_prompt, report, tokens_per_second
+from timing import beside_busy_thread, interleave, median_ratio, random_prompt, report, tokens_per_second
 from workloads import mixed_requests, throughput
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -45,14 +44,9 @@ class Figure(NamedTuple):
         return f"{self.value:.2f}" if met else f"**{self.value:.2f}, missed**"
 
 
-def _ratio(ours: list[float], theirs: list[float]) -> float:
-    """Round by round, since a shared machine's speed drifts."""
-    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
-
-
 def _against_best_peer(speeds: Results, ours: str) -> float:
     peers = [name for name in speeds if not name.startswith(OURS) and is_8_bit(name) == is_8_bit(ours)]
-    return min(_ratio(speeds[ours], speeds[name]) for name in peers)
+    return min(median_ratio(speeds[ours], speeds[name]) for name in peers)
 
 
 class Comparison:
@@ -90,9 +84,13 @@ class Comparison:
         }
         results = self._run(title := "Chat: 16 in, 64 out", ours | speed)
         yield from self._against_peers(title, {name: results[name] for name in engines}, 1.45, 1.5)
-        yield Figure("Chat, of memory bandwidth", 0.75, _ratio(results[OURS], results["memory's limit"]))
-        yield Figure("Chat at temperature 0.7, top-p 0.9, of greedy", 0.95, _ratio(results["sampling"], results[OURS]))
-        yield Figure("Chat beside a busy thread, of idle", 0.45, _ratio(results["beside a busy thread"], results[OURS]))
+        yield Figure("Chat, of memory bandwidth", 0.75, median_ratio(results[OURS], results["memory's limit"]))
+        yield Figure(
+            "Chat at temperature 0.7, top-p 0.9, of greedy", 0.95, median_ratio(results["sampling"], results[OURS])
+        )
+        yield Figure(
+            "Chat beside a busy thread, of idle", 0.45, median_ratio(results["beside a busy thread"], results[OURS])
+        )
 
     def prefill(self) -> Iterator[Figure]:
         speed = {name: partial(tokens_per_second, generate, 512, 1) for name, generate in self._all.single.items()}
@@ -122,7 +120,7 @@ class Comparison:
             for job, prompts, target in (("Rewriting", scenes.REWRITES, 1.8), ("Free prose", scenes.FREE_PROSE, 0.97)):
                 speed = {name: partial(scenes.reply_speed, h, prompts) for name, h in ((OURS, on), ("without", off))}
                 report(f"{job}, with speculation", speeds := interleave(speed, 2 * self._rounds, warm_up=False))
-                yield Figure(f"{job} with speculation, against without", target, _ratio(*speeds.values()))
+                yield Figure(f"{job} with speculation, against without", target, median_ratio(*speeds.values()))
 
     def accuracy(self) -> Iterator[Figure]:
         divergences = mean_divergences(self._all)

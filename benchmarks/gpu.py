@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 import sideloop
 from engines import generate_engine, sideloop_engine
+from shapes import numbered_tokenizer
 from timing import interleave, report, tokens_per_second
 from workloads import mixed_requests, through_continuous_batching, through_handle, through_padded_batches, throughput
 
@@ -43,13 +43,6 @@ def random_model(shape: tuple[Any, ...], device: torch.device) -> Any:
             config, dtype=torch.bfloat16 if has_bfloat16 else torch.float16
         )
     return model.eval()
-
-
-def numbered_tokenizer(vocab_size: int) -> Any:
-    """A word for every id, so that decoding to text costs what it would."""
-    backend = Tokenizer(models.WordLevel({f"w{i}": i for i in range(vocab_size)}, unk_token="w0"))
-    backend.pre_tokenizer = pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
 
 
 def read_bandwidth(device: torch.device, size: int) -> float:

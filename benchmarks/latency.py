@@ -66,8 +66,7 @@ def bridge(tiny: sideloop.Handle, folder: Path) -> None:
     """The time to the first text from an idle engine, beside the same work done on the caller's own thread."""
     prompt, params = [5, 6, 7], sideloop.SamplingParams(allowed_token_ids=[100], max_tokens=1)
     model = load_model(folder, LoadOptions(num_threads=1), place, lambda: None)
-    model.runner.start(lambda name, target: None)
-    core = EngineCore(model.runner, model.scheduling, model.vocabulary)
+    core = EngineCore(model.current, lambda name, target: None, model.vocabulary)
 
     async def unbridged() -> None:
         core.add(Mailbox(model.rules.make_request("", model.prompts.encode(prompt), params, 0)))

@@ -55,3 +55,8 @@ def report(title: str, results: Mapping[str, list[float]]) -> None:
     for name, values in results.items():
         median = statistics.median(values)
         print(f"| {name} | {median:.1f} | {min(values):.1f} to {max(values):.1f} | {ours / median:.2f} |", flush=True)
+
+
+def median_ratio(ours: list[float], theirs: list[float]) -> float:
+    """Round by round, since a shared machine's speed drifts."""
+    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))

@@ -82,8 +82,8 @@ def run_python(code, *arguments, env=None, timeout=240, launcher=()):
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=os.environ | (env or {}))
 
 
-def reference_model(source):
-    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+def reference_model(source, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, **options)
 
 
 def assert_matches_transformers(model, output):

@@ -67,7 +67,7 @@ def save(model, folder):
     return folder
 
 
-def judge(model_type):
+def judge(model_type, **options):
     """An outcome, and a detail."""
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -77,7 +77,9 @@ def judge(model_type):
         except Exception:
             return "not tested", "transformers itself could not build, reload or run the tiny model"
         try:
-            handle = sideloop.load(folder, tokenizer=make_tokenizer(), max_num_batched_tokens=24, block_size=4)
+            handle = sideloop.load(
+                folder, tokenizer=make_tokenizer(), max_num_batched_tokens=24, block_size=4, **options
+            )
         except sideloop.LoadError as error:
             return "refused", str(error).replace(folder, model_type)
         with handle:

@@ -57,6 +57,17 @@ def make_tokenizer(style="byte_level", template=TEMPLATE):
     )
 
 
+def shake_the_rest(model):
+    """What a start near zero or one would leave without effect."""
+    for name, tensor in model.state_dict().items():
+        if name.endswith("layer_scalar"):
+            tensor.uniform_(0.4, 0.9)
+        elif name.endswith(("sinks", "A_log", "dt_bias")):
+            tensor.normal_(0.0 if name.endswith("sinks") else -2.0, 1.5)  # some heads forget slowly
+        elif name.endswith("gate_up_proj_bias"):
+            tensor.normal_(0.0, 5.0)  # past gpt-oss's clamp
+
+
 def save_model(folder, family="llama", *, dtype=torch.float32, tokenizer=None, shard_size="1GB", **settings):
     defaults = {
         "vocab_size": VOCAB_SIZE,
@@ -75,7 +86,8 @@ def save_model(folder, family="llama", *, dtype=torch.float32, tokenizer=None, s
         model = transformers.AutoModelForCausalLM.from_config(config)
         # The stock start (zero biases, unit gains, faint weights) would hide a feature that is left out.
         for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.2)
+            parameter.normal_(1.0 if "norm" in name or name.endswith("scale") else 0.0, 0.2)
+        shake_the_rest(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     (tokenizer or make_tokenizer()).save_pretrained(folder)
     return folder

@@ -1,6 +1,7 @@
 """Tiny random vision models, transformers' answers from them, and pictures to ask about."""
 
 import base64
+import copy
 import io
 import json
 
@@ -9,7 +10,8 @@ import torch
 import transformers
 from PIL import Image, ImageDraw
 
-from tiny import BOS, EOS, make_tokenizer
+from tiny import BOS, EOS, make_tokenizer, shake_the_rest
+from tiny_families import GEMMA_3, QWEN_3_5, QWEN_3_5_MOE
 
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ONE_TILE = {"mm_processor_kwargs": {"do_image_splitting": False}}
@@ -73,30 +75,48 @@ def _qwen(family, text):
 
     processor = WithoutVideo(images, tokenizer, None, _template("<|vision_start|><|image_pad|><|vision_end|>"))
     tower = {"depth": 2, "num_heads": 2, "patch_size": 4}
-    if family == "qwen2_vl":
+    if family.startswith("qwen3_5"):
+        tower |= {"hidden_size": 32, "intermediate_size": 40, "out_hidden_size": 48, "num_position_embeddings": 16}
+        text |= QWEN_3_5_MOE if "moe" in family else QWEN_3_5
+    elif family == "qwen2_vl":
         tower |= {"embed_dim": 32, "hidden_size": 48}
     else:
         tower |= {"hidden_size": 32, "intermediate_size": 40, "out_hidden_size": 48}
         tower |= {"window_size": 16, "fullatt_block_indexes": [1]}
     rope = {"type": "mrope", "mrope_section": [1, 2, 3], "rope_theta": 30.0}  # so low that every axis matters
     names = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
-    text = {name: value for name, value in text.items() if name != "model_type"} | {"rope_parameters": rope}
+    text = {"rope_parameters": rope} | {name: value for name, value in text.items() if name != "model_type"}
     return {"text_config": text, "vision_config": tower, **dict(zip(names, ids, strict=True))}, processor
+
+
+def _gemma3(family, text):
+    names = {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
+    tokenizer, ids = _tokenizer(*names.values())
+    tokenizer.add_tokens(["\n\n", "\n\n\n", "\n\n\n\n"])  # as Gemma has, so that an image's margins join the text's
+    tokenizer._set_model_specific_special_tokens(names)
+    images = transformers.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
+    processor = transformers.Gemma3Processor(images, tokenizer, "{{ bos_token }}" + _template("<start_of_image>"), 16)
+    settings = dict(zip(("image_token_index", "boi_token_index", "eoi_token_index"), ids, strict=True))
+    settings |= {"text_config": text | GEMMA_3 | {"model_type": "gemma3_text"}, "mm_tokens_per_image": 16}
+    return settings | {"vision_config": _TOWER | {"patch_size": 4, "vision_use_head": False}}, processor
 
 
 class TinyVision:
     def __init__(self, folder, family, language="llama", *, tied=False, old_names=True, **text):
-        describe = _qwen if "qwen" in family else _llava if family == "llava" else _idefics
+        describe = _qwen if "qwen" in family else {"llava": _llava, "gemma3": _gemma3}.get(family, _idefics)
         settings, self.processor = describe(
             family, _TEXT | {"model_type": language, "tie_word_embeddings": tied} | text
         )
         with torch.random.fork_rng(), torch.no_grad():
             torch.manual_seed(0)
-            config = transformers.AutoConfig.for_model(family, tie_word_embeddings=tied, **settings)
+            config = transformers.AutoConfig.for_model(family, tie_word_embeddings=tied, **copy.deepcopy(settings))
             self.model = transformers.AutoModelForImageTextToText.from_config(config).eval()
             for name, parameter in self.model.named_parameters():
                 parameter.normal_(1.0 if "norm" in name or "ln_" in name else 0.0, 0.2)
+            shake_the_rest(self.model)
         self.model.save_pretrained(folder, save_original_format=old_names)
+        if family in ("gemma3", "qwen3_5", "qwen3_5_moe"):  # as they are published
+            self.processor.tokenizer.chat_template = self.processor.chat_template
         self.processor.tokenizer.save_pretrained(folder)
         self.processor.image_processor.save_pretrained(folder)
         (folder / "chat_template.json").write_text(json.dumps({"chat_template": self.processor.chat_template}))
@@ -107,7 +127,7 @@ def assert_matches_transformers(model, processor, messages, output):
     """The same prompt, the same greedy tokens, and logprobs that agree."""
     text = processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     images = [part["image"] for message in messages for part in message["content"] if part["type"] == "image"]
-    inputs = processor(text=[text], images=images or None, return_tensors="pt")
+    inputs = processor(text=[text], images=images or None, return_tensors="pt", **_once(processor, text))
     assert output.prompt_token_ids == inputs["input_ids"][0].tolist()
     count = len(output.token_ids)
     theirs = model.generate(
@@ -116,6 +136,11 @@ def assert_matches_transformers(model, processor, messages, output):
     assert output.token_ids == theirs.sequences[0, -count:].tolist()
     ours = torch.tensor([step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)])
     torch.testing.assert_close(ours, torch.cat(theirs.logits).log_softmax(-1).amax(-1), atol=1e-3, rtol=0)
+
+
+def _once(processor, text):
+    """As `apply_chat_template` does when it tokenizes."""
+    return {"add_special_tokens": False} if text.startswith(processor.tokenizer.bos_token) else {}
 
 
 def turn(*parts, role="user"):

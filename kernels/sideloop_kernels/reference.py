@@ -31,6 +31,41 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return torch.nn.functional.silu(gate) * up
 
 
+def activate(
+    gate: Tensor, up: Tensor, slope: float = 1.0, cubic: float = 0.0, shift: float = 0.0, limit: float = math.inf
+) -> Tensor:
+    """One form for SwiGLU, GELU by its tanh approximation, and gpt-oss's clamped unit."""
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return gate * torch.sigmoid(gate * (slope + cubic * gate**2)) * (up + shift)
+
+
+def route(scores: Tensor, chosen: int, *, renormalised: bool) -> tuple[Tensor, Tensor]:
+    """The weights and the numbers of each row's experts, each [rows, chosen]."""
+    weights, experts = scores.softmax(-1).topk(chosen)
+    return weights / weights.sum(-1, keepdim=True) if renormalised else weights, experts
+
+
+def convolve(x: Tensor, weight: Tensor) -> Tensor:
+    """Each channel of `x` [tokens, channels] with its own taps [channels, width], the last of them for the present."""
+    earlier = torch.nn.functional.pad(x.T, (weight.shape[1] - 1, 0))
+    return torch.nn.functional.conv1d(earlier, weight[:, None], groups=len(weight)).T
+
+
+def delta_rule(queries: Tensor, keys: Tensor, values: Tensor, strengths: Tensor, decays: Tensor) -> Tensor:
+    """The first three are [tokens, their heads, their size], and the others [tokens, value heads], from 0 to 1."""
+    queries, keys = (
+        (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)).repeat_interleave(values.shape[1] // x.shape[1], 1)
+        for x in (queries, keys)
+    )
+    state, results = values.new_zeros(*keys.shape[1:], values.shape[2]), []
+    for query, key, value, strength, decay in zip(queries, keys, values, strengths, decays, strict=True):
+        state = state * decay[:, None, None]
+        change = (value - torch.einsum("hk,hkv->hv", key, state)) * strength[:, None]
+        state = state + key[:, :, None] * change[:, None]
+        results.append(torch.einsum("hk,hkv->hv", query, state) / math.sqrt(keys.shape[2]))
+    return torch.stack(results)
+
+
 def rotate(x: Tensor, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
     """Rotary positions for `x` [rows, heads, head_size], pairing each element with the one half a head away."""
     angles = (positions[:, None].float() * frequencies)[:, None]

@@ -1,5 +1,7 @@
 """Each CPU kernel against its torch reference."""
 
+import dataclasses
+import itertools
 import shutil
 from array import array
 from pathlib import Path
@@ -10,13 +12,14 @@ import torch
 
 import sideloop_kernels
 from sideloop_engine.checkpoints.tensors import DTYPES, convert
+from sideloop_engine.families.layers import GELU_TANH, SILU, Activation
 from sideloop_engine.protocol.plan import Chunk
 from sideloop_engine.runners.fused.passes import MAX_PARTIALS, PackedPlan
 from sideloop_kernels import reference
-from sideloop_kernels.cpu import attention, linear, quantize, rotary, rowwise
+from sideloop_kernels.cpu import attention, experts, linear, quantize, recurrent, rotary, rowwise
 from sideloop_kernels.cpu.matrix import Matrix, whole_pairs
 from sideloop_kernels.cpu.memory import Arena, lazy_floats
-from sideloop_kernels.cpu.program import Program
+from sideloop_kernels.cpu.program import CHOICES, Program
 from sideloop_kernels.cpu.team import Team
 from support import run_python
 
@@ -26,9 +29,9 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def run(phases, tokens, first_position=0, table=None, block_size=16, rows_per_span=1, split=False):
+def run(phases, tokens, first_position=0, table=None, block_size=16, rows_per_span=1, split=False, **fields):
     program = Program(phases)
-    chunk = Chunk(array("q", tokens), first_position, table or range(10_000), None)
+    chunk = Chunk(array("q", tokens), first_position, table or range(10_000), None, **fields)
     packed = PackedPlan([chunk], block_size, rows_per_span, enough_spans=1000 * split)
     Team(1, program.scratch_floats).run(program, *packed.forwards)
 
@@ -98,15 +101,80 @@ def test_embed_reads_the_packed_table_exactly(dtype):
 def test_add_and_norm():
     x, delta, gain, out = torch.randn(9, 37), torch.randn(9, 37), torch.randn(37), lazy_floats(9, 64)
     residual = padded(x)
-    run([rowwise.add_and_norm(residual, padded(delta), 1.0, gain.numpy(), 0.01, out)], [0] * 9)
-    assert_close(residual, x + delta)
-    assert_close(out, reference.rms_norm(x + delta, gain, 0.01))
+    run([rowwise.add_and_norm(residual, rowwise.Addend(padded(delta), 0.5, 3.0), gain.numpy(), 0.01, out)], [0] * 9)
+    assert_close(residual, x := (x + delta * 0.5) * 3)
+    assert_close(out, reference.rms_norm(x, gain, 0.01))
 
 
-def test_swiglu_holds_at_extreme_values():
-    gate, up, out = torch.randn(5, 32) * torch.logspace(-3, 3, 32), torch.randn(5, 32), lazy_floats(5, 32)
-    run([rowwise.swiglu(padded(torch.cat([gate, up], 1)), 32, out)], [0] * 5)
-    assert_close(out, reference.swiglu(gate, up))
+@pytest.mark.parametrize("activation", [SILU, GELU_TANH, Activation(slope=1.702, shift=1.0, limit=7.0)])
+def test_activations_hold_at_extreme_values(activation):
+    gate, up, out = torch.randn(5, 32) * torch.logspace(-3, 3, 32), 5 * torch.randn(5, 32), lazy_floats(5, 32)
+    run([rowwise.activate(padded(gate), padded(up), out, **vars(activation))], [0] * 5)
+    assert_close(out, reference.activate(gate, up, **vars(activation)))
+    if own := {SILU: torch.nn.SiLU(), GELU_TANH: torch.nn.GELU("tanh")}.get(activation):
+        assert_close(out, own(gate) * up)
+    gate[0, 0] = up[1, 0] = float("nan")
+    run([rowwise.activate(padded(gate), padded(up), out, **vars(activation))], [0] * 5)
+    assert np.isnan(out[:3, 0]).tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("count", "chosen", "renormalised"), [(1, 1, True), (5, 5, False), (40, 3, False), (3, 2, True)]
+)
+def test_each_chosen_expert_is_read_once_and_the_results_are_weighed(count, chosen, renormalised):
+    rows, weight = 200, torch.randn(count, 32, 32)
+    x, scores, choices = torch.randn(rows, 32), torch.randn(rows, count), experts.Choices.allocate(rows, chosen, count)
+    matrix, _ = packed_matrix(weight.flatten(0, 1), "float32")
+    sorted_rows, results, out = lazy_floats(rows * chosen, 32), lazy_floats(rows * chosen, 32), lazy_floats(rows, 32)
+    phases = [
+        *experts.route(routed := padded(scores), choices, renormalised=renormalised),
+        experts.scatter(padded(x), choices, sorted_rows),
+        *linear.linear(sorted_rows, matrix, results, 2, lazy_floats(1, 1), CHOICES, choices.groups),
+        experts.combine(results, choices, None, out),
+    ]
+    weights, numbers = reference.route(scores, chosen, renormalised=renormalised)
+    for used in (2, rows):
+        choices.groups[:] = -1
+        run(phases, [0] * used)
+        assert_close(out[:used], torch.einsum("rk,rkoi,ri->ro", weights, weight[numbers], x)[:used])
+        assert [expert for expert in choices.groups[:, 0] if expert >= 0] == numbers[:used].unique().tolist()
+    routed[0] = np.nan
+    run(phases, [0] * 2)
+    assert np.isnan(out[:2]).all(1).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("heads", [recurrent.DeltaHeads(1, 3, 6, 5), recurrent.DeltaHeads(2, 2, 128, 128)])
+def test_the_convolution_and_the_delta_rule_go_on_from_any_saved_state(heads):
+    length, (key_count, count, key_size, size) = 40, dataclasses.astuple(heads)
+    widths = [key_count * key_size] * 2 + [count * size]
+    x, taps, gain = torch.randn(length, sum(widths)), torch.randn(sum(widths), 4), torch.rand(size)
+    gates = [torch.randn(length, width) for width in (count * size, count, count)]
+    rates, biases = torch.logspace(-3, 1, count), torch.randn(count)
+
+    def mix(ends):
+        recent = lazy_floats(length + 1, recurrent.convolution_floats(*taps.shape))
+        states = lazy_floats(length + 1, count * heads.head_floats)
+        recent[...] = states[...] = np.nan  # whatever an earlier sequence left must not matter
+        results = []
+        for start, end in itertools.pairwise([0, *ends]):
+            qkv, out = lazy_floats(length, whole_pairs(sum(widths))), lazy_floats(length, count * size)
+            beside = np.hsplit(padded(torch.cat(gates, 1)[start:]), [count * size, count * (size + 1)])
+            vectors = (vector.numpy() for vector in (rates, biases, gain))
+            phases = [
+                recurrent.convolve(padded(x[start:]), taps.numpy(), None, None, recent, qkv),
+                recurrent.delta_rule(qkv, beside, heads, *vectors, 0.01, states, out),
+            ]
+            beyond = min(length, end + 2)  # as with speculative tokens that are then rejected
+            run(phases, [0] * (beyond - start), start, slots={n: n for n in (start, end, beyond) if n})
+            results.append(out[: end - start])
+        return np.concatenate(results)
+
+    q, k, v = torch.nn.functional.silu(reference.convolve(x, taps)).split(widths, 1)
+    decays = (-rates * torch.nn.functional.softplus(gates[2] + biases)).exp()
+    q, k, v = q.unflatten(1, (key_count, -1)), k.unflatten(1, (key_count, -1)), v.unflatten(1, (count, -1))
+    mixed = reference.rms_norm(reference.delta_rule(q, k, v, gates[1].sigmoid(), decays), gain, 0.01)
+    assert_close(whole := mix([length]), reference.swiglu(gates[0], mixed.flatten(1)))
+    assert np.array_equal(mix([1, 2, 4, 21, 39, 40]), whole)
 
 
 @pytest.mark.parametrize("window", [None, 1, 21, 300])
@@ -120,6 +188,7 @@ def test_rotary_and_attention_over_scattered_blocks(heads, block_size, window):
     def attend(splits, by_segment=False):
         cache = lazy_floats(length, heads.kv_count, 2, heads.size * block_size)
         cache[...] = np.nan  # whatever an earlier sequence left must not matter
+        cache = attention.LayerCache(cache)
         results = []
         for start, end in zip([0, *splits], [*splits, length], strict=True):
             qkv = padded(torch.cat([torch.tensor(padded(t[start:end].flatten(1))) for t in (q, k, v)], 1))
@@ -179,7 +248,7 @@ def test_the_disk_cache_is_reused_and_rebuilds_itself(tmp_path):
     code = """
         import sys
         sys.path.insert(0, sys.argv[1])
-        from sideloop_kernels.cpu.rowwise import swiglu_kernel as kernel
+        from sideloop_kernels.cpu.rowwise import activate_kernel as kernel
         print(kernel.needs_compiling(), bool(kernel.address), kernel._compiled.cache_hits)
     """
 

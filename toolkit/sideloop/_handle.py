@@ -52,12 +52,21 @@ class Handle(HasStarter):
 
     def __init__(self, model: LoadedModel) -> None:
         self.model_name = model.name
-        self.runner, self.device = model.runner.name, model.runner.device
+        self._current, self.device = model.current, model.runner.device
         self.max_model_len = model.rules.context_length
         self.takes_images = model.tower is not None
         self._host = Host(model)
         super().__init__(Starter(self._host))
         self._user_tokenizer: dict[None, Any] = {}
+
+    @property
+    def runner(self) -> str:
+        return self._current.runner.name
+
+    @property
+    def runner_reason(self) -> str | None:
+        """Why the model is not on its device's fastest runner, or None if it is."""
+        return self._current.reason
 
     def stream(self, /, prompt: Prompt, params: SamplingParams | None = None, **settings: Unpack[Settings]) -> Stream:
         """Start a request, and return its text as it comes, for `for` or `async for`."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..checkpoints.checkpoint import find_weights, read_tensors, weight_files
 from ..checkpoints.embeddings import EMBEDDINGS
 from ..checkpoints.files import ModelFiles
-from ..checkpoints.nesting import language_name
+from ..checkpoints.nesting import is_in_tower, language_name
 from ..checkpoints.tensors import Readable
 from ..errors import LoadError
 from ..modules import live
@@ -68,15 +68,12 @@ def read_files(given: ModelFiles, shapes: Shapes, has_embeddings: Callable[[Read
             raise LoadError(f"{path} has {name}. Only LoRA on the linear layers within a model's blocks is supported.")
         elif settings.targets(match[1]):
             halves.setdefault(match[1], {})[match[2]] = torch.from_numpy(stored.floats())
-    factors = {}
+    factors: dict[str, tuple[Tensor, Tensor]] = {}
     for module, pair in halves.items():
         if len(pair) < 2 or {len(pair["A"]), pair["B"].shape[1]} != {settings.rank(module)}:
             raise LoadError(f"{path} lacks a lora_A and a lora_B of rank {settings.rank(module)} for {module}.")
-        factors[module if module in shapes else language_name(module) or module] = (
-            pair["A"],
-            pair["B"] * settings.scale(module),
-        )
-    check_fit(files.name, factors, shapes)
+        factors[module] = pair["A"], pair["B"] * settings.scale(module)
+    factors = fitted(files.name, factors, shapes)
     if settings.names_targets:
         _check_covered(files.name, factors, [module for module in shapes if settings.targets(module)])
     return factors
@@ -90,15 +87,21 @@ def read_live(model: nn.Module, shapes: Shapes) -> Factors:
             AdapterSettings(name, config.to_dict())
     if layer := inseparable_layer(inner) or is_merged(inner):
         raise LoadError(f"The model's adapter cannot be taken on its own: {layer}.")
-    factors = active_factors(inner, {})
-    check_fit(type(model).__name__, factors, shapes)
-    return factors
+    return fitted(type(model).__name__, active_factors(inner, {}), shapes)
 
 
-def check_fit(name: str, factors: Factors, shapes: Shapes) -> None:
+def fitted(name: str, given: Factors, shapes: Shapes) -> dict[str, tuple[Tensor, Tensor]]:
+    """Under the runner's names, and checked against it. Those of a vision tower pass, since text does without them."""
+    factors = {module if module in shapes else language_name(module) or module: pair for module, pair in given.items()}
     if not factors:
         raise LoadError(f"The adapter {name!r} matches no module: it has no LoRA weights that are switched on.")
     for module, (down, up) in factors.items():
+        if module not in shapes and is_in_tower(module):
+            continue
+        if module not in shapes and ".experts." in module:
+            raise LoadError(
+                f"The adapter {name!r} changes {module}, and experts take no adapter. Merge it into its model."
+            )
         if module not in shapes:
             raise LoadError(
                 f"The adapter {name!r} changes {module}, which is not a linear layer within this model's blocks. "
@@ -111,6 +114,7 @@ def check_fit(name: str, factors: Factors, shapes: Shapes) -> None:
             )
         if len(down) > MAX_RANK:
             raise LoadError(f"The adapter {name!r} has rank {len(down)} at {module}, and the limit is {MAX_RANK}.")
+    return factors
 
 
 def _check_covered(name: str, factors: Factors, targeted: Collection[str]) -> None:

@@ -27,7 +27,9 @@ def make_adapter(
         digest.update(module.encode())
         for matrix in pair:
             digest.update(matrix.contiguous().numpy().data)
-    return known(digest.digest()) or Adapter(digest.digest(), runner.pack_adapter(factors))
+    own = {module: pair for module, pair in factors.items() if module in runner.adaptable}
+    left_out = min(factors.keys() - own.keys(), default=None)
+    return known(digest.digest()) or Adapter(digest.digest(), runner.pack_adapter(own), left_out)
 
 
 def _stamp(source: str | os.PathLike[str]) -> Hashable:
@@ -46,9 +48,11 @@ class AdapterStore:
     An adapter stays in memory while it has a name or a request uses it, and after that until its place is needed.
     """
 
-    def __init__(self, runner: Adaptable, limit: int, has_embeddings: Callable[[Readable], bool]) -> None:
+    def __init__(
+        self, current: Callable[[], Adaptable], limit: int, has_embeddings: Callable[[Readable], bool]
+    ) -> None:
         self.named: dict[str, Adapter] = {}
-        self._runner, self._limit, self._has_embeddings = runner, limit, has_embeddings
+        self._runner, self._limit, self._has_embeddings = current, limit, has_embeddings
         self._recent: dict[Hashable, Adapter] = {}  # by stamp, least recently used first
         self._in_memory: weakref.WeakValueDictionary[bytes, Adapter] = weakref.WeakValueDictionary()
         self._locks: dict[int, threading.Lock] = {}  # by process id
@@ -74,7 +78,7 @@ class AdapterStore:
             else:
                 assert files is not None
                 stamp, factors = _stamp(source), extraction.read_files(files, shapes, self._has_embeddings)
-            adapter = make_adapter(self._runner, factors, self._in_memory.get)
+            adapter = make_adapter(self._runner(), factors, self._in_memory.get)
             if adapter.identity not in self._in_memory:
                 self._make_room(replacing=name in self.named)
             self._in_memory[adapter.identity] = adapter
@@ -86,12 +90,12 @@ class AdapterStore:
 
     def read(self, files: ModelFiles) -> Adapter:
         """An adapter that does not count towards the limit."""
-        return make_adapter(self._runner, extraction.read_files(files, self._shapes(), self._has_embeddings))
+        return make_adapter(self._runner(), extraction.read_files(files, self._shapes(), self._has_embeddings))
 
     def _shapes(self) -> extraction.Shapes:
-        if not (shapes := self._runner.adaptable):
+        if not (shapes := self._runner().adaptable):
             raise LoadError(
-                f"The {self._runner.name} runner lacks LoRA for this model. Load the PeftModel itself instead."
+                f"The {self._runner().name} runner lacks LoRA for this model. Load the PeftModel itself instead."
             )
         return shapes
 

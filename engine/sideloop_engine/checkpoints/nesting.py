@@ -7,6 +7,12 @@ import re
 # Each release of transformers has nested the language model in a way of its own.
 _NESTING = re.compile(r"^(model\.text_model|model\.language_model|language_model\.model)\.")
 _LANGUAGE = re.compile(r"model\.(layers|embed_tokens|norm)\.|lm_head\.")
+_TOWER = re.compile(r"(model\.)?(vision_tower|audio_tower|visual|multi_modal_projector|embed_vision|embed_audio)\.")
+
+
+def is_in_tower(name: str) -> bool:
+    """Whether only images or sounds go through this tensor or module."""
+    return _TOWER.match(name) is not None
 
 
 def language_name(name: str) -> str | None:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from ..protocol.checks import brief
 from .spec import ModelSpec
 
-_NO_BEARING = ("*_token_id", "*_dropout", "initializer_range", "use_cache", "pretraining_tp")
+_TRAINING = ("*_dropout", "*_pdrop", "router_aux_loss_coef", "router_jitter_noise", "output_router_logits")
+_NO_BEARING = ("*_token_id", "initializer_range", "use_cache", "pretraining_tp", *_TRAINING)
 # transformers' shared code, or other engines, honour these in any config. Other keys that its class lacks are notes.
 _UNDECLARED = (
     *("sliding_window", "layer_types", "attention_chunk_size", "per_layer_config", "kv_sharing_modes"),
@@ -31,6 +32,10 @@ class Config:
     def __getattr__(self, key: str) -> Any:
         self._known.add(key)
         return getattr(self.unrecorded, key)
+
+    def has(self, key: str) -> bool:
+        """Whether its class declares the key, which a stray note in config.json does not change."""
+        return hasattr(type(self.unrecorded), key)
 
     def require(self, key: str, *implemented: object) -> Any:
         if (value := getattr(self, key, None)) not in implemented:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..errors import LoadError
+from ..errors import LoadError, UnsupportedError
 from ..protocol.options import LoadOptions
 
 _NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len", "seq_length", "n_positions")
@@ -23,6 +23,12 @@ class Lengths(NamedTuple):
         if length > self.longest:
             raise LoadError(f"max_model_len is {length:,}, and this model can take {self.longest:,} tokens at most.")
         return length
+
+    def held_steady(self, runner: str, options: LoadOptions) -> Lengths:
+        """For a runner that never computes a token again as its sequence grows."""
+        if self.steady < (options.max_model_len or 0):
+            raise UnsupportedError(runner, f"past {self.steady:,} tokens, a result depends on how the prompt is cut up")
+        return self._replace(usual=min(self.usual, self.steady))
 
 
 def read_lengths(config: Any) -> Lengths:

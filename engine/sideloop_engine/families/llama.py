@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from .bodies import MLP, Attention
 from .config import Config, Family
 from .parts import FULL, attention, decoder, layer_types, mlp
-from .spec import MLP, Attention, ModelSpec
+from .spec import ModelSpec
 
 
 def describe(config: Config) -> ModelSpec:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from .bodies import MLP, Attention
 from .config import Config, Family
-from .parts import FULL, SLIDING, attention, decoder, layer_types, mlp
-from .spec import MLP, Attention, ModelSpec
+from .parts import FULL, SLIDING, attention, decoder, layer_types, mlp, window_of
+from .spec import ModelSpec
 
 
 def describe(config: Config) -> ModelSpec:
     config.ignore("use_sliding_window", "max_window_layers")  # transformers has turned these into layer_types
-    windows = {FULL: None, SLIDING: config.sliding_window}
 
     def bodies(block: str, kind: str) -> tuple[Attention, MLP]:
-        return attention(config, block, bias=True, output_bias=False, window=windows[kind]), mlp(config, block)
+        return attention(config, block, bias=True, output_bias=False, window=window_of(config, kind)), mlp(
+            config, block
+        )
 
-    return decoder(config, layer_types(config, *windows), bodies)
+    return decoder(config, layer_types(config, FULL, SLIDING), bodies)
 
 
 FAMILIES = [Family("qwen2", "Qwen2ForCausalLM", describe)]

@@ -1,89 +1,41 @@
-"""One description of a model, with no tensors. A `name` is a module's path, which its tensors' names begin with."""
+"""One description of a model, with no tensors."""
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 
 from ..protocol.checks import brief
+from ..protocol.plan import Routing
 from ..protocol.stage import WHOLE, Stage
+from .bodies import Attention, Branch, Experts, Projected
+from .layers import Linear, Norm, Parameter, Rope, Stack, count_weights
 from .lengths import Lengths
 
-
-@dataclass(frozen=True)
-class Linear:
-    """Its name is also its LoRA target."""
-
-    name: str
-    inputs: int
-    slices: tuple[int, ...]  # of its outputs: several where one tensor holds, say, both gate and up
-    bias: bool = False
-
-    @property
-    def outputs(self) -> int:
-        return sum(self.slices)
-
-    @property
-    def rows(self) -> list[range]:
-        """Each slice's, in the tensor."""
-        return list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(self.slices)])))
-
-
-@dataclass(frozen=True)
-class Norm:
-    """An RMS norm."""
-
-    name: str
-    size: int
-    epsilon: float
-
-
-@dataclass(frozen=True)
-class Rope:
-    name: str
-    size: int
-    kind: str
-    settings: tuple[tuple[str, Any], ...]  # the rest of transformers' `rope_parameters`
-
-
-@dataclass(frozen=True)
-class Attention:
-    name: str
-    projections: tuple[Linear, ...]  # their slices are the queries, the keys and the values
-    output: Linear
-    heads: int
-    kv_heads: int
-    head_size: int
-    scale: float
-    window: int | None
-    rope: Rope | None
-    qk_norms: tuple[Norm, ...]  # none, or one for each head's queries and one for its keys
-
-
-@dataclass(frozen=True)
-class MLP:
-    """output(silu(gate) * up)"""
-
-    projections: tuple[Linear, ...]  # their slices are the gate and up
-    output: Linear
-
-
-@dataclass(frozen=True)
-class Branch:
-    """x += residual_scale * body(norm(x))"""
-
-    norm: Norm
-    body: Attention | MLP
-    residual_scale: float = 1.0
+Part = TypeVar("Part")
 
 
 @dataclass(frozen=True)
 class Block:
     name: str
     branches: tuple[Branch, ...]
+    scale: Parameter | None = None  # of its whole output
+    unused: tuple[str, ...] = ()  # modules that a checkpoint may have in vain
+
+
+@dataclass(frozen=True)
+class LayerEmbeddings:
+    """A token's input to each layer: (norm(projection(embedding)) + table[token] * table_scale) * scale."""
+
+    table: Linear
+    projection: Linear  # with a slice for each layer
+    norm: Norm
+    projection_scale: float
+    table_scale: float
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -95,7 +47,11 @@ class ModelSpec:
     lengths: Lengths
     tied: bool = dataclasses.field(compare=False)  # the head is the embedding. That changes no kernel and no cache
     embedding_scale: float = 1.0
+    scales_images: bool = True  # by `embedding_scale`, as if they were tokens
     logit_scale: float = 1.0
+    logit_cap: float | None = None
+    layer_embeddings: LayerEmbeddings | None = None
+    renames: tuple[tuple[str, str], ...] = ()  # parts of tensors' names in files, and what the modules call them
     stage: Stage = WHOLE  # only the first runs the embedding, and only the last the head
 
     @property
@@ -107,37 +63,69 @@ class ModelSpec:
         return self.head.inputs
 
     @property
+    def embeds(self) -> bool:
+        """Whether this stage looks tokens up."""
+        return self.stage.is_first or self.layer_embeddings is not None
+
+    @property
     def branches(self) -> list[Branch]:
         return [branch for block in self.blocks for branch in block.branches]
 
+    @cached_property
+    def parts(self) -> list[Any]:
+        """Every dataclass within it, at any depth."""
+        return list(_walk(self))
+
+    def find(self, kind: type[Part]) -> list[Part]:
+        return [part for part in self.parts if isinstance(part, kind)]
+
     @property
     def attentions(self) -> list[Attention]:
-        return [branch.body for branch in self.branches if isinstance(branch.body, Attention)]
+        return self.find(Attention)
+
+    @property
+    def ropes(self) -> list[Rope]:
+        return list(dict.fromkeys(self.find(Rope)))
+
+    @property
+    def stacks(self) -> list[Stack]:
+        """The linear layers that every token goes through, apart from the head."""
+        within = [stack for body in self.find(Projected) for stack in body.stacks]
+        routers = [experts.routing for experts in self.find(Experts)]
+        return [*within, *routers, *((each.projection,) for each in self.find(LayerEmbeddings))]
 
     @property
     def linears(self) -> list[Linear]:
-        """Those within the blocks, in the order that they run."""
-        return [linear for branch in self.branches for linear in (*branch.body.projections, branch.body.output)]
+        return [linear for stack in self.stacks for linear in stack]
 
     @property
-    def norms(self) -> list[Norm]:
-        within = [norm for attention in self.attentions for norm in attention.qk_norms]
-        return [*(branch.norm for branch in self.branches), *within, self.final_norm]
+    def weights_per_token(self) -> int:
+        """In the blocks."""
+        return count_weights(self.linears) + self._expert_weights_per_token
 
     @property
-    def cached_values_per_token(self) -> int:
-        return sum(2 * attention.kv_heads * attention.head_size for attention in self.attentions)
+    def _expert_weights_per_token(self) -> int:
+        return sum(3 * experts.chosen * experts.size * self.hidden_size for experts in self.find(Experts))
+
+    @property
+    def routing(self) -> Routing:
+        chosen_share = min((experts.chosen / experts.count for experts in self.find(Experts)), default=1.0)
+        return Routing(
+            chosen_share, self._expert_weights_per_token / (self.weights_per_token + count_weights([self.head]))
+        )
 
     def cut(self, stage: Stage) -> ModelSpec:
         """With one stage's blocks alone."""
-        own = stage.layers(
-            len(self.blocks), count_weights([self.head]) * len(self.blocks) / count_weights(self.linears)
-        )
+        own = stage.layers(len(self.blocks), count_weights([self.head]) * len(self.blocks) / self.weights_per_token)
         return dataclasses.replace(self, blocks=self.blocks[own.start : own.stop], stage=stage)
 
 
-def count_weights(linears: Iterable[Linear]) -> int:
-    return sum(linear.inputs * linear.outputs for linear in linears)
+def _walk(part: Any) -> Iterator[Any]:
+    if dataclasses.is_dataclass(part):
+        yield part
+        part = tuple(getattr(part, field.name) for field in dataclasses.fields(part))
+    for inner in part if isinstance(part, tuple) else ():
+        yield from _walk(inner)
 
 
 def difference(old: Any, new: Any, name: str = "the model") -> str:

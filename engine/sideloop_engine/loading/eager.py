@@ -22,6 +22,7 @@ from ..runners.eager.runner import EagerRunner
 from ..runners.eager.trial import Trial
 from ..runners.native.backend import NativeBackend
 from ..runners.paged.backend import PagedBackend, admit
+from ..scheduling.memories import CacheNeeds
 from ..vision.families import SUPPORTED
 from .sizing import Placement, choose_sizes, memory_of, schedule_for
 
@@ -54,13 +55,15 @@ def load_eager(
             check_boundaries(model_copy.module, torch.tensor(probe_tokens, device=device))
         return _place_paged(trial, model_copy, lengths, options)
     model_copy = _finite_copy(trial, source, dtypes)
+    if options.runner == "native":
+        return _place_native(trial, model_copy, lengths, options)
     try:
-        if options.runner != "native":
-            return _place_paged(trial, model_copy, lengths, options)
-    except UnsupportedError:
+        return _place_paged(trial, model_copy, lengths, options)
+    except UnsupportedError as error:
         if options.runner == "paged":
             raise
-    return _place_native(trial, model_copy, lengths, options)
+        reason = str(error)
+    return _place_native(trial, model_copy, lengths, options)._replace(reason=reason)
 
 
 def _finite_copy(trial: Trial, source: Source, dtypes: list[torch.dtype | None]) -> ModelCopy:
@@ -75,13 +78,11 @@ def _finite_copy(trial: Trial, source: Source, dtypes: list[torch.dtype | None])
 
 
 def _place_paged(trial: Trial, model_copy: ModelCopy, lengths: Lengths, options: LoadOptions) -> Placement:
-    if lengths.steady < (options.max_model_len or 0):
-        raise UnsupportedError("paged", f"past {lengths.steady:,} tokens, a result depends on how the prompt is cut up")
-    lengths = lengths._replace(usual=min(lengths.usual, lengths.steady))
+    lengths = lengths.held_steady("paged", options)
     model = admit(trial, model_copy, options.block_size, lengths.choose(options))
     options = options.with_defaults(*((256, 8192) if model_copy.device.type == "cuda" else ()))
     sizes = choose_sizes(
-        options, lengths, model.layout.bytes_per_token, model_copy.num_bytes, memory_of(model_copy.device)
+        options, lengths, CacheNeeds(model.layout.bytes_per_token), model_copy.num_bytes, memory_of(model_copy.device)
     )
     limits = schedule_for(options, sizes)
     context = DeviceContext(model_copy.device)
@@ -95,7 +96,9 @@ def _place_native(trial: Trial, model_copy: ModelCopy, lengths: Lengths, options
         raise LoadError("This model runs on the native runner, which lacks prefix caching. Drop enable_prefix_caching.")
     backend = NativeBackend(trial, model_copy, may_chunk=lengths.choose(options) <= lengths.steady)
     options = options.with_defaults(_NATIVE_SEATS)
-    sizes = choose_sizes(options, lengths, backend.bytes_per_token, model_copy.num_bytes, memory_of(model_copy.device))
+    sizes = choose_sizes(
+        options, lengths, CacheNeeds(backend.bytes_per_token), model_copy.num_bytes, memory_of(model_copy.device)
+    )
     limits = schedule_for(options, sizes, shares_prefixes=False)
     context = DeviceContext(model_copy.device)
     return Placement(EagerRunner(backend, context, options, limits.max_logit_rows), limits, sizes, backend.vocab_size)

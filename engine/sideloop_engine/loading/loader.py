@@ -8,9 +8,8 @@ import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 
 from ..adapters.extraction import CONFIG_FILE, find_adapter, has_weights
@@ -21,24 +20,25 @@ from ..checkpoints.files import ModelFiles
 from ..errors import InvalidRequestError, LoadError, UnsupportedError
 from ..modules import live
 from ..modules.snapshot import Snapshot
-from ..modules.source import FileSource, LiveSource, Source
+from ..modules.source import LiveSource, Source
 from ..protocol.adapter import Adapter
 from ..protocol.checks import brief
 from ..protocol.options import LoadOptions
 from ..runners.base import Runner
+from ..runners.current import CurrentRunner
 from ..runners.eager.probing import probe_tokens
 from ..scheduling.scheduler import SchedulerConfig
-from ..serving.request import RequestRules
+from ..serving.request import Request, RequestRules
 from ..text.detokenizer import Vocabulary
 from ..text.encoder import PromptEncoder
-from ..vision.families import SUPPORTED, VISION_FAMILIES
 from ..vision.images import ImagePolicy
-from .configs import describe_behaviour, read_config, read_rules, read_tokenizer, with_end_of_turn, without_marks
+from .configs import describe_behaviour, read_rules, read_tokenizer, with_end_of_turn
+from .fallback import Handover, announce
 from .sizing import Placement
+from .towers import TowerLoader, open_files
 from .updates import WeightUpdater
 
 if TYPE_CHECKING:
-    from ..modules.language_source import LanguageSource
     from ..structure.constraint import Compiler
     from ..vision.tower import Tower
 
@@ -49,11 +49,10 @@ Place = Callable[[Source, LoadOptions, list[int], Callable[[], None]], Placement
 class LoadedModel:
     name: str
     options: LoadOptions
-    runner: Runner
+    current: CurrentRunner
     updater: WeightUpdater
     adapters: AdapterStore
     default_adapter: Adapter | None  # of an adapter folder that was loaded as the model
-    scheduling: SchedulerConfig
     rules: RequestRules
     tokenizer: Any
     prompts: PromptEncoder
@@ -63,9 +62,32 @@ class LoadedModel:
     _compilers: list[Compiler] = dataclasses.field(default_factory=list)
 
     @property
+    def runner(self) -> Runner:
+        return self.current.runner
+
+    @property
+    def scheduling(self) -> SchedulerConfig:
+        return self.current.scheduling
+
+    @property
     def reuses_prefixes(self) -> bool:
         """A hook may read a value that has changed since a prefix was computed, and nothing shows that."""
         return bool(self.options.enable_prefix_caching) or not self.updater.is_hooked
+
+    def check_images(self, request: Request, adapter: Adapter | None) -> None:
+        images = request.prompt.images
+        if images and adapter and adapter.tower_module:
+            raise InvalidRequestError(
+                f"The adapter changes {adapter.tower_module}, and a vision tower takes no adapter. "
+                "Merge it into its model to use it with images."
+            )
+        whole = max((image.num_tokens for image in images if image.two_way), default=0)
+        if whole > (limit := self.scheduling.max_num_batched_tokens):
+            raise InvalidRequestError(
+                f"An image's {whole} tokens must fit one step, and max_num_batched_tokens is {limit}. Raise it."
+            )
+        if whole and request.prompt_logprobs is not None:
+            raise InvalidRequestError("This model's image tokens see ahead, so they have no prompt_logprobs. Drop it.")
 
     def compiler(self) -> Compiler:
         """Made at load, since llguidance holds the GIL while it indexes the vocabulary, and would stall every loop."""
@@ -85,68 +107,44 @@ def load_model(model: object, options: LoadOptions, place: Place, check_cancelle
     snapshot = Snapshot(source)
     tokenizer = read_tokenizer(source, options, check_cancelled)
     read_rules(source, tokenizer, 1, 1)  # so that a bad generation config is refused before a long download
-    tower = _prepare_tower(source, tokenizer, options)
+    vision = TowerLoader(source, tokenizer, options)
     tokens = probe_tokens(tokenizer, getattr(source.config.get_text_config(decoder=True), "vocab_size", None))
     try:
-        runner, scheduling, sizes, vocab_size = place(source, options, tokens, check_cancelled)
+        runner, scheduling, sizes, vocab_size, reason = place(source, options, tokens, check_cancelled)
     except UnsupportedError as error:
         way_out = "" if options.runner == "auto" else " Drop runner= to let another try."
         raise LoadError(f"{source.name!r} is not supported: {error}.{way_out}") from error.__cause__
-    images = ImagePolicy(None if tower else _why_no_images(source), options.allowed_media_domains)
-    expander = tower.expander if tower else None
-    prompts = PromptEncoder(tokenizer, sizes.context_length, sizes.how_to_lengthen, images, expander)
     rules = read_rules(source, tokenizer, vocab_size, sizes.context_length)
     behaviour = [*describe_behaviour(source, tokenizer, rules), *_precision(options)]
-    rules = with_end_of_turn(rules, prompts.end_of_turn())  # after that, so that stored batches still know the model
-    if tower is not None:
-        if runner.name == "native":
-            raise LoadError(f"{source.name!r} is not supported: the native runner lacks images.")
-        tower.load(cast("LanguageSource", source), torch.device(runner.device))
-        behaviour += tower.description
-    updater = WeightUpdater(snapshot, runner, behaviour)
-    adapters = AdapterStore(runner, options.max_loras, updater.has_embeddings)
+    vision.open(runner)
+    images = ImagePolicy(vision.refusal, options.allowed_media_domains)
+    expander = vision.tower.expander if vision.tower else None
+    prompts = PromptEncoder(tokenizer, sizes.context_length, sizes.how_to_lengthen, images, expander)
+    rules = with_end_of_turn(rules, prompts.end_of_turn())  # not in `behaviour`, so that stored batches know the model
+    current = CurrentRunner(runner, scheduling, reason)
+    may_hand_over = runner.name == "fused" and not (options.needs_fused or runner.depth > 1 or vision.tower)
+    hand_over = Handover(current, source, options, sizes.context_length, tokens) if may_hand_over else None
+    updater = WeightUpdater(snapshot, current, [*behaviour, *vision.description], hand_over)
+    adapters = AdapterStore(lambda: current.runner, options.max_loras, updater.has_embeddings)
     loaded = LoadedModel(
         name=(adapter_files or source).name,
         adapters=adapters,
         default_adapter=adapters.read(adapter_files) if adapter_files else None,
         options=options,
-        runner=runner,
+        current=current,
         updater=updater,
-        scheduling=scheduling,
         rules=rules,
         tokenizer=tokenizer,
         prompts=prompts,
         vocabulary=Vocabulary(tokenizer.backend_tokenizer, rules.eos_token_ids),
         images=images,
-        tower=tower,
+        tower=vision.tower,
     )
     with contextlib.suppress(InvalidRequestError):  # the first constraint will say so
         loaded.compiler()
+    if reason and options.runner == "auto":
+        announce(loaded.name, current)
     return loaded
-
-
-def _prepare_tower(source: Source, tokenizer: Any, options: LoadOptions) -> Tower | None:
-    if not hasattr(source, "whole_config"):
-        if options.mm_processor_kwargs:
-            raise LoadError(f"mm_processor_kwargs is for images, and {_why_no_images(source)}.")
-        return None
-    if options.pipeline_parallel_size > 1:
-        raise LoadError(f"{source.name!r} is a vision model, and a pipeline lacks images. Drop pipeline_parallel_size.")
-    from ..vision.tower import Tower
-
-    # A processor's template shows images, where its tokenizer's may not.
-    if options.tokenizer is None and (template := (source.read_json("chat_template.json") or {}).get("chat_template")):
-        tokenizer.chat_template = without_marks(template)
-    return Tower(cast("LanguageSource", source), tokenizer, options)
-
-
-def _why_no_images(source: Source) -> str:
-    kind = source.config.model_type
-    if not hasattr(source.config, "vision_config"):
-        return "this model reads only text"
-    if kind in VISION_FAMILIES:
-        return "a model in memory reads only text here. Save it with its processor, and load that folder"
-    return f"a model of model_type={kind!r} reads only text here. {SUPPORTED} take images"
 
 
 def _precision(options: LoadOptions) -> list[str]:
@@ -168,11 +166,7 @@ def _open(model: object, options: LoadOptions, check_cancelled: Callable[[], Non
             adapter_files = None
         if adapter_files:
             files = _base_of(adapter_files, is_whole, trust)
-        if (config := read_config(files, trust)).model_type in VISION_FAMILIES:
-            from ..modules.language_source import LanguageSource  # transformers' model code takes seconds to import
-
-            return LanguageSource.of(files, config, trust), adapter_files
-        return FileSource(files, config, trust), adapter_files
+        return open_files(files, trust), adapter_files
     if not isinstance(model, nn.Module):
         raise LoadError(f"model must be a Hub name or a folder, or a transformers model, not {brief(model)}.")
     if options.revision is not None:

@@ -25,6 +25,7 @@ def place(
     beats_mps = device.type == "mps" and options.device == "auto" and source.model is None
     if options.runner == "fused" and options.device not in ("auto", "cpu"):
         raise UnsupportedError("fused", f"it runs on the CPU, and device is {options.device!r}")
+    reason = None if options.runner == "auto" else f"runner={options.runner!r} was asked for"
     if options.needs_fused or (options.runner == "auto" and (device.type == "cpu" or beats_mps)):
         try:
             return _place_fused(source, options.with_defaults(), check_cancelled)
@@ -33,27 +34,33 @@ def place(
                 raise LoadError(f"{asked} needs the fused runner, and {error}. Drop the option.") from None
             if options.runner == "fused":
                 raise
+            reason = str(error)
     from .eager import load_eager  # transformers' model code takes seconds to import
 
-    return load_eager(source, options, device, probe_tokens, check_cancelled)
+    placement = load_eager(source, options, device, probe_tokens, check_cancelled)
+    if device.type == "cuda" and placement.runner.name == "paged":
+        return placement  # the fastest there
+    return placement._replace(reason=", and ".join(filter(None, (reason, placement.reason))) or None)
 
 
 def _place_fused(source: Source, options: LoadOptions, check_cancelled: Callable[[], None]) -> Placement:
-    from ..runners.compiling import compile_kernels
     from ..runners.fused.admission import admit
+    from ..runners.fused.cache import cache_needs
     from ..runners.fused.runner import FusedRunner
     from ..runners.fused.weights import read_weights
 
     spec = admit(source)
-    bytes_per_token = 4 * spec.cached_values_per_token
+    lengths = spec.lengths.held_steady("fused", options)
+    needs = cache_needs(spec, lengths.choose(options))
     # Sized once without the weights, so that a bad option is refused before a long download.
-    choose_sizes(options, spec.lengths, bytes_per_token, 0, Memory.of_host())
+    choose_sizes(options, lengths, needs, 0, Memory.of_host())
     weights = read_weights(source, spec, options, check_cancelled)
-    sizes = choose_sizes(options, spec.lengths, bytes_per_token, weights.num_bytes, Memory.of_host())
+    sizes = choose_sizes(options, lengths, needs, weights.num_bytes, Memory.of_host())
     limits = dataclasses.replace(
         schedule_for(options, sizes),
         speculative=options.speculative is not False,
         max_passes=_MAX_PASSES if source.stage.of == 1 else 1,
+        window=needs.window,
+        only_window=bool(needs.window and not needs.bytes_per_token),
     )
-    compile_kernels(check_cancelled, {matrix.storage for matrix in weights.matrices.values()})
-    return Placement(FusedRunner(spec, weights, limits, options), limits, sizes, spec.vocab_size)
+    return Placement(FusedRunner(spec, weights, limits, options, check_cancelled), limits, sizes, spec.vocab_size)

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from ..adapters.extraction import check_fit
+from ..adapters.extraction import fitted
 from ..adapters.store import make_adapter
 from ..checkpoints import embeddings
 from ..checkpoints.tensors import HeldTensor, Readable
@@ -23,20 +23,28 @@ from ..modules.snapshot import Snapshot, settings_of
 from ..modules.source import LiveSource, Source, digest_of
 from ..protocol.checks import brief
 from ..runners.base import Runner
+from ..runners.current import CurrentRunner
+from .fallback import Handover
 
 
 class WeightUpdater:
     """Any thread may call any method. `update` takes a lock, so it belongs on a thread of its own."""
 
-    def __init__(self, snapshot: Snapshot, runner: Runner, description: list[Any]) -> None:
+    def __init__(
+        self, snapshot: Snapshot, current: CurrentRunner, description: list[Any], hand_over: Handover | None
+    ) -> None:
         """`snapshot` is from before the runner read the weights, so a change meanwhile shows."""
         self.revision = 0  # the engine drops its cached prefixes when this moves
-        self._snapshot, self._runner, self._description = snapshot, runner, description
+        self._snapshot, self._current, self._description, self._hand_over = snapshot, current, description, hand_over
         source = snapshot.source
         self._stored = "" if isinstance(source, LiveSource) else source.stored.fingerprint(description)
         self._stored_embeddings = {} if isinstance(source, LiveSource) else embeddings.sketch_all(source.stored.tensors)
         self._take_adapter(source)
         self._locks: dict[int, threading.Lock] = {}  # by process id
+
+    @property
+    def _runner(self) -> Runner:
+        return self._current.runner
 
     def is_stale(self) -> bool:
         return self._snapshot.is_stale()
@@ -86,8 +94,7 @@ class WeightUpdater:
         if model is not None and peft_layers(model):
             obstacle = inseparable_layer(model) if self._runner.adaptable else "its runner lacks LoRA"
             if obstacle is None and (factors := active_factors(model, source.overlay)):
-                check_fit(source.name, factors, self._runner.adaptable)
-                adapter = make_adapter(self._runner, factors)
+                adapter = make_adapter(self._runner, fitted(source.name, factors, self._runner.adaptable))
             obstacle = obstacle or is_merged(model)
         self.own_adapter, self.why_no_base = adapter, obstacle
 
@@ -101,13 +108,21 @@ class WeightUpdater:
         check_cancelled()
         if not self._runner.shares_weights or snapshot.wiring != self._snapshot.wiring:
             try:
-                self._runner.rebind(source, check_cancelled)
+                self._rebind(source, check_cancelled)
             except UnsupportedError as error:
                 raise LoadError(f"The model has changed, and {error}. Call sideloop.load for a new handle.") from error
         self._take_adapter(source)
         # In this order: whoever finds the snapshot fresh must get the new weights, and no old prefix.
         self.revision += 1
         self._snapshot = snapshot
+
+    def _rebind(self, source: Source, check_cancelled: Callable[[], None]) -> None:
+        try:
+            self._runner.rebind(source, check_cancelled)
+        except UnsupportedError as error:
+            if self._hand_over is None:
+                raise
+            self._hand_over(source, error, check_cancelled)
 
 
 def _portable(settings: list[Any]) -> list[Any]:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..checkpoints.tensors import Readable
 from ..errors import LoadError
 from .peft_layers import inseparable_layer, peft_layers, remove_layers
 
@@ -196,7 +197,7 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return first is second or (first.device == second.device and torch.equal(first, second))
 
 
-def check_overlay(overlay: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> None:
+def check_overlay(overlay: Mapping[str, Tensor | Readable], shapes: Mapping[str, tuple[int, ...]]) -> None:
     for name, tensor in overlay.items():
         if name not in shapes:
             raise LoadError(f"The state dict has {name!r}, which the model lacks. For a PEFT model, pass the model.")

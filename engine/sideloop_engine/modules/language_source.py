@@ -15,6 +15,7 @@ from ..checkpoints.checkpoint import Checkpoint, read_checkpoint
 from ..checkpoints.files import ModelFiles
 from ..checkpoints.nesting import language_name
 from ..errors import LoadError
+from ..families.wrappers import language_config
 from .pretrained import build_from_tensors
 from .source import FileSource
 
@@ -38,6 +39,8 @@ class LanguageSource(FileSource):
         return Checkpoint(self.name, {language_name(name) or name: tensor for name, tensor in tensors.items()})
 
     def build(self, dtype: torch.dtype) -> Any:
+        if self.stage.of > 1:
+            raise LoadError(f"{self.name!r} is a vision model, and only the fused runner cuts one into stages.")
         maps: dict[str, Any] = {}
         tensors = {name: tensor.mapped(maps) for name, tensor in self.stored.tensors.items() if language_name(name)}
         maker = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
@@ -55,14 +58,11 @@ class LanguageSource(FileSource):
 
 
 def _language_config(whole: Any) -> Any:
-    config = copy.deepcopy(whole.text_config)
+    config = language_config(whole)
     if whole.model_type.startswith("qwen2"):  # Qwen2, but for the positions of an image's tokens
         settings = {name: value for name, value in config.to_dict().items() if name != "model_type"}
         rope = {name: value for name, value in config.rope_parameters.items() if name not in ("mrope_section", "type")}
         config = transformers.AutoConfig.for_model("qwen2", **settings | {"rope_parameters": rope})
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise LoadError(f"Its language model, of model_type={config.model_type!r}, is not supported.")
-    config.tie_word_embeddings = any(getattr(each, "tie_word_embeddings", False) for each in (whole, config))
-    config.architectures = None
-    vars(config).pop("auto_map", None)
     return config

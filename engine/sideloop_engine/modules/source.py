@@ -17,8 +17,11 @@ from torch import Tensor
 from ..checkpoints.checkpoint import Checkpoint, read_checkpoint
 from ..checkpoints.embeddings import EMBEDDINGS
 from ..checkpoints.files import ModelFiles
+from ..checkpoints.nesting import is_in_tower
 from ..checkpoints.tensors import HeldTensor, Readable
+from ..families.naming import by_spec_names
 from ..families.spec import ModelSpec
+from ..families.wrappers import WRAPPERS
 from ..protocol.stage import WHOLE, Stage
 from .copies import ModelCopy, check_overlay, copy_modules, make_copy, named_weights
 from .peft_layers import base_weights
@@ -62,17 +65,26 @@ class FileSource:
 
     def checkpoint(self, spec: ModelSpec, earlier: Mapping[str, Readable]) -> Checkpoint:
         """`earlier` stands in for the files, which may have changed since they were read."""
-        tensors, tied = (
-            {**self.stored.tensors, **earlier},
-            {f"{spec.embedding.name}.weight", f"{spec.head.name}.weight"},
+        tensors, overlay = (
+            {**by_spec_names(spec, self.stored.tensors), **earlier},
+            _held("the state dict", self.overlay),
         )
+        overlay = {
+            name: t for name, t in by_spec_names(spec, overlay).items() if not (self._wraps and is_in_tower(name))
+        }
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        if spec.tied and not tied.isdisjoint(self.overlay):
+        if spec.tied and not (tied := {f"{spec.embedding.name}.weight", f"{spec.head.name}.weight"}).isdisjoint(
+            overlay
+        ):
             shapes |= dict.fromkeys(tied, (spec.vocab_size, spec.hidden_size))
             tensors = {name: tensor for name, tensor in tensors.items() if name not in tied}
-        check_overlay(self.overlay, shapes)
-        tensors |= {name: HeldTensor.of("the state dict", tensor) for name, tensor in self.overlay.items()}
-        return Checkpoint(self.name, tensors)
+        check_overlay(overlay, shapes)
+        return Checkpoint(self.name, tensors | overlay)
+
+    @property
+    def _wraps(self) -> bool:
+        """Its config is the whole model's, and so a state dict may be too."""
+        return self.config.model_type in WRAPPERS
 
     def model_copy(
         self, device: torch.device, dtype: torch.dtype | None, earlier: ModelCopy | None, private: bool = False
@@ -98,6 +110,7 @@ class LiveSource:
     model: Any
     overlay: dict[str, Tensor] = field(default_factory=dict)
     stage = WHOLE
+    trust_remote_code = False
 
     @property
     def name(self) -> str:
@@ -129,8 +142,7 @@ class LiveSource:
         own = dict(named_weights(self.model))
         tied = {id(own[name]): tensor for name, tensor in self.overlay.items()}
         weights = {name: self.overlay.get(name, tied.get(id(tensor), tensor)) for name, tensor in own.items()}
-        held = {name: HeldTensor.of("the model", tensor) for name, tensor in base_weights(self.model, weights).items()}
-        return Checkpoint(self.name, dict(held))
+        return Checkpoint(self.name, by_spec_names(spec, _held("the model", base_weights(self.model, weights))))
 
     def model_copy(
         self, device: torch.device, dtype: torch.dtype | None, earlier: ModelCopy | None, private: bool = False
@@ -140,6 +152,10 @@ class LiveSource:
 
 
 Source = FileSource | LiveSource
+
+
+def _held(origin: str, tensors: Mapping[str, Tensor]) -> dict[str, Readable]:
+    return {name: HeldTensor.of(origin, tensor) for name, tensor in tensors.items()}
 
 
 def digest_of(tensors: Mapping[str, Tensor]) -> str:

@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
+from ..checkpoints.nesting import is_in_tower
 from ..families.config import DeclinedError
+from ..families.layers import GELU_TANH, SILU, Activation
 from ..families.registry import describe
 from ..families.spec import ModelSpec
 from .peft_layers import inseparable_layer, peft_layers
 
-_PLAIN = {"Linear", "Embedding", "ModuleList", "SiLU", "SiLUActivation"}
+_PLAIN = {"Linear", "Embedding", "ModuleList", "Conv1d", "Dropout"}
+_ACTIVATIONS = {"SiLU": SILU, "SiLUActivation": SILU, "GELUTanh": GELU_TANH}
 # Their hooks collect outputs or prepare gradients, and change no value.
 _HARMLESS_HOOKS = ("transformers.", "peft.", "sideloop_engine.")
 
 
-def _is_untouched(module: nn.Module, model_type: str) -> bool:
-    home, name = type(module).__module__, type(module).__name__
-    is_plain = name in _PLAIN and home.startswith(("torch.nn.modules.", "transformers.activations"))
-    return (is_plain or home == f"transformers.models.{model_type}.modeling_{model_type}") and _has_no_hook(module)
+def _untouched_in(model: Any, spec: ModelSpec) -> Callable[[nn.Module], bool]:
+    configs = (model.config, model.config.get_text_config())
+    homes = {type(config).__module__.replace(".configuration_", ".modeling_") for config in configs}
+    plain = _PLAIN | {name for name, activation in _ACTIVATIONS.items() if activation in spec.find(Activation)}
+
+    def is_untouched(module: nn.Module) -> bool:
+        home, name = type(module).__module__, type(module).__name__
+        is_plain = name in plain and home.startswith(("torch.nn.modules.", "transformers.activations"))
+        return (is_plain or (home in homes and home.startswith("transformers.models."))) and _has_no_hook(module)
+
+    return is_untouched
 
 
 def _has_no_hook(module: nn.Module) -> bool:
@@ -41,14 +52,15 @@ def stock_spec(model: Any) -> ModelSpec | None:
         return None
     free = tuple(f"{linear.name}." for linear in (*spec.linears, spec.embedding, spec.head))
     modules = [module for path, module in model.named_modules() if not f"{path}.".startswith(free)]
-    is_stock = all(_is_untouched(module, model.config.model_type) for module in modules)
+    is_stock = all(map(_untouched_in(model, spec), modules))
     return spec if is_stock and not hasattr(model, "stage_layers") else None
 
 
-def changed_module(model: Any) -> str | None:
-    """The first module that is neither as transformers made it nor a plain LoRA layer."""
+def changed_module(model: Any, spec: ModelSpec) -> str | None:
+    """The first module that text goes through, and that is neither as transformers made it nor a plain LoRA layer."""
     skipped = () if inseparable_layer(model) else tuple(f"{path}." for path in peft_layers(model))
+    is_untouched = _untouched_in(model, spec)
     for path, module in model.named_modules():
-        if not f"{path}.".startswith(skipped) and not _is_untouched(module, model.config.model_type):
+        if not (f"{path}.".startswith(skipped) or is_in_tower(f"{path}.") or is_untouched(module)):
             return f"{path or 'the model'} ({type(module).__name__})"
     return None

@@ -27,7 +27,12 @@ def _unpack_array(packed: list[Any] | None) -> Any:
 def pack_plan(plan: Plan) -> list[Any]:
     """What every stage needs."""
     return [
-        [list(c.token_ids), c.first_position, c.block_table, c.adapter.identity.hex() if c.adapter else None]
+        [
+            list(c.token_ids),
+            c.first_position,
+            [c.block_table, c.window_table, list(c.slots.items())],
+            c.adapter.identity.hex() if c.adapter else None,
+        ]
         for c in plan
     ]
 
@@ -72,8 +77,10 @@ def unpack_plan(chunks: list[Any], samples: list[Any] | None, adapters: Mapping[
             scoring and Scoring(*scoring),
             pooled,
             [_unpack_sample(each) for each in verifications],
+            window_table=window_table,
+            slots=dict(slots),
         )
-        for (tokens, first, table, name), (sample, scoring, pooled, verifications) in zip(
+        for (tokens, first, (table, window_table, slots), name), (sample, scoring, pooled, verifications) in zip(
             chunks, samples or [(None, None, 0, ())] * len(chunks), strict=True
         )
     ]

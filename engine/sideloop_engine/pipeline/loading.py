@@ -95,8 +95,15 @@ def _join_up(links: Links, order: Message, options: LoadOptions, check_cancelled
     backend = "nccl" if all(stage["device"].startswith("cuda") for stage in stages) else "gloo"
     ask(lambda number: {"kind": "connect", "store": stages[0]["store"], "backend": backend})
 
-    # A block's number means the same at every stage, so the smallest cache sets the size of all.
-    limits: dict[str, Any] = {name: min(stage["limits"][name] for stage in stages) for name in stages[0]["limits"]}
     sizes = min((Sizes(**stage["sizes"]) for stage in stages), key=lambda sizes: sizes.context_length)
     runner = PipelineRunner(links, stages, options.stage_timeout)
-    return Placement(runner, SchedulerConfig(**limits), sizes, stages[-1]["vocab_size"])
+    limits = _common_limits([stage["limits"] for stage in stages])
+    return Placement(runner, limits, sizes, stages[-1]["vocab_size"], stages[0]["reason"])
+
+
+def _common_limits(stages: list[Message]) -> SchedulerConfig:
+    """A block's or a slot's number means the same at every stage, so the fewest count, among stages that have any."""
+    limits: dict[str, Any] = {name: min(stage[name] for stage in stages) for name in stages[0]}
+    for name in ("window", "num_window_blocks", "num_slots"):
+        limits[name] = min((stage[name] for stage in stages if stage[name]), default=0)
+    return SchedulerConfig(**limits)

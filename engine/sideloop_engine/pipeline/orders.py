@@ -15,10 +15,9 @@ import torch
 
 from ..checkpoints.files import ModelFiles
 from ..errors import LoadError
-from ..loading.configs import read_config
 from ..loading.placing import place
 from ..loading.sizing import Placement
-from ..modules.source import FileSource
+from ..loading.towers import open_files
 from ..protocol.adapter import Adapter
 from ..protocol.options import LoadOptions
 from ..protocol.stage import Stage
@@ -85,7 +84,7 @@ def _interface_of(host: str) -> str:
 
 def _load(order: Message, options: LoadOptions, stage: Stage) -> Placement:
     files = ModelFiles(order["model"], options.revision, options.trust_remote_code, lambda: None)
-    source = FileSource(files, read_config(files, options.trust_remote_code), options.trust_remote_code, stage=stage)
+    source = dataclasses.replace(open_files(files, options.trust_remote_code), stage=stage)
     if source.stored.fingerprint([source.read_json("config.json")]) != order["fingerprint"]:
         raise LoadError(f"Its copy of {files.name!r} differs from the driver's.")
     return place(source, options, order["probe_tokens"], lambda: None)
@@ -105,6 +104,8 @@ def _describe(placement: Placement, runner: StageRunner) -> Message:
         "embeds": runner.embeds,
         "adaptable": dict(runner.adaptable),
         "attention_parity": runner.attention_parity,
+        "routing": runner.routing,
+        "reason": placement.reason,
         "vocab_size": placement.vocab_size,
         "limits": vars(placement.scheduling),
         "sizes": vars(placement.sizes),

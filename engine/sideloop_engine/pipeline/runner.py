@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Generator, Sequence
 from ..errors import LoadError
 from ..modules.source import Source
 from ..protocol.adapter import Adapter, Factors
-from ..protocol.plan import ChunkResult, Plan
+from ..protocol.plan import ChunkResult, Plan, Routing
 from ..runners.base import RunnerDefaults, RunnerDiedError, Spawn
 from . import codec
 from .links import Links
@@ -28,6 +28,7 @@ class PipelineRunner(RunnerDefaults):
         self.device = ", ".join(stage["device"] for stage in stages)
         self.depth, self.embeds = len(stages), bool(stages[-1]["embeds"])
         self.attention_parity = float(stages[0]["attention_parity"])
+        self.routing = Routing(*stages[0]["routing"])
         self.adaptable = {path: (shape[0], shape[1]) for s in stages for path, shape in s["adaptable"].items()}
         self.stages, self._links, self._patience, self._process_id = stages, links, patience, os.getpid()
         self._shipped: dict[str, weakref.ref[Adapter]] = {}  # the adapters that the stages hold

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-PROTOCOL = 3
+PROTOCOL = 4
 TOKEN_VARIABLE = "SIDELOOP_WORKER_TOKEN"
 _SIZES = struct.Struct("<QQ")  # of the JSON, and of the bytes after it
 _SILENCE_SECONDS = 20

@@ -19,6 +19,7 @@ Factors = Mapping[str, tuple["Tensor", "Tensor"]]
 class Adapter:
     identity: bytes  # a hash of its factors, which roots the prefix cache's keys
     packed: Any  # the runner's own form of them
+    tower_module: str | None = None  # one that it also changes, which is left out, so that it is good only for text
 
 
 class Adaptable(Protocol):

@@ -41,6 +41,21 @@ class Sampling:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
 
+class Routing(NamedTuple):
+    """How a step's cost depends on its rows, where each uses only some experts."""
+
+    chosen_share: float = 1.0  # of a layer's experts, those that a row uses
+    weight_share: float = 0.0  # of the weights that a row uses, those in experts
+
+    def weights_read(self, rows: int) -> float:
+        """To be expected, in units of one row's."""
+        touched = 1 - (1 - self.chosen_share) ** rows
+        return 1 - self.weight_share + self.weight_share * touched / self.chosen_share
+
+
+DENSE = Routing()
+
+
 class ImageSpan(NamedTuple):
     """What images change for one chunk."""
 
@@ -48,6 +63,7 @@ class ImageSpan(NamedTuple):
     shift: int = 0  # from a row's position to its rotary position
     rope_positions: Sequence[RopePosition] = ()  # for the first rows, in place of that
     axes: Sequence[int] = ()
+    two_way: bool = False  # the rows of each embedding also attend to its later rows
 
 
 class Sample(NamedTuple):
@@ -85,6 +101,8 @@ class Chunk(NamedTuple):
     verifications: Sequence[Sample] = ()  # one for each speculative token. These come last, after `sample`'s row
     extra_passes: Sequence[Sample] = ()  # each goes on from the token sampled before. The table covers those too
     image_span: ImageSpan | None = None
+    window_table: Sequence[int] = ()  # for the layers that keep only a window. Blocks before that are gone
+    slots: Mapping[int, int] = {}  # by a number of tokens, the state's slot: to read at its start, or to write later
 
     @property
     def end_position(self) -> int:
@@ -102,7 +120,9 @@ class Chunk(NamedTuple):
     def extra_pass(self, index: int) -> Chunk:
         """The chunk of a further pass, with a blank for its token."""
         position, span = self.end_position + index, self.image_span and ImageSpan(shift=self.image_span.shift)
-        return Chunk((0,), position, self.block_table, self.extra_passes[index], adapter=self.adapter, image_span=span)
+        return self._replace(
+            token_ids=(0,), first_position=position, sample=self.extra_passes[index], extra_passes=(), image_span=span
+        )
 
 
 Plan = Sequence[Chunk]

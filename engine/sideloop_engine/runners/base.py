@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from ..protocol.adapter import Adaptable
-from ..protocol.plan import ChunkResult, Plan
+from ..protocol.plan import DENSE, ChunkResult, Plan, Routing
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,6 +29,7 @@ class Runner(Adaptable, Protocol):
     """How many plans it can work on at once."""
     attention_parity: float
     """The context length at which a token's attention takes as long as the rest of its work."""
+    routing: Routing
 
     @property
     def embeds(self) -> bool:
@@ -74,6 +75,8 @@ class Runner(Adaptable, Protocol):
 
 class RunnerDefaults:
     """For a runner that keeps nothing for a sequence, and cannot die while it is idle."""
+
+    routing = DENSE
 
     def abandon(self, sequence_id: int) -> None:
         pass

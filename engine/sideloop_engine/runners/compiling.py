@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 
-from sideloop_kernels.cpu import catalog
+from sideloop_kernels.cpu import sampling, team
+from sideloop_kernels.cpu.jit import Native
 
 
-def compile_kernels(check_cancelled: Callable[[], None], storages: Collection[int] = ()) -> None:
-    """Those of a whole step on matrices stored in these ways, or without any, those of sampling alone."""
-    functions = catalog.for_step(storages) if storages else catalog.SAMPLING
+def compile_kernels(check_cancelled: Callable[[], None], kernels: Iterable[Native] = ()) -> None:
+    """These, and those that sampling needs."""
+    functions = dict.fromkeys([*kernels, sampling.sample_kernel, team.lead_kernel, team.assist_kernel])
     if any(function.needs_compiling() for function in functions):
-        notice = "sideloop: compiling CPU kernels for this machine. This happens once, and takes about 30 seconds."
+        notice = "sideloop: compiling CPU kernels for this machine. This happens once, and takes up to 30 seconds."
         print(notice, file=sys.stderr, flush=True)
     for function in functions:
         check_cancelled()

@@ -1,4 +1,4 @@
-"""Bookkeeping for the paged KV cache. No tensors here: a block is a number."""
+"""Bookkeeping for blocks of keys and values, and likewise for slots of state. No tensors here: each is a number."""
 
 from __future__ import annotations
 
@@ -26,6 +26,9 @@ class BlockPool:
     def num_free(self) -> int:
         return self.num_blocks - len(self._references)
 
+    def __contains__(self, block_hash: bytes) -> bool:
+        return block_hash in self._block_by_hash
+
     def allocate(self) -> int:
         """Take a block to write to. The caller has checked `num_free`."""
         if self._blank:
@@ -35,19 +38,19 @@ class BlockPool:
             self._num_touched += 1
         else:
             block, _ = self._cached.popitem(last=False)
-            self.withdraw(block)
+            del self._block_by_hash[self._hash_by_block.pop(block)]
         self._references[block] = 1
         return block
 
-    def share(self, block_hash: bytes) -> int | None:
-        """Take a reference to the full block with this hash, if there is one."""
-        block = self._block_by_hash.get(block_hash)
-        if block is not None:
-            self._cached.pop(block, None)
-            self._references[block] = self._references.get(block, 0) + 1
+    def share(self, block_hash: bytes) -> int:
+        """Take a reference to the full block with this hash. The caller has checked that there is one."""
+        block = self._block_by_hash[block_hash]
+        self._cached.pop(block, None)
+        self._references[block] = self._references.get(block, 0) + 1
         return block
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], *, expendable: bool = False) -> None:
+        """`expendable` ones are the first to be evicted."""
         # Last block first: a prefix is useless without its start, so the start must be evicted last.
         for block in reversed(blocks):
             self._references[block] -= 1
@@ -55,6 +58,7 @@ class BlockPool:
                 del self._references[block]
                 if block in self._hash_by_block:
                     self._cached[block] = None
+                    self._cached.move_to_end(block, last=not expendable)
                 else:
                     self._blank.append(block)
 
@@ -68,7 +72,10 @@ class BlockPool:
         for record in (self._cached, self._block_by_hash, self._hash_by_block):
             record.clear()
 
-    def withdraw(self, block: int) -> None:
-        """Stop offering a block that the caller holds."""
-        if block in self._hash_by_block:
-            del self._block_by_hash[self._hash_by_block.pop(block)]
+    def withdraw(self, block_hash: bytes) -> None:
+        """Stop offering the block with this hash, if there is one."""
+        if (block := self._block_by_hash.pop(block_hash, None)) is not None:
+            del self._hash_by_block[block]
+            if block not in self._references:
+                del self._cached[block]
+                self._blank.append(block)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 
-from ..protocol.plan import Plan
+from ..protocol.plan import DENSE, Plan, Routing
 from .sequence import Sequence
 
 _TARGET_SECONDS = 0.2
@@ -20,9 +20,10 @@ _WAITS_PER_CALL, _LONGEST_CALL_SECONDS = 12, 0.1
 class Pacer:
     """Learns how much work fits in a step. One unit of work is one token with no context."""
 
-    def __init__(self, attention_parity: float, *, computes_here: bool = True) -> None:
+    def __init__(self, attention_parity: float, routing: Routing = DENSE, *, computes_here: bool = True) -> None:
         """Where others compute, the thread's time off the CPU is the work itself, and no wait for the GIL."""
         self._attention_parity, self._computes_here = attention_parity, computes_here
+        self._routing = routing
         self._work_per_second = 2 * _MIN_PREFILL_TOKENS / _TARGET_SECONDS
         self._quickest_step = math.inf
         self._last_pass = math.inf  # seconds
@@ -37,14 +38,15 @@ class Pacer:
             seconds = max(seconds, min(_UNWATCHED_STEPS * self._quickest_step, _LONGEST_UNWATCHED_SECONDS))
         left = seconds * self._work_per_second - sum(self._work(sequence.num_computed) for sequence in decoding)
         dearest = self._work(max(sequence.num_computed for sequence in prefilling))
-        return max(_MIN_PREFILL_TOKENS, int(left / dearest))
+        # An expert gets only its share of the rows, so it takes more to be worth reading. No reply waits for that.
+        fewest = _MIN_PREFILL_TOKENS if decoding else _MIN_PREFILL_TOKENS / self._routing.chosen_share
+        return int(max(fewest, left / dearest))
 
     def seconds(self, rows: int, passes: int = 1) -> float:
         """Roughly, for a decoding step. Reading the weights and multiplying overlap, so the first rows cost little."""
         memory_bound = max(1e-6, min(self._quickest_step, _TARGET_SECONDS))
-        return passes * math.hypot(memory_bound, rows * min(1 / self._work_per_second, memory_bound / 3)) + max(
-            self._wait, 0
-        )
+        multiplying = rows * min(1 / self._work_per_second, memory_bound / 3)
+        return passes * math.hypot(memory_bound * self._routing.weights_read(rows), multiplying) + max(self._wait, 0)
 
     def break_even(self, rows: int, tokens: float) -> float:
         """How likely one more row must be to give a token, for a step of this many to give more of them a second."""

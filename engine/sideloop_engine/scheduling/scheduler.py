@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 
-from .blocks import BlockPool
+from .memories import Memory, Slots, Tables
 from .sequence import Sequence
 
 Grants = dict[Sequence, int]  # how many tokens each sequence computes in a step
@@ -28,6 +28,14 @@ class SchedulerConfig:
     enable_prefix_caching: bool
     speculative: bool = False
     max_passes: int = 1  # that the runner can make in one call
+    window: int = 0  # that some layers keep, in blocks of their own
+    num_window_blocks: int = 0
+    only_window: bool = False  # no layer keeps more, so `num_blocks` are mere names for prefixes
+    num_slots: int = 0  # for the states of recurrent layers
+
+    @property
+    def reported_blocks(self) -> int:
+        return self.num_window_blocks if self.only_window else self.num_blocks
 
     @property
     def max_scored_rows(self) -> int:
@@ -45,7 +53,13 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig, on_release: Callable[[int], None] = lambda _: None) -> None:
         """`on_release` gets the id of each sequence that loses its blocks."""
         self.config, self._on_release = config, on_release
-        self.pool = BlockPool(config.num_blocks)
+        self.memories: list[Memory] = [Tables(config.num_blocks, config.block_size)]
+        if config.window:
+            reach = config.max_num_batched_tokens
+            self.memories.append(Tables(config.num_window_blocks, config.block_size, config.window, reach))
+        if config.num_slots:
+            self.memories.append(Slots(config.num_slots, config.block_size))
+        self.pool = self.memories[config.only_window].pool  # the one that stats report
         self.running: list[Sequence] = []  # by rank
         self._waiting: dict[tuple[int, int], Sequence] = {}
         self._queue: list[tuple[int, int]] = []  # a heap of ranks, some of them already removed from `_waiting`
@@ -58,8 +72,9 @@ class Scheduler:
     def remove(self, sequence: Sequence, *, distrust: bool = False) -> None:
         """Forget a sequence, if it is known. `distrust` keeps its blocks out of the prefix cache."""
         if sequence.block_table:
-            for block in sequence.block_table if distrust else ():
-                self.pool.withdraw(block)
+            for index in range(sequence.num_computed // self.config.block_size) if distrust else ():
+                for memory in self.memories:
+                    memory.pool.withdraw(sequence.block_hash(index, self.config.block_size))
             self.running.remove(sequence)
             self._release(sequence)
         elif self._waiting.pop(sequence.rank, None) and len(self._queue) > 2 * len(self._waiting):
@@ -76,6 +91,9 @@ class Scheduler:
 
         A sequence is in one plan at a time, so with `depth` plans in flight, each takes an equal share of the decodes.
         """
+        for sequence in self.running:
+            if sequence.flight is None:
+                self._adopt_cached(sequence)
         self._grow_running()
         self._admit_waiting()
         prefilling = self._ready_to_prefill()
@@ -87,45 +105,51 @@ class Scheduler:
             if depth > 1 and len(prefilling) > 1:  # leave some for the next plan
                 budget = min(budget, -(-sum(sequence.gap for sequence in self.running) // depth))
             grants |= _limit_scoring(_divide(budget, prefilling), self.config.max_scored_rows)
+        if any(sequence.indivisible for sequence in prefilling):
+            return _keep_whole(grants, self.config.max_num_batched_tokens)
         return grants
+
+    def prepare(self, sequence: Sequence, num_tokens: int) -> None:
+        """Call this before each try at computing granted tokens."""
+        for memory in self.memories:
+            memory.prepare(sequence, num_tokens)
 
     def advance(self, sequence: Sequence, num_tokens: int) -> None:
         """Record that granted tokens were computed."""
-        size, start = self.config.block_size, sequence.num_computed
+        start = sequence.num_computed
         sequence.num_computed += num_tokens
         sequence.most_computed = max(sequence.most_computed, sequence.num_computed)
-        if self.config.enable_prefix_caching and not sequence.outdated:
-            for index in range(start // size, sequence.num_computed // size):
-                self.pool.publish(sequence.block_table[index], sequence.block_hash(index, size))
+        for memory in self.memories:
+            memory.advance(sequence, start, publish=self.config.enable_prefix_caching and not sequence.outdated)
 
     def reserve(self, sequence: Sequence, num_tokens: int) -> int:
         """Make room for up to this many tokens past the known ones, and say how many. It costs nobody a seat."""
-        size, known = self.config.block_size, len(sequence.token_ids)
-        while len(sequence.block_table) * size < known + num_tokens and self.pool.num_free > len(self.running):
-            sequence.block_table.append(self.pool.allocate())
-        return min(num_tokens, len(sequence.block_table) * size - known)
+        for memory in self.memories:
+            num_tokens = memory.reserve(sequence, num_tokens, len(self.running))
+        return num_tokens
 
     def roll_back(self, sequence: Sequence) -> None:
-        """Give back the reserved blocks that went unused."""
-        if (missing := self._blocks_missing(sequence)) < 0:
-            self.pool.release(sequence.block_table[missing:])
-            del sequence.block_table[missing:]
+        """Give back the reserved room that went unused."""
+        for memory in self.memories:
+            memory.roll_back(sequence)
 
     def forget_prefixes(self) -> None:
         """The weights have changed. Running sequences keep their blocks, but nobody else will get them."""
-        self.pool.withdraw_all()
+        for memory in self.memories:
+            memory.pool.withdraw_all()
         for sequence in self.running:
             sequence.outdated = True
 
-    def _blocks_missing(self, sequence: Sequence) -> int:
-        return -(-len(sequence.token_ids) // self.config.block_size) - len(sequence.block_table)
-
-    def _fill_table(self, sequence: Sequence) -> None:
-        sequence.block_table += [self.pool.allocate() for _ in range(self._blocks_missing(sequence))]
+    def _try_to_fill(self, sequence: Sequence, spare: int = 0) -> bool:
+        if fits := all(memory.has_room(sequence, spare) for memory in self.memories):
+            for memory in self.memories:
+                memory.fill(sequence)
+        return fits
 
     def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.block_table)
-        sequence.block_table, sequence.num_computed, sequence.outdated = [], 0, False
+        for memory in self.memories:
+            memory.release(sequence)
+        sequence.num_computed, sequence.num_shared, sequence.outdated = 0, 0, False
         sequence.flight = None  # stages keep to the order of plans, so its writes land before any new owner's
         self._on_release(sequence.id)
 
@@ -136,10 +160,8 @@ class Scheduler:
 
     def _grow_running(self) -> None:
         for sequence in self.running:  # preemption shortens the list from its end, which this loop tolerates
-            while sequence.block_table and self._blocks_missing(sequence) > self.pool.num_free:
+            while sequence.block_table and not self._try_to_fill(sequence):
                 self._preempt_last()
-            if sequence.block_table:
-                self._fill_table(sequence)
 
     def _admit_waiting(self) -> None:
         while self._queue:
@@ -155,45 +177,54 @@ class Scheduler:
                 return
 
     def _try_to_place(self, sequence: Sequence) -> bool:
-        self._adopt_cached_blocks(sequence)
+        self._adopt_cached(sequence)
         # A spare block for each running sequence saves admitting one only to preempt it at once.
-        if self._blocks_missing(sequence) + len(self.running) > self.pool.num_free:
+        if not (placed := self._try_to_fill(sequence, spare=len(self.running))):
             self._release(sequence)
-            return False
-        self._fill_table(sequence)
-        return True
+        return placed
 
-    def _next_shareable_hash(self, sequence: Sequence) -> bytes | None:
+    def _shareable_hash(self, sequence: Sequence, index: int) -> bytes | None:
         size = self.config.block_size
-        index = sequence.num_computed // size
         if not self.config.enable_prefix_caching or (index + 1) * size > sequence.num_skippable:
             return None
         return sequence.block_hash(index, size)
 
-    def _adopt_cached_blocks(self, sequence: Sequence) -> None:
-        while (wanted := self._next_shareable_hash(sequence)) and (block := self.pool.share(wanted)) is not None:
-            index = sequence.num_computed // self.config.block_size
-            self.pool.release(sequence.block_table[index : index + 1])
-            sequence.block_table[index : index + 1] = [block]
-            sequence.num_computed = (index + 1) * self.config.block_size
+    def _adopt_cached(self, sequence: Sequence) -> None:
+        """Skip as far as every memory can."""
+        size, own = self.config.block_size, sequence.num_computed // self.config.block_size
+        shared = own
+        while (wanted := self._shareable_hash(sequence, shared)) and wanted in self.memories[0].pool:
+            shared += 1
+        if shared > own:
+            sequence.num_shared = shared * size
+        for count in range(shared, own, -1):
+            if all(memory.can_resume(sequence, count) for memory in reversed(self.memories)):
+                for memory in self.memories:
+                    memory.resume(sequence, count)
+                sequence.num_computed = count * size
+                return
+
+    def _next_goals(self, sequence: Sequence) -> set[bytes]:
+        """The hashes of the first block that the cache lacks, and of the one before if it cannot be resumed from."""
+        index = max(sequence.num_shared, sequence.num_computed) // self.config.block_size
+        first = index - (sequence.num_shared > sequence.num_computed)
+        return {goal for i in range(first, index + 1) if (goal := self._shareable_hash(sequence, i))}
 
     def _ready_to_prefill(self) -> list[Sequence]:
         """Sequences with a gap of several tokens, less those whose next block a better-ranked one will compute."""
-        ready, claimed = [], set()
+        ready, claimed = [], set[bytes]()
         for sequence in self.running:
             if sequence.flight is not None:
-                claimed.add(self._next_shareable_hash(sequence))
+                claimed |= self._next_goals(sequence)
                 continue
-            self._adopt_cached_blocks(sequence)
             if sequence.num_computed > sequence.most_computed:
                 sequence.num_cached += min(sequence.num_computed, sequence.prompt_length) - min(
                     sequence.most_computed, sequence.prompt_length
                 )
                 sequence.most_computed = sequence.num_computed
-            wanted = self._next_shareable_hash(sequence)
-            if sequence.gap > 1 and (wanted is None or wanted not in claimed):
+            if sequence.gap > 1 and claimed.isdisjoint(goals := self._next_goals(sequence)):
                 ready.append(sequence)
-                claimed.add(wanted)
+                claimed |= goals
         return ready
 
 
@@ -218,3 +249,12 @@ def _limit_scoring(grants: Grants, rows: int) -> Grants:
             grants[sequence] = sequence.unreported[rows] - sequence.num_computed
         rows = max(0, rows - scored)
     return {sequence: granted for sequence, granted in grants.items() if granted}
+
+
+def _keep_whole(grants: Grants, limit: int) -> Grants:
+    """Move each chunk's end off indivisible positions. Where that outgrows the step, the worse-ranked wait."""
+    kept: Grants = {}
+    for sequence in sorted(grants, key=attrgetter("rank")):
+        if (count := sequence.cut(grants[sequence])) <= limit:
+            kept[sequence], limit = count, limit - count
+    return kept

@@ -6,6 +6,9 @@ import hashlib
 from array import array
 from collections.abc import Iterable
 
+# A template may write the end of a prompt differently once a reply follows it, as Qwen's does with <think>.
+_UNSTABLE_ENDING = 8
+
 
 class Sequence:
     """Tokens known and tokens computed. Scheduling is closing the gap between the two."""
@@ -18,6 +21,10 @@ class Sequence:
         self.id, self.priority = arrival, priority
         self.rank = (priority, arrival)  # lower goes first; unique
         self.block_table: list[int] = []  # empty unless running
+        self.window_table: list[int] = []  # likewise, for the layers that keep only a window
+        self.slots: dict[int, int] = {}  # by a number of tokens, the slot of the state after them
+        self.num_shared = 0  # first tokens whose blocks the prefix cache has, and so another sequence had too
+        self.indivisible: list[range] = []  # positions that attend to each other, and so need one chunk
         self.num_computed = 0
         self.most_computed = 0  # survives preemption, so that recovered work does not count as cached
         self.num_cached = 0
@@ -39,6 +46,19 @@ class Sequence:
 
     def unreported_within(self, num_tokens: int) -> range:
         return self.unreported[: max(0, self.num_computed + num_tokens - self.unreported.start)]
+
+    def likely_hits(self, block_size: int) -> list[int]:
+        """Lengths that later sequences may well share with it: its prompt, and what it shares with an earlier one."""
+        end = min(self.num_skippable, self.prompt_length - 1)
+        return [length - length % block_size for length in (end - _UNSTABLE_ENDING, end, self.num_shared)]
+
+    def cut(self, num_tokens: int) -> int:
+        """A chunk's length near this one: shorter if it would end among indivisible positions, or else longer."""
+        end = self.num_computed + num_tokens
+        for run in self.indivisible:
+            if run.start < end < run.stop:
+                end = run.start if run.start > self.num_computed else run.stop
+        return end - self.num_computed
 
     def block_hash(self, index: int, block_size: int) -> bytes:
         """A hash of every token up to the end of full block `index`."""

@@ -12,9 +12,10 @@ from typing import NamedTuple, cast
 from ..errors import EngineError
 from ..outputs import Stats
 from ..protocol.plan import ChunkResult, Plan
-from ..runners.base import Runner, RunnerDiedError
+from ..runners.base import RunnerDiedError, Spawn
+from ..runners.current import CurrentRunner
 from ..scheduling.pacer import Pacer
-from ..scheduling.scheduler import Scheduler, SchedulerConfig
+from ..scheduling.scheduler import Scheduler
 from ..text.detokenizer import Vocabulary
 from .completion import Completion
 from .job import Job
@@ -35,20 +36,38 @@ class _Flight(NamedTuple):
 
 class EngineCore:
     def __init__(
-        self, runner: Runner, config: SchedulerConfig, vocabulary: Vocabulary, weights_revision: Callable[[], int] = int
+        self, current: CurrentRunner, spawn: Spawn, vocabulary: Vocabulary, weights_revision: Callable[[], int] = int
     ) -> None:
-        self.scheduler = Scheduler(config, runner.forget)
         self._weights_revision, self._known_revision = weights_revision, weights_revision()
         self.requests: dict[Mailbox, list[Job]] = {}
-        self._runner, self._vocabulary = runner, vocabulary
-        self.alarms = runner.alarms
-        self._pacer = Pacer(runner.attention_parity, computes_here=runner.depth == 1)
+        self._current, self._spawn, self._vocabulary = current, spawn, vocabulary
+        self._start_runner()
         self._arrivals = itertools.count()
         self._flights: deque[_Flight] = deque()
         self._retries: deque[tuple[Job, int]] = deque()
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._steps = 0
 
+    def _start_runner(self) -> None:
+        self._runner = runner = self._current.runner
+        self.scheduler, self.alarms = Scheduler(self._current.scheduling, runner.forget), runner.alarms
+        self._pacer = Pacer(runner.attention_parity, runner.routing, computes_here=runner.depth == 1)
+        runner.start(self._spawn)
+
+    def _follow_handover(self) -> None:
+        """Unfinished jobs go on as if preempted. No plan is in flight, since a pipeline never hands over."""
+        if self._runner is self._current.runner:
+            return
+        jobs = [job for own in self.requests.values() for job in own if not job.finished]
+        for job in jobs:
+            self.scheduler.remove(job)
+        self._retries.clear()
+        self._runner.close()
+        self._start_runner()
+        for job in jobs:
+            self.scheduler.add(job)
+
     def add(self, mailbox: Mailbox) -> None:
+        self._follow_handover()
         request = mailbox.request
         kind = Embedding if request.pooling else Continuation if request.continuations else Completion
         jobs: list[Job] = [kind(mailbox, i, next(self._arrivals), self._vocabulary) for i in range(request.n)]
@@ -71,6 +90,7 @@ class EngineCore:
 
     def sleep(self) -> None:
         """It must not be `busy`."""
+        self._follow_handover()
         self.scheduler.forget_prefixes()
         self._runner.sleep()
 
@@ -91,6 +111,7 @@ class EngineCore:
         """Run one step, and return the requests that it ended. It must be `busy`."""
         if (revision := self._weights_revision()) != self._known_revision:
             self._known_revision = revision
+            self._follow_handover()
             self.scheduler.forget_prefixes()
         # Prefills differ in length, so a pipeline queues one plan more than it has stages, to leave none of them idle.
         room = self._runner.depth + (self._runner.depth > 1)
@@ -117,6 +138,8 @@ class EngineCore:
         return cast(_Grants, self.scheduler.schedule(self._pacer.prefill_budget, depth, may_decode=groups < depth))
 
     def _launch(self, grants: _Grants, *, may_look_ahead: bool) -> _Flight:
+        for job, num_tokens in grants.items():
+            self.scheduler.prepare(job, num_tokens)
         decodes_only = may_look_ahead and all(job.gap == 1 for job in grants)
         further = look_ahead(grants, self.scheduler, self._pacer) if decodes_only else None
         plan = further or [job.chunk(num_tokens) for job, num_tokens in grants.items()]
@@ -124,7 +147,11 @@ class EngineCore:
             job.flight = plan
             if not job.mailbox.started.is_set():
                 job.mailbox.started.set(True)
-        return _Flight(grants, plan, time.perf_counter(), time.thread_time(), self._runner.execute(plan))
+        execute = self._execute_repacked if self._runner is not self._current.first else self._runner.execute
+        return _Flight(grants, plan, time.perf_counter(), time.thread_time(), execute(plan))
+
+    async def _execute_repacked(self, plan: Plan) -> Sequence[ChunkResult]:
+        return await self._runner.execute(self._current.repack(plan))
 
     def _land(self, job: Job, flight: _Flight) -> bool:
         """False if the job was preempted or removed meanwhile, which makes its result worthless."""
@@ -167,13 +194,13 @@ class EngineCore:
         return Ending(error_type=EngineError, message=message, cause=cause)
 
     def _recover(self, grants: _Grants, error: Exception) -> list[tuple[Mailbox, Ending]]:
-        """Retry a failed step one sequence at a time, then in halves. Only a single token that fails is final."""
+        """Retry a failed step one sequence at a time, then in halves. It is final when it cannot be cut."""
         if len(grants) != 1:
             self._retries.extend(grants.items())
             return []
         ((job, num_tokens),) = grants.items()
-        if num_tokens > 1:
-            self._retries.appendleft((job, num_tokens // 2))
+        if 0 < (fewer := job.cut(num_tokens // 2)) < num_tokens:
+            self._retries.appendleft((job, fewer))
             return []
         return [(job.mailbox, self._fail(job.mailbox, error))]
 

@@ -26,6 +26,7 @@ class Job(Sequence):
         self.watched, self._vocabulary = mailbox.streamed, vocabulary
         images = mailbox.request.prompt.images
         self.marks = {image.runs[0].start: image.digest for image in images}
+        self.indivisible = [run for image in images if image.two_way for run in image.runs]
         self._image_layout = ImageLayout(images, mailbox.embeddings) if images else None
 
     @property
@@ -60,6 +61,8 @@ class Job(Sequence):
             scoring,
             pooled,
             image_span=image_span,
+            window_table=tuple(self.window_table),
+            slots=dict(self.slots),
         )
 
     def _scoring(self, num_tokens: int, tokens: Tokens[int], num_logprobs: int) -> Scoring | None:

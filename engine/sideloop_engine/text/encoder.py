@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -101,9 +101,9 @@ class PromptEncoder:
             raise InvalidRequestError(
                 f"{'continue_final_message' if continue_final else name} needs a chat template, and {reason}. Drop it."
             )
-        return self._with_images(
-            self._from_text(prompt) if isinstance(prompt, str) else self._from_tokens(prompt), pictures
-        )
+        if not isinstance(prompt, str):
+            return self._with_images(self._from_tokens(prompt), pictures)
+        return self._with_images(self._from_text(prompt, bool(pictures)), pictures)
 
     def end_of_turn(self) -> list[int]:
         return list(map(self._backend.token_to_id, self._template.end_of_turn())) if self._template else []
@@ -124,8 +124,14 @@ class PromptEncoder:
         exact = (t if type(t) is int else check.integer("Each token id of the prompt", t) for t in tokens)
         return Prompt(tuple(exact))
 
-    def _from_text(self, text: str) -> Prompt:
-        tokens = self._with_bos(self._tokenize(text, self._encode))
+    def _with_margins(self, text: str, written: Callable[[str], str] = str) -> str:
+        """Before tokenizing, since a margin may join the text beside it. `written` gives a control token's spelling."""
+        assert self._expander is not None
+        marker, margin = written(self._expander.family.marker), self._expander.family.margin
+        return text.replace(marker, margin + marker + margin)
+
+    def _from_text(self, text: str, has_images: bool) -> Prompt:
+        tokens = self._with_bos(self._tokenize(self._with_margins(text) if has_images else text, self._encode))
         self._check_length(len(tokens))
         return Prompt(tuple(tokens), text)
 
@@ -149,7 +155,8 @@ class PromptEncoder:
             if tool_choice != "none":
                 chosen = choose_tools(tools, tool_choice, self._template.tool_format(messages, variables))
         rendered = self._template.render(messages, variables or {}, continue_final)
-        tokens = self._tokenize(rendered.source, rendered.encode)
+        source = self._with_margins(rendered.source, rendered.spell) if pictures else rendered.source
+        tokens = self._tokenize(source, rendered.encode)
         if self._expander is not None:  # unlike a tokenizer, a processor adds it to what the template wrote
             tokens = self._with_bos(tokens)
         self._check_length(len(tokens))

@@ -8,7 +8,7 @@ import inspect
 import json
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from os.path import commonprefix
 from typing import Any, NamedTuple
@@ -32,6 +32,7 @@ class Rendered(NamedTuple):
     source: str  # what `encode` turns into the prompt's tokens
     encode: Encode
     thinking: Thinking
+    spell: Callable[[str], str] = str  # how `source` writes one of the template's control tokens
 
 
 def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
@@ -104,7 +105,9 @@ class ChatTemplate:
             return Rendered(text, text, partial(self._turns.encode, self._encode, self._cuts), thinking)
         source = self._reveal(self._control_pattern.sub(lambda match: self._secret_name(match[0]), disguised))
         cuts = list(map(self._secret_name, self._cuts))
-        return Rendered(text, source, partial(self._strict_turns.encode, self._encode_strictly, cuts), thinking)
+        return Rendered(
+            text, source, partial(self._strict_turns.encode, self._encode_strictly, cuts), thinking, self._secret_name
+        )
 
     def tool_format(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> ToolFormat:
         """How the template teaches the model to call the tools that are among `variables`."""

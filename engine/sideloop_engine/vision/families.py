@@ -1,6 +1,6 @@
 """How each family of vision models expands an image in tokens, and calls its tower.
 
-A expansion follows from the image's size alone, so that a call need not wait for any pixel to be processed.
+An expansion follows from the image's size alone, so that a call need not wait for any pixel to be processed.
 """
 
 from __future__ import annotations
@@ -14,17 +14,20 @@ Inputs = Mapping[str, Any]
 
 
 class Expansion(NamedTuple):
-    text: str  # stands in for the one image token that a template writes
+    text: str  # takes the place of the marker
     grid: tuple[int, int] | None = None  # rows and columns, if the tokens' positions follow them
 
 
 class VisionFamily:
     _PLACEHOLDER = "{}"
     axes: tuple[int, ...] = ()  # with three-axis positions, the axis of each rotary frequency
+    two_way = False  # an image's tokens attend to each other, the later ones too
+    margin = ""  # text that goes on both sides of the marker
 
     def __init__(self, config: Any, processor: Any, image_token: str) -> None:
         """`processor` is the model's image processor."""
         self._processor, self._token = processor, image_token
+        self.marker = image_token  # the one token that stands for an image until it is expanded
         self.placeholder = self._PLACEHOLDER.format(image_token)  # what its own chat template writes for an image
 
     def expand(self, width: int, height: int) -> Expansion:
@@ -82,10 +85,14 @@ class QwenVL(VisionFamily):
 
     def __init__(self, config: Any, processor: Any, image_token: str) -> None:
         super().__init__(config, processor, image_token)
-        sections = config.text_config.rope_parameters.get("mrope_section", (16, 24, 24))
-        self.axes = tuple(index % 3 for index, count in enumerate(sections) for _ in range(count))
+        self.axes = self._axes(config.text_config)
         if not processor.do_resize:
             raise LoadError("Images must be resized to whole patches, so do_resize must be True.")
+
+    @staticmethod
+    def _axes(config: Any) -> tuple[int, ...]:
+        sections = config.rope_parameters.get("mrope_section", (16, 24, 24))
+        return tuple(index % 3 for index, count in enumerate(sections) for _ in range(count))
 
     def expand(self, width: int, height: int) -> Expansion:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
@@ -96,11 +103,36 @@ class QwenVL(VisionFamily):
         return Expansion(self._token * (rows * columns), (rows, columns))
 
 
+class Qwen35(QwenVL):
+    @staticmethod
+    def _axes(config: Any) -> tuple[int, ...]:
+        """They take turns, and time has those that rows and columns leave."""
+        sections = config.rope_parameters.get("mrope_section", (11, 11, 10))
+        return tuple(index % 3 if index // 3 < sections[index % 3] else 0 for index in range(config.head_dim // 2))
+
+
+class Gemma3(VisionFamily):
+    two_way, margin = True, "\n\n"
+
+    def __init__(self, config: Any, processor: Any, image_token: str) -> None:
+        super().__init__(config, processor, image_token)
+        if processor.do_pan_and_scan:
+            raise LoadError("Images are read whole, so do_pan_and_scan must be False.")
+        self.marker = self.placeholder = "<start_of_image>"
+        self._expansion = Expansion(self.marker + image_token * config.mm_tokens_per_image + "<end_of_image>")
+
+    def expand(self, width: int, height: int) -> Expansion:
+        return self._expansion
+
+
 VISION_FAMILIES: dict[str, type[VisionFamily]] = {
     "idefics3": Idefics3,
     "smolvlm": Idefics3,
     "llava": Llava,
     "qwen2_vl": QwenVL,
     "qwen2_5_vl": QwenVL,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35,
+    "gemma3": Gemma3,
 }
-SUPPORTED = "SmolVLM, Idefics3, LLaVA, Qwen2-VL and Qwen2.5-VL"
+SUPPORTED = "SmolVLM, Idefics3, LLaVA, Qwen2-VL, Qwen2.5-VL, Qwen3.5 and Gemma 3"

@@ -23,6 +23,7 @@ class PlacedImage:
     runs: tuple[range, ...]  # the positions that take its embeddings, in order
     grid: tuple[int, int] | None
     axes: tuple[int, ...]
+    two_way: bool = False
 
     @property
     def num_tokens(self) -> int:
@@ -32,22 +33,22 @@ class PlacedImage:
 @dataclass(frozen=True)
 class ImageExpander:
     family: VisionFamily
-    token: str
-    token_id: int
+    marker_id: int
+    token_id: int  # of the positions that take embeddings
 
     def expand(
         self, tokens: Sequence[int], pictures: Sequence[Picture], encode: Callable[[str], list[int]]
     ) -> tuple[list[int], tuple[PlacedImage, ...]]:
-        """Expand each image token."""
-        if (found := tokens.count(self.token_id)) != len(pictures):
+        """Expand each marker."""
+        if (found := tokens.count(self.marker_id)) != len(pictures):
             raise InvalidRequestError(
-                f"There are {len(pictures)} images, and the prompt has {found} of {self.token}. Raw text and token "
-                "ids need one for each image, and a chat template may show only a user's images."
+                f"There are {len(pictures)} images, and the prompt has {found} of {self.family.marker}. Raw text "
+                "and token ids need one for each image, and a chat template may show only a user's images."
             )
         expanded: list[int] = []
         placed: list[PlacedImage] = []
         for token in tokens:
-            if token != self.token_id:
+            if token != self.marker_id:
                 expanded.append(token)
                 continue
             picture = pictures[len(placed)]
@@ -62,7 +63,9 @@ class ImageExpander:
                 start = len(expanded)
                 expanded += group
                 runs += [range(start, len(expanded))] * (value == self.token_id)
-            placed.append(PlacedImage(picture, picture.digest, tuple(runs), grid, self.family.axes))
+            placed.append(
+                PlacedImage(picture, picture.digest, tuple(runs), grid, self.family.axes, self.family.two_way)
+            )
         return expanded, tuple(placed)
 
 
@@ -72,7 +75,7 @@ class ImageLayout:
     def __init__(self, images: Sequence[PlacedImage], embeddings: Mapping[bytes, NDArray[Any]]) -> None:
         self._runs: list[tuple[range, NDArray[Any]]] = []
         self._rope_positions: list[RopePosition] = []  # up to the last image's end
-        self._shift, self._axes = 0, images[0].axes
+        self._shift, self._axes, self._two_way = 0, images[0].axes, images[0].two_way
         for image in images:
             starts = itertools.accumulate(map(len, image.runs), initial=0)
             self._runs += [(run, embeddings[image.digest][n:]) for run, n in zip(image.runs, starts, strict=False)]
@@ -93,4 +96,4 @@ class ImageLayout:
             for run, rows in self._runs
             if (low := max(start, run.start)) < (high := min(end, run.stop))
         ]
-        return ImageSpan(embeddings, self._shift, self._rope_positions[start:end], self._axes)
+        return ImageSpan(embeddings, self._shift, self._rope_positions[start:end], self._axes, self._two_way)

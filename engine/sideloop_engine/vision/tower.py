@@ -36,10 +36,12 @@ class Tower:
         stored = [source.read_json(f"{kind}_config.json") for kind in ("preprocessor", "processor")]
         self._processor, self._options, config = _read_processor(source, options), options, source.whole_config
         token = tokenizer.convert_ids_to_tokens(config.image_token_id)
-        if not token or tokenizer.backend_tokenizer.encode(2 * token, add_special_tokens=False).tokens != [token] * 2:
+        if not _is_one_token(tokenizer, token):
             raise LoadError(f"The tokenizer of {source.name!r} lacks the image token, {config.image_token_id}.")
-        self._family = VISION_FAMILIES[config.model_type](config, self._processor, token)
-        self.expander = ImageExpander(self._family, token, config.image_token_id)
+        self._family = family = VISION_FAMILIES[config.model_type](config, self._processor, token)
+        if not _is_one_token(tokenizer, family.marker):
+            raise LoadError(f"The tokenizer of {source.name!r} lacks {family.marker}.")
+        self.expander = ImageExpander(family, tokenizer.convert_tokens_to_ids(family.marker), config.image_token_id)
         self.description = [*stored, options.mm_processor_kwargs]
 
     def load(self, source: LanguageSource, device: torch.device) -> None:
@@ -91,9 +93,15 @@ class Tower:
             self._starvation.rest()
 
 
+def _is_one_token(tokenizer: Any, text: str | None) -> bool:
+    return (
+        text is not None and tokenizer.backend_tokenizer.encode(2 * text, add_special_tokens=False).tokens == [text] * 2
+    )
+
+
 def _read_processor(source: LanguageSource, options: LoadOptions) -> Any:
     settings = dict(options.mm_processor_kwargs or {})
-    if "size" in settings and source.whole_config.model_type.startswith("qwen2"):
+    if "size" in settings and source.whole_config.model_type.startswith("qwen"):
         settings = {"min_pixels": None, "max_pixels": None} | settings  # the stored ones would overrule it
     try:
         with source.files.for_transformers() as folder:

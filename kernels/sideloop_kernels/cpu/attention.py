@@ -22,9 +22,22 @@ from .jit import Native, helper
 from .matrix import PAIR, whole_pairs
 from .panels import FLOAT32
 from .pointers import Floats, Ints, address_of, as_floats, as_ints, read
-from .program import SPANS, SPLIT_SPANS, ForwardPass, Phase, phase_arguments
+from .program import SPANS, SPLIT_SPANS, ForwardPass, Phase, phase_arguments, stride_of
 from .tiles import MAX_ROWS, max_rows, multiply, multiply_pieces
-from .vectors import LANES, exp, exponentiate, largest, load, maximum, padded, splat, store, whole_vectors
+from .vectors import (
+    LANES,
+    exp,
+    exponentiate,
+    largest,
+    load,
+    maximum,
+    padded,
+    soft_cap,
+    splat,
+    store,
+    times_sigmoid,
+    whole_vectors,
+)
 
 SEGMENT = 256  # its keys and values stay in the L2 cache while every tile of a span reads them
 WHOLE = -1
@@ -40,14 +53,20 @@ class Heads:
     count: int
     kv_count: int
     size: int
+    gated: bool = False  # each head's queries are followed by as many gates, for its outputs
+    projected: int = 3  # of queries, keys and values. With 2 the keys serve as values, and with 1 another layer's do
+
+    @property
+    def query_stride(self) -> int:
+        return self.size * (1 + self.gated)
 
     @property
     def key_offset(self) -> int:
-        return whole_pairs(self.count * self.size)
+        return whole_pairs(self.count * self.query_stride)
 
     @property
     def value_offset(self) -> int:
-        return self.key_offset + whole_pairs(self.kv_count * self.size)
+        return self.key_offset + whole_pairs(self.kv_count * self.size) * (self.projected == 3)
 
     @property
     def rows_per_span(self) -> int:
@@ -60,12 +79,27 @@ class Heads:
         return self.kv_count, queries, whole_vectors(self.size) + 2 * LANES
 
 
+class LayerCache(NamedTuple):
+    blocks: NDArray[np.float32]
+    windowed: bool = False  # it is reached through a pass's window tables
+
+    def fields(self, heads: Heads) -> dict[str, Any]:
+        size = self.blocks.shape[-1] // heads.size
+        return {
+            "cache": self.blocks,
+            "windowed": self.windowed,
+            "block_stride": stride_of(self.blocks),
+            "block_size": size,
+        }
+
+
 class Span(NamedTuple):
     """Consecutive rows of one sequence, at most `Heads.rows_per_span`, to attend to all segments or to one."""
 
     first_row: int
     num_rows: int
     block_table: Ints
+    window_table: Ints
     segment: int = WHOLE
     partial: int = 0  # where one segment's results go
 
@@ -85,9 +119,13 @@ class _Attend(NamedTuple):
     kv_heads: int
     group: int  # query heads for each key-value head
     head_size: int
+    query_stride: int
     scale: float
+    softcap: float  # or 0
+    sinks: Floats  # [heads] or none
     window: int
     cache: Floats
+    windowed: int
     block_stride: int
     block_size: int
     partials: Floats
@@ -180,8 +218,15 @@ def _merge(state: Floats, partial: Floats, size: int) -> None:
 
 @helper
 def _write(a: _Attend, first_row: int, kv_head: int, query: int, state: Floats) -> None:
-    out = a.out + ((first_row + query // a.group) * a.out_stride + (kv_head * a.group + query % a.group) * a.head_size)
-    inverse = np.float32(1) / state[padded(a.head_size)]
+    row, head, size = first_row + query // a.group, kv_head * a.group + query % a.group, padded(a.head_size)
+    total = state[size]
+    if address_of(a.sinks):
+        total += np.float32(math.exp(np.float64(a.sinks[head] - state[size + LANES])))
+    if a.query_stride > a.head_size:
+        gates = a.qkv + (row * a.qkv_stride + head * a.query_stride + a.head_size)
+        for i in range(0, size, LANES):
+            store(state + i, times_sigmoid(load(state + i), load(gates + i)))
+    out, inverse = a.out + (row * a.out_stride + head * a.head_size), np.float32(1) / total
     for i in range(a.head_size):
         out[i] = state[i] * inverse
 
@@ -191,7 +236,8 @@ def attend_kernel(arguments: int, forward: int, index: int, end_index: int, kv_h
     a, rows = read(_Attend, arguments, 0), read(ForwardPass, forward, 0)
     span = read(Span, rows.spans, index)
     size, count, position = padded(a.head_size), span.num_rows * a.group, rows.positions[span.first_row]
-    cache, table = a.cache + 2 * kv_head * a.head_size * a.block_size, span.block_table
+    cache, horizons = a.cache + 2 * kv_head * a.head_size * a.block_size, rows.horizons + span.first_row
+    table = span.window_table if a.windowed else span.block_table
 
     zeros = as_floats(scratch)  # [2 * PAIR]
     pieces = zeros + 2 * PAIR  # [SEGMENT, 3] of int64
@@ -199,10 +245,7 @@ def attend_kernel(arguments: int, forward: int, index: int, end_index: int, kv_h
     partial = scores + MAX_ROWS * _SCORES_STRIDE  # [MAX_ROWS, state_stride]
     queries = partial + MAX_ROWS * a.state_stride  # [count, size]
     states = queries + count * size  # [count, state_stride]
-    first_segment, end_segment = (
-        max(0, position + 1 - a.window) // SEGMENT,
-        (position + span.num_rows - 1) // SEGMENT + 1,
-    )
+    first_segment, end_segment = max(0, position + 1 - a.window) // SEGMENT, horizons[span.num_rows - 1] // SEGMENT + 1
     if span.segment != WHOLE:
         first_segment, end_segment = span.segment, span.segment + 1
         states = a.partials + (span.partial * a.kv_heads + kv_head) * a.partial_stride
@@ -212,7 +255,7 @@ def attend_kernel(arguments: int, forward: int, index: int, end_index: int, kv_h
     scale = np.float32(a.scale)
     for q in range(count):
         head = kv_head * a.group + q % a.group
-        query = a.qkv + ((span.first_row + q // a.group) * a.qkv_stride + head * a.head_size)
+        query = a.qkv + ((span.first_row + q // a.group) * a.qkv_stride + head * a.query_stride)
         for i in range(a.head_size):
             queries[q * size + i] = query[i] * scale
         states[q * a.state_stride + size] = 0
@@ -222,14 +265,16 @@ def attend_kernel(arguments: int, forward: int, index: int, end_index: int, kv_h
         for tile in range(tiles):
             first, end = tile * count // tiles, (tile + 1) * count // tiles
             low = max(segment * SEGMENT, position + first // a.group + 1 - a.window)
-            high = min((segment + 1) * SEGMENT, position + (end - 1) // a.group + 1)
+            high = min((segment + 1) * SEGMENT, horizons[(end - 1) // a.group] + 1)
             if low >= high:
                 continue
             origin = low // LANES * LANES  # scores[0] is this position, so lanes follow positions
             _score(a, cache, table, low, high, end - first, queries + first * size, zeros, scores + -origin)
             for q in range(end - first):
-                seen = position + (first + q) // a.group + 1
-                visible = max(low, seen - a.window) - origin, min(high, seen) - origin
+                row = (first + q) // a.group
+                visible = max(low, position + row + 1 - a.window) - origin, min(high, horizons[row] + 1) - origin
+                if a.softcap:
+                    soft_cap(scores + q * _SCORES_STRIDE, padded(high - origin), a.softcap)
                 state = partial + (q * a.state_stride + size)
                 _softmax(scores + q * _SCORES_STRIDE, visible[0], visible[1], padded(high - origin), state)
             _mix(a, cache, table, low, high, end - first, scores + -origin, zeros, pieces, partial)
@@ -255,13 +300,16 @@ def gather_kernel(arguments: int, forward: int, index: int, end_index: int, part
 def attend(
     qkv: NDArray[np.float32],
     heads: Heads,
-    cache: NDArray[np.float32],
+    cache: LayerCache,
     scale: float,
     window: int | None,
     partials: NDArray[np.float32],
     out: NDArray[np.float32],
+    *,
+    softcap: float | None = None,
+    sinks: NDArray[np.float32] | None = None,
 ) -> list[Phase]:
-    """Attend from each row's queries to the last `window` positions up to its own.
+    """Attend from each row's queries to the last `window` positions up to its own, and on to its horizon.
 
     `partials` is [the most that a pass's split spans have, *heads.partial_shape].
     """
@@ -273,11 +321,12 @@ def attend(
         kv_heads=heads.kv_count,
         group=heads.count // heads.kv_count,
         head_size=heads.size,
+        query_stride=heads.query_stride,
         scale=scale,
+        softcap=softcap or 0,
+        sinks=0 if sinks is None else sinks,
         window=window or 2**62,
-        cache=cache,
-        block_stride=cache.strides[0] // 4,
-        block_size=cache.shape[-1] // heads.size,
+        **cache.fields(heads),
         partials=partials,
         partial_stride=queries * state_stride,
         state_stride=state_stride,

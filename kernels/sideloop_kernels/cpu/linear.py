@@ -11,7 +11,7 @@ from .jit import Native
 from .matrix import PAIR, Matrix
 from .panels import INT8, LINE_BYTES, STORAGES, panel_element
 from .pointers import Floats, address_of, as_floats, read
-from .program import ROWS, ForwardPass, Phase, phase_arguments
+from .program import GROUPS, ROWS, ForwardPass, Phase, phase_arguments, stride_of
 from .quantize import quantize
 from .tiles import max_rows, multiply
 from .vectors import LANES
@@ -35,6 +35,15 @@ class _Linear(NamedTuple):
     bias: Floats
     out: Floats
     out_stride: int
+    groups: int  # the address of `Group` records, or 0 if the items are rows
+
+
+class Group(NamedTuple):
+    """Consecutive rows that all go through one expert."""
+
+    expert: int
+    first_row: int
+    end_row: int
 
 
 def _linear_kernel(storage: int) -> Native:
@@ -42,17 +51,20 @@ def _linear_kernel(storage: int) -> Native:
     tall, quad_rows, octet_rows = (max_rows(storage, panels) for panels in (2, 4, 8))
 
     def linear_kernel(arguments: int, forward: int, first: int, end: int, part: int, scratch: int) -> None:
-        a = read(_Linear, arguments, 0)
+        a, expert = read(_Linear, arguments, 0), 0
+        if a.groups:
+            expert, first, end = read(Group, a.groups, first)
         panel, end_panel = part * a.pairs // a.parts * 2, (part + 1) * a.pairs // a.parts * 2
         count, panel_floats = end - first, a.panel_bytes // 4
+        weights, bias = a.panels + expert * a.pairs * 2 * panel_floats, a.bias + expert * a.pairs * PAIR
 
         def stream(width: int, panel: int) -> int:
             """A few rows are bound by memory, which likes several long streams: a panel from each stretch."""
             length, x = (end_panel - panel) // width, (a.x + first * a.x_stride, a.x_step)
             for p in range(panel, panel + length):
-                panels = (a.panels + p * panel_floats, LINE_BYTES, length * a.panel_bytes)
+                panels = (weights + p * panel_floats, LINE_BYTES, length * a.panel_bytes)
                 out = (a.out + (first * a.out_stride + p * LANES), a.out_stride, length * LANES)
-                multiply(storage, width, count, a.depth, x, panels, _AHEAD, (a.bias + p * LANES, 0), out)
+                multiply(storage, width, count, a.depth, x, panels, _AHEAD, (bias + p * LANES, 0), out)
             return panel + width * length
 
         if count <= octet_rows:
@@ -61,14 +73,14 @@ def _linear_kernel(storage: int) -> Native:
             panel = stream(4, panel)
         half, tiles = (end_panel - panel) // 2, (count + tall - 1) // tall
         for p in range(panel, panel + half):
-            panels, ahead = (a.panels + p * panel_floats, LINE_BYTES, half * a.panel_bytes), _PAIR_AHEAD
+            panels, ahead = (weights + p * panel_floats, LINE_BYTES, half * a.panel_bytes), _PAIR_AHEAD
             for tile in range(tiles):
                 row, end_row = first + tile * count // tiles, first + (tile + 1) * count // tiles
                 x = (a.x + row * a.x_stride, a.x_step)
                 out = (a.out + (row * a.out_stride + p * LANES), a.out_stride, half * LANES)
                 if tiles > 1:  # each fetches its share of the next panels, so that memory is busy all the while
                     ahead = (a.panel_bytes + tile * a.panel_bytes // tiles, (LINE_BYTES + tiles - 1) // tiles)
-                multiply(storage, 2, end_row - row, a.depth, x, panels, ahead, (a.bias + p * LANES, 0), out)
+                multiply(storage, 2, end_row - row, a.depth, x, panels, ahead, (bias + p * LANES, 0), out)
 
     linear_kernel.__name__ += f"{storage}"
     return Native(linear_kernel)
@@ -84,16 +96,21 @@ def linear(
     threads: int,
     rounded: NDArray[np.float32],
     over: int = ROWS,
+    groups: NDArray[np.int64] | None = None,
 ) -> list[Phase]:
-    """out[:, :width] = x[:, :depth] @ matrix.T + bias. For an int8 matrix, `rounded` takes x in 8 bits first."""
+    """out[:, :width] = x[:, :depth] @ matrix.T + bias. For an int8 matrix, `rounded` takes x in 8 bits first.
+
+    `groups` has room for a `Group` for each expert, and the matrix then holds theirs one after another.
+    """
     before = [quantize(x, matrix.depth, rounded, over)] if matrix.storage == INT8 else []
-    x, pairs = rounded if before else x, matrix.width // PAIR
-    each = min(-(-matrix.panels.nbytes // (threads * _BYTES_PER_TASK)), max(1, pairs // (threads * _FEWEST_PAIRS)))
+    experts = 1 if groups is None else len(groups)
+    x, pairs, size = rounded if before else x, matrix.width // PAIR // experts, matrix.panels.nbytes // experts
+    each = min(-(-size // (threads * _BYTES_PER_TASK)), max(1, pairs // (threads * _FEWEST_PAIRS)))
     parts = min(pairs, threads * each)
     arguments = phase_arguments(
         _Linear,
         x=x,
-        x_stride=x.strides[0] // 4,
+        x_stride=stride_of(x),
         x_step=x.strides[1 if before else 0] // 4,
         panels=matrix.panels,
         panel_bytes=matrix.panels[0].nbytes,
@@ -102,9 +119,11 @@ def linear(
         parts=parts,
         bias=matrix.bias,
         out=out,
-        out_stride=out.strides[0] // 4,
+        out_stride=stride_of(out),
+        groups=0 if groups is None else groups,
     )
-    return [*before, Phase(LINEAR_KERNELS[matrix.storage], arguments, over, _ROWS_PER_TASK, parts)]
+    items = (over, _ROWS_PER_TASK) if groups is None else (GROUPS, 1)
+    return [*before, Phase(LINEAR_KERNELS[matrix.storage], arguments, *items, parts)]
 
 
 class _Embed(NamedTuple):
@@ -113,6 +132,7 @@ class _Embed(NamedTuple):
     storage: int
     size: int
     scale: float
+    given_scale: float
     out: Floats
     out_stride: int
 
@@ -124,15 +144,18 @@ def embed_kernel(arguments: int, forward: int, first: int, end: int, part: int, 
     for row in range(first, end):
         if address_of(rows.given) and rows.given[row]:
             for i in range(a.size):
-                a.out[row * a.out_stride + i] = as_floats(rows.given[row])[i] * scale
+                a.out[row * a.out_stride + i] = as_floats(rows.given[row])[i] * np.float32(a.given_scale)
             continue
         panel = a.panels + tokens[row] // LANES * (a.panel_bytes // 4)
         for i in range(a.size):
             a.out[row * a.out_stride + i] = panel_element(a.storage, panel, i, tokens[row] % LANES) * scale
 
 
-def embed(table: Matrix, out: NDArray[np.float32], scale: float = 1.0) -> Phase:
-    """out[row] = table[token] * scale. Reading the packed form lets tied embeddings be stored once."""
+def embed(table: Matrix, out: NDArray[np.float32], scale: float = 1.0, given_scale: float = 1.0) -> Phase:
+    """out[row] = table[token] * scale, or the row's given embedding * given_scale.
+
+    Reading the packed form lets tied embeddings be stored once.
+    """
     arguments = phase_arguments(
         _Embed,
         panels=table.panels,
@@ -140,6 +163,7 @@ def embed(table: Matrix, out: NDArray[np.float32], scale: float = 1.0) -> Phase:
         storage=table.storage,
         size=table.inputs,
         scale=scale,
+        given_scale=given_scale,
         out=out,
         out_stride=out.shape[1],
     )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +56,14 @@ class PackedAdapter:
             )
             address = Floats(int(address) + down.nbytes + up.nbytes)
         self.records = pack_records(*records)
+        self._shapes = [[part.shape for part in pair] for pair in panels]
+
+    def modules(self) -> Iterator[list[NDArray[np.float32]]]:
+        """What it was made of, padded with zeros."""
+        rest = self._floats
+        for shapes in self._shapes:
+            *parts, rest = np.split(rest, np.cumsum([math.prod(shape) for shape in shapes], dtype=int))
+            yield [p.reshape(s).transpose(0, 2, 1).reshape(-1, s[1]) for p, s in zip(parts, shapes, strict=True)]
 
 
 def _panels(matrix: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -16,12 +16,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .jit import Native
 from .pointers import Ints, pack_records
 
 # The kinds of item, and their counts' places in a `ForwardPass`.
-ROWS, SPANS, SAMPLES, KEPT_ROWS, ADAPTED_SPANS, SPLIT_SPANS, CARRIES = range(7)
+ROWS, SPANS, SAMPLES, KEPT_ROWS, ADAPTED_SPANS, SPLIT_SPANS, CARRIES, RUNS, CHOICES, GROUPS = range(10)
 
 
 class ForwardPass(NamedTuple):
@@ -34,6 +35,9 @@ class ForwardPass(NamedTuple):
     num_adapted_spans: int = 0
     num_split_spans: int = 0
     num_carries: int = 0
+    num_runs: int = 0
+    num_choices: int = 0  # this and the next are written during the pass, by each layer of experts
+    num_groups: int = 0
     tokens: Ints = Ints(0)  # [rows]
     positions: Ints = Ints(0)  # [rows]
     blocks: Ints = Ints(0)  # [rows], the cache block that takes each row's key and value
@@ -46,6 +50,10 @@ class ForwardPass(NamedTuple):
     given: Ints = Ints(0)  # [rows] or none: the address of a row's embedding, or 0 to look its token up
     rope_positions: Ints = Ints(0)  # [rows, 3] or none: rotary positions on three axes, in place of `positions`
     axes: Ints = Ints(0)  # [frequencies] or none: the axis that each one follows, if not the first
+    window_blocks: Ints = Ints(0)  # [rows] or none: as `blocks`, for the layers that keep only a window
+    horizons: Ints = Ints(0)  # [rows]: the last position that each row attends to. Within an image it may lie ahead
+    runs: int = 0  # the address of recurrent.Run records
+    saves: Ints = Ints(0)  # [rows] or none: the slot that takes the state after each row, or -1
 
 
 @dataclass(frozen=True)
@@ -93,3 +101,8 @@ class Program:
 def phase_arguments(record: type[Any], **fields: Any) -> tuple[Any, ...]:
     """Fill a kernel's record, with NumPy arrays standing for its pointers."""
     return record(**fields)  # type: ignore[no-any-return]
+
+
+def stride_of(rows: NDArray[np.float32]) -> int:
+    """In floats, from one row to the next. They may be some columns of a wider array."""
+    return rows.strides[0] // 4

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .attention import Heads
+from .attention import Heads, LayerCache
 from .jit import Native, helper
 from .pointers import Floats, address_of, read
 from .program import ROWS, ForwardPass, Phase, phase_arguments
@@ -44,32 +45,42 @@ def angles(frequencies: NDArray[np.float32], scale: float, out: NDArray[np.float
 class _Rotate(NamedTuple):
     qkv: Floats
     stride: int
+    query_stride: int
     key_offset: int
     value_offset: int
+    has_keys: int
     num_heads: int
     num_kv_heads: int
     head_size: int
     angles: Floats
     half: int  # of the rotated values of a head, if any
-    gains: Floats  # [2, head_size], for queries and for keys
-    has_norm: int
+    gains: Floats  # [norms, head_size]
+    norms: int
     epsilon: float
+    growth: float
+    growth_period: int
     cache: Floats
+    windowed: int
     block_stride: int
     block_size: int
 
 
 @helper
-def _prepare_head(a: _Rotate, x: Floats, gain: Floats, cos: Floats) -> None:
-    if a.has_norm:
-        squares = 0.0
+def _norm(a: _Rotate, x: Floats, kind: int) -> None:
+    """`kind` counts through queries, keys and values."""
+    if kind < a.norms:
+        squares, gain = 0.0, a.gains + kind * a.head_size
         for i in range(a.head_size):
             squares += x[i] * x[i]
         scale = np.float32(1 / math.sqrt(squares / a.head_size + a.epsilon))
         for i in range(a.head_size):
             x[i] = x[i] * scale * gain[i]
-    upper, sin = x + a.half, cos + a.half
-    for i in range(a.half):
+
+
+@helper
+def _rotate(x: Floats, cos: Floats, half: int) -> None:
+    upper, sin = x + half, cos + half
+    for i in range(half):
         x[i], upper[i] = x[i] * cos[i] - upper[i] * sin[i], upper[i] * cos[i] + x[i] * sin[i]
 
 
@@ -80,43 +91,61 @@ def rotate_kernel(arguments: int, forward: int, first: int, end: int, kv_head: i
     for row in range(first, end):
         qkv, cos = a.qkv + row * a.stride, a.angles + 2 * row * a.half
         for head in range(kv_head * group, (kv_head + 1) * group):
-            _prepare_head(a, qkv + head * size, a.gains, cos)
-        slot = rows.positions[row] % a.block_size
+            query = qkv + head * a.query_stride
+            _norm(a, query, 0)
+            _rotate(query, cos, a.half)
+            if a.growth:
+                factor = np.float32(1 + a.growth * math.log(1 + rows.positions[row] // a.growth_period))
+                for i in range(size):
+                    query[i] *= factor
+        if not a.has_keys:
+            continue
+        block, slot = (rows.window_blocks if a.windowed else rows.blocks)[row], rows.positions[row] % a.block_size
         key, value = qkv + (a.key_offset + kv_head * size), qkv + (a.value_offset + kv_head * size)
-        _prepare_head(a, key, a.gains + size, cos)
-        keys = a.cache + (rows.blocks[row] * a.block_stride + 2 * kv_head * size * a.block_size)
-        values = keys + size * a.block_size
+        keys = a.cache + (block * a.block_stride + 2 * kv_head * size * a.block_size)
+        stored = keys + (a.block_size + slot) * size
+        for i in range(size):  # first, since the value may be the key as it is now
+            stored[i] = value[i]
+        _norm(a, stored, 2)
+        _norm(a, key, 1)
+        _rotate(key, cos, a.half)
         for i in range(size):
             keys[i * a.block_size + slot] = key[i]
-        for i in range(size):
-            values[slot * size + i] = value[i]
 
 
 def rotate_and_store(
     qkv: NDArray[np.float32],
     heads: Heads,
     row_angles: NDArray[np.float32],
-    gains: NDArray[np.float32] | None,
+    gains: Sequence[NDArray[np.float32]],
     epsilon: float,
-    cache: NDArray[np.float32],
+    cache: LayerCache,
+    query_growth: tuple[float, int] | None = None,
 ) -> Phase:
-    """Norm and rotate queries and keys in place, then write keys and values to one layer's `cache`."""
+    """Norm and rotate queries and keys in place, and write keys and values to the cache.
+
+    Queries, keys and values are normed, in that order, for as far as there are `gains`. With a `query_growth` of (rate,
+    period), queries are then scaled by 1 + rate * log(1 + position // period).
+    """
+    growth, growth_period = query_growth or (0, 1)
     arguments = phase_arguments(
         _Rotate,
         qkv=qkv,
         stride=qkv.shape[1],
+        query_stride=heads.query_stride,
         key_offset=heads.key_offset,
         value_offset=heads.value_offset,
+        has_keys=heads.projected > 1,
         num_heads=heads.count,
         num_kv_heads=heads.kv_count,
         head_size=heads.size,
         angles=row_angles,
         half=row_angles.shape[1] // 2,
-        gains=0 if gains is None else gains,
-        has_norm=gains is not None,
+        gains=np.array(gains, np.float32),
+        norms=len(gains),
         epsilon=epsilon,
-        cache=cache,
-        block_stride=cache.strides[0] // 4,
-        block_size=cache.shape[-1] // heads.size,
+        growth=growth,
+        growth_period=growth_period,
+        **cache.fields(heads),
     )
     return Phase(rotate_kernel, arguments, ROWS, _ROWS_PER_TASK, heads.kv_count)

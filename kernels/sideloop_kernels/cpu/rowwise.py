@@ -1,4 +1,4 @@
-"""Kernels that work along one row at a time: RMS norm and SwiGLU. Rows are padded with zeros to whole vectors."""
+"""Norms, activations and caps, a row at a time. Rows are padded with zeros to whole vectors."""
 
 from __future__ import annotations
 
@@ -9,23 +9,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .jit import Native
-from .pointers import Floats, read
-from .program import KEPT_ROWS, ROWS, ForwardPass, Phase, phase_arguments
-from .vectors import LANES, exp, lane_sum, load, splat, store, whole_vectors
+from .pointers import Floats, address_of, read
+from .program import KEPT_ROWS, ROWS, SAMPLES, ForwardPass, Phase, phase_arguments, stride_of
+from .vectors import LANES, lane_sum, load, maximum, minimum, soft_cap, splat, store, times_sigmoid, whole_vectors
 
 _ROWS_PER_TASK = 4
 
 
 class _Norm(NamedTuple):
-    residual: Floats
+    x: Floats
+    x_stride: int
     delta: Floats
+    delta_stride: int
     delta_scale: float  # 0 leaves it out
-    gain: Floats
+    sum_scale: float
+    gain: Floats  # none leaves the norm out
     size: int
-    stride: int
     epsilon: float
     over: int
     out: Floats
+    out_stride: int
 
 
 @Native
@@ -33,63 +36,120 @@ def norm_kernel(arguments: int, forward: int, first: int, end: int, part: int, s
     a = read(_Norm, arguments, 0)
     for item in range(first, end):
         row = read(ForwardPass, forward, 0).kept_rows[item] if a.over == KEPT_ROWS else item
-        x, delta, out = a.residual + row * a.stride, a.delta + row * a.stride, a.out + item * a.stride
+        x, delta, out = a.x + row * a.x_stride, a.delta + row * a.delta_stride, a.out + item * a.out_stride
         squares = splat(0.0)
         for i in range(0, a.size, LANES):
-            value = load(x + i) + load(delta + i) * splat(a.delta_scale) if a.delta_scale else load(x + i)
-            store(x + i, value)
+            value = load(x + i)
+            if a.delta_scale:
+                value = (value + load(delta + i) * splat(a.delta_scale)) * splat(a.sum_scale)
+                store(x + i, value)
             squares = squares + value * value
         scale = splat(1 / math.sqrt(lane_sum(squares) / a.size + a.epsilon))
         for i in range(0, a.size, LANES):
-            store(out + i, load(x + i) * scale * load(a.gain + i))
+            store(out + i, load(x + i) * scale * load(a.gain + i) if address_of(a.gain) else load(x + i))
+
+
+class Addend(NamedTuple):
+    """x = (x + rows * scale) * sum_scale"""
+
+    rows: NDArray[np.float32]
+    scale: float = 1.0
+    sum_scale: float = 1.0
 
 
 def add_and_norm(
-    residual: NDArray[np.float32],
-    delta: NDArray[np.float32],
-    delta_scale: float,
-    gain: NDArray[np.float32],
+    x: NDArray[np.float32],
+    addend: Addend | None,
+    gain: NDArray[np.float32] | None,
     epsilon: float,
     out: NDArray[np.float32],
     over: int = ROWS,
 ) -> Phase:
-    """residual += delta * delta_scale; out = rms_norm(residual) * gain. Over the kept rows, `out` gathers them."""
+    """Add to x. Then out = rms_norm(x) * gain, or without a gain, x. Over the kept rows, `out` gathers them."""
+    delta, delta_scale, sum_scale = addend or Addend(x, 0)
     arguments = phase_arguments(
         _Norm,
-        residual=residual,
+        x=x,
+        x_stride=stride_of(x),
         delta=delta,
+        delta_stride=stride_of(delta),
         delta_scale=delta_scale,
-        gain=np.pad(gain, (0, whole_vectors(len(gain)) - len(gain))),
-        size=len(gain),
-        stride=residual.shape[1],
+        sum_scale=sum_scale,
+        gain=0 if gain is None else np.pad(gain, (0, whole_vectors(len(gain)) - len(gain))),
+        size=x.shape[1] if gain is None else len(gain),
         epsilon=epsilon,
         over=over,
         out=out,
+        out_stride=stride_of(out),
     )
     return Phase(norm_kernel, arguments, over, _ROWS_PER_TASK)
 
 
-class _SwiGLU(NamedTuple):
-    gate_up: Floats
-    gate_up_stride: int
+class _Activate(NamedTuple):
+    gates: Floats
+    gates_stride: int
+    ups: Floats
+    ups_stride: int
     size: int
+    slope: float
+    cubic: float
+    shift: float
+    limit: float
     out: Floats
     out_stride: int
 
 
 @Native
-def swiglu_kernel(arguments: int, forward: int, first: int, end: int, part: int, scratch: int) -> None:
-    a = read(_SwiGLU, arguments, 0)
+def activate_kernel(arguments: int, forward: int, first: int, end: int, part: int, scratch: int) -> None:
+    a = read(_Activate, arguments, 0)
     for row in range(first, end):
-        gates, out = a.gate_up + row * a.gate_up_stride, a.out + row * a.out_stride
+        gates, ups, out = a.gates + row * a.gates_stride, a.ups + row * a.ups_stride, a.out + row * a.out_stride
         for i in range(0, a.size, LANES):
-            gate, up = load(gates + i), load(gates + (a.size + i))
-            store(out + i, gate / (splat(1.0) + exp(splat(0.0) - gate)) * up)
+            gate = minimum(splat(a.limit), load(gates + i))
+            up = maximum(splat(-a.limit), minimum(splat(a.limit), load(ups + i))) + splat(a.shift)
+            store(out + i, times_sigmoid(gate, gate * (splat(a.slope) + splat(a.cubic) * gate * gate)) * up)
 
 
-def swiglu(gate_up: NDArray[np.float32], size: int, out: NDArray[np.float32]) -> Phase:
-    """out = silu(gate) * up, where each row of `gate_up` has `size` gates and then as many ups."""
+def activate(
+    gates: NDArray[np.float32],
+    ups: NDArray[np.float32],
+    out: NDArray[np.float32],
+    over: int = ROWS,
+    *,
+    slope: float = 1.0,
+    cubic: float = 0.0,
+    shift: float = 0.0,
+    limit: float = math.inf,
+) -> Phase:
+    """`reference.activate`, over the columns of `gates`. By default it is SwiGLU."""
     arguments = phase_arguments(
-        _SwiGLU, gate_up=gate_up, gate_up_stride=gate_up.shape[1], size=size, out=out, out_stride=out.shape[1]
+        _Activate,
+        gates=gates,
+        gates_stride=stride_of(gates),
+        ups=ups,
+        ups_stride=stride_of(ups),
+        size=gates.shape[1],
+        slope=slope,
+        cubic=cubic,
+        shift=shift,
+        limit=limit,
+        out=out,
+        out_stride=stride_of(out),
     )
-    return Phase(swiglu_kernel, arguments, ROWS, _ROWS_PER_TASK)
+    return Phase(activate_kernel, arguments, over, _ROWS_PER_TASK)
+
+
+class _Cap(NamedTuple):
+    logits: Floats
+    stride: int
+    cap: float
+
+
+@Native
+def cap_kernel(arguments: int, forward: int, index: int, end_index: int, part: int, scratch: int) -> None:
+    a = read(_Cap, arguments, 0)
+    soft_cap(a.logits + index * a.stride, a.stride, a.cap)
+
+
+def cap_logits(logits: NDArray[np.float32], cap: float) -> Phase:
+    return Phase(cap_kernel, phase_arguments(_Cap, logits=logits, stride=stride_of(logits), cap=cap), SAMPLES, 1)

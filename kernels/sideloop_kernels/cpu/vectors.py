@@ -132,6 +132,17 @@ def maximum(_: Any, x: Any, y: Any) -> Any:
 
 
 @primitive
+def minimum(_: Any, x: Any, y: Any) -> Any:
+    """As with `maximum`, a NaN in `y` is kept."""
+    return VECTOR(VECTOR, VECTOR), _call(lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x, y))
+
+
+@primitive
+def multiply_add(_: Any, x: Any, y: Any, addend: Any) -> Any:
+    return VECTOR(VECTOR, VECTOR, VECTOR), _call(emit_multiply_add)
+
+
+@primitive
 def where_at_least(_: Any, x: Any, floor: Any, value: Any) -> Any:
     """`value` in the lanes where x >= floor, and 0 in the others."""
 
@@ -188,3 +199,17 @@ def exponentiate(values: Any, count: int, peak: float, scale: float, out: Any) -
         store(out + i, weights)
         total = total + weights
     return lane_sum(total)
+
+
+@helper
+def times_sigmoid(x: Any, gate: Any) -> Any:
+    return x / (splat(1.0) + exp(splat(0.0) - gate))
+
+
+@helper
+def soft_cap(values: Any, count: int, cap: float) -> None:
+    """values = cap * tanh(values / cap), for a whole number of vectors."""
+    one, doubled = splat(1.0), splat(2 / cap)
+    for i in range(0, count, LANES):
+        grown = exp(load(values + i) * doubled)
+        store(values + i, (grown - one) / (grown + one) * splat(cap))

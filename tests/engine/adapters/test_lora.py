@@ -71,7 +71,11 @@ def test_adapters_of_every_kind_and_the_base_model_share_one_step(base, tmp_path
 )
 def test_other_architectures(family, targets, tmp_path, load, runner):
     folder = sweep.save(sweep.build(family), tmp_path / "base")
-    assert_serves(load(folder), adapt(folder, tmp_path / "adapter", target_modules=targets), lora=tmp_path / "adapter")
+    assert_serves(
+        load(folder, runner="paged"),
+        adapt(folder, tmp_path / "adapter", target_modules=targets),
+        lora=tmp_path / "adapter",
+    )
 
 
 @pytest.mark.slow

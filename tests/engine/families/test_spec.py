@@ -5,8 +5,9 @@ import transformers
 
 from sideloop_engine.families import llama, registry
 from sideloop_engine.families.config import Config, DeclinedError, Family
+from sideloop_engine.families.layers import Parameter, count_weights
 from sideloop_engine.families.parts import FULL, attention, decoder, layer_types, mlp
-from sideloop_engine.families.spec import count_weights, difference
+from sideloop_engine.families.spec import difference
 from sideloop_engine.protocol.stage import Stage
 from support import reference_model, runner_of
 from tiny import edit_json, save_model
@@ -23,7 +24,7 @@ def test_a_spec_names_every_tensor_with_its_shape(family, tmp_path, load):
     linears = [*spec.linears, spec.embedding, spec.head]
     shapes = {f"{linear.name}.weight": (linear.outputs, linear.inputs) for linear in linears}
     shapes |= {f"{linear.name}.bias": (linear.outputs,) for linear in linears if linear.bias}
-    shapes |= {f"{norm.name}.weight": (norm.size,) for norm in spec.norms}
+    shapes |= {parameter.name: parameter.shape for parameter in spec.find(Parameter)}
     assert shapes == {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     assert runner_of(load(tmp_path)).adaptable == load(tmp_path, runner="paged")._host.model().runner.adaptable
 
@@ -57,7 +58,7 @@ def test_stages_share_out_the_blocks_and_the_last_pays_for_the_head():
     whole = spec_of("llama", num_hidden_layers=12, vocab_size=200_000)
     first, last = (whole.cut(Stage(number, 2)) for number in range(2))
     assert first.blocks + last.blocks == whole.blocks
-    assert first.cached_values_per_token + last.cached_values_per_token == 12 * 2 * 4096
+    assert sum(a.cached_values_per_token for a in first.attentions + last.attentions) == 12 * 2 * 4096
     assert count_weights(first.linears) == pytest.approx(count_weights([*last.linears, last.head]), rel=0.05)
 
 

@@ -30,7 +30,7 @@ def edit_weights(folder, change):
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "proportional"),
+        ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "spiral"),
         ({"sliding_window": 8}, "sliding_window"),
         ({"model_type": "mistral", "architectures": None, "sliding_window": -1}, "sliding_window below 1"),
         ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk"),

@@ -310,7 +310,7 @@ class TestChoice:
         assert_serves(handle, model)
 
     def test_a_change_that_the_runner_cannot_follow_is_an_error_until_it_is_undone(self, model, serve):
-        handle = serve(model)
+        handle = serve(model, runner="fused")
         hook = model.model.norm.register_forward_hook(lambda module, inputs, output: -output)
         with pytest.raises(sideloop.LoadError, match=r"model\.norm.*hooked"):
             handle.stream("Hi")

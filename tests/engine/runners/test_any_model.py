@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 import sideloop
 import sweep
 from architectures import build
+from sideloop_engine.families.registry import families
+from sideloop_engine.families.wrappers import WRAPPERS
 from sideloop_engine.runners.eager.sampling import sample_on_device
 from support import (
     SMOL,
@@ -49,7 +51,11 @@ VARIED = {
 
 @pytest.mark.parametrize("model_type", VARIED)
 def test_an_architecture_matches_its_own_generate(model_type):
-    assert sweep.judge(model_type)[0] == VARIED[model_type]
+    runner = VARIED[model_type]
+    if model_type in families() or model_type in WRAPPERS:  # on a GPU they still go to these runners
+        assert sweep.judge(model_type, runner=runner)[0] == runner
+        runner = "fused"
+    assert sweep.judge(model_type)[0] == runner
 
 
 def test_chunked_attention(tmp_path, load):
@@ -187,11 +193,11 @@ def test_a_llama_that_mixes_tokens_ever_so_faintly_is_not_paged(tiny_folder, loa
     refused("paged runner.*mixes tokens outside its attention", model, tokenizer=tiny_folder, runner="paged")
 
 
-def test_longrope_is_paged_up_to_its_switch_and_native_beyond(tmp_path, load):
+def test_longrope_is_fused_or_paged_up_to_its_switch_and_native_beyond(tmp_path, load):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
     folder = save_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=40, pad_token_id=0)
     short = load(folder)
-    assert (short.runner, short.max_model_len) == ("paged", 40)
+    assert (short.runner, short.max_model_len, load(folder, runner="paged").max_model_len) == ("fused", 40, 40)
     with pytest.raises(sideloop.InvalidRequestError, match="higher max_model_len"):
         short.generate(random_tokens(50))
     long = load(folder, max_model_len=100, max_num_batched_tokens=24)

@@ -1,28 +1,37 @@
 """The scheduler and the block pool, against a model of the cache's contents."""
 
+import dataclasses
 import itertools
 from collections import Counter
 
-from hypothesis import given
+import pytest
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sideloop_engine.protocol.plan import Chunk
+from sideloop_engine.families.lengths import Lengths
+from sideloop_engine.loading.sizing import Memory, choose_sizes
+from sideloop_engine.protocol.options import LoadOptions
+from sideloop_engine.protocol.plan import Chunk, Routing
+from sideloop_engine.scheduling.memories import GONE, CacheNeeds
 from sideloop_engine.scheduling.pacer import Pacer
 from sideloop_engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from sideloop_engine.scheduling.sequence import Sequence
-from support import ENDLESS, Gate, random_tokens
+from support import ENDLESS, Gate, assert_matches_transformers, random_tokens, reference_model
+from tiny import save_model
 
 
 class Simulation:
-    """Each cache slot holds the whole prefix that it was computed from, so a stale or shared one shows."""
+    """Each place in a block, and each slot, holds the prefix that it came from, so a stale or shared one shows."""
 
-    def __init__(self, config, budget=1000):
-        self.config, self.budget, self.scheduler = config, budget, Scheduler(config)
-        self.slots, self.final_lengths, self.arrivals = {}, {}, itertools.count()
+    def __init__(self, config, budget=1000, guesses=0):
+        self.config, self.budget, self.guesses, self.scheduler = config, budget, guesses, Scheduler(config)
+        self.contents, self.final_lengths, self.arrivals = {}, {}, itertools.count()
 
-    def add(self, prompt, num_new, priority=0):
+    def add(self, prompt, num_new, priority=0, image=range(0)):
         capacity = self.config.num_blocks * self.config.block_size
         sequence = Sequence(prompt[: capacity - 1], priority, next(self.arrivals))
+        if len(image) <= self.config.max_num_batched_tokens and image.stop <= len(sequence.token_ids):
+            sequence.indivisible = [image]
         self.final_lengths[sequence] = min(capacity, len(sequence.token_ids) + num_new)
         self.scheduler.add(sequence)
         return sequence
@@ -31,27 +40,51 @@ class Simulation:
         self.scheduler.remove(sequence)
         del self.final_lengths[sequence]
 
-    def slot(self, sequence, position):
-        return sequence.block_table[position // self.config.block_size], position % self.config.block_size
+    def places(self, sequence, position):
+        index, offset = divmod(position, self.config.block_size)
+        yield "block", sequence.block_table[index], offset
+        if self.config.window and position > sequence.num_computed - self.config.window:
+            assert sequence.window_table[index] != GONE
+            yield "window", sequence.window_table[index], offset
 
     def step(self):
         grants = self.scheduler.schedule(lambda decoding, prefilling: self.budget)
         self.check_order(grants)
-        written = []
+        assert sum(grants.values()) <= self.config.max_num_batched_tokens
         for sequence, count in grants.items():
             assert 0 < count <= sequence.gap
-            for position in range(sequence.num_computed, sequence.num_computed + count):
-                written.append(self.slot(sequence, position))
-                self.slots[written[-1]] = sequence.token_ids[: position + 1]
-        assert len(written) == len(set(written)) <= self.config.max_num_batched_tokens
+            assert not any(run.start < sequence.num_computed + count < run.stop for run in sequence.indivisible)
+            self.scheduler.prepare(sequence, count)
+        guessed = {sequence: self.compute(sequence, count) for sequence, count in grants.items()}
         for sequence, count in grants.items():
             self.scheduler.advance(sequence, count)
-            if not sequence.gap:
+            for guess in [*guessed[sequence], None] if not sequence.gap else ():
                 sequence.token_ids.append(sum(sequence.token_ids) % 2)
-                if len(sequence.token_ids) == self.final_lengths[sequence]:
-                    self.remove(sequence)
+                if guess != sequence.token_ids[-1]:
+                    self.scheduler.advance(sequence, sequence.gap - 1)
+                    break
+            self.scheduler.roll_back(sequence)
+            if len(sequence.token_ids) == self.final_lengths[sequence]:
+                self.remove(sequence)
         self.audit()
         return grants
+
+    def compute(self, sequence, count):
+        """Write what a runner would, and return the speculative tokens."""
+        room = min(self.guesses, self.final_lengths[sequence] - len(sequence.token_ids) - 1) * (sequence.gap == 1)
+        guesses = [0] * self.scheduler.reserve(sequence, room)
+        tokens = [*sequence.token_ids, *guesses]
+        for position in range(sequence.num_computed, sequence.num_computed + count + len(guesses)):
+            slots = [("slot", sequence.slots[position + 1])] if position + 1 in sequence.slots else []
+            self.contents |= dict.fromkeys([*self.places(sequence, position), *slots], tokens[: position + 1])
+        return guesses
+
+    def finish(self):
+        """How many tokens it took."""
+        computed = 0
+        while self.final_lengths:
+            computed += sum(self.step().values())
+        return computed
 
     def check_order(self, grants):
         running = self.scheduler.running
@@ -61,30 +94,44 @@ class Simulation:
         assert min(self.final_lengths, key=lambda sequence: sequence.rank) in grants
 
     def audit(self):
-        pool = self.scheduler.pool
-        held = Counter(block for sequence in self.final_lengths for block in sequence.block_table)
-        assert held == pool._references
-        untouched = range(pool._num_touched, pool.num_blocks)
-        assert sorted([*held, *pool._cached, *pool._blank, *untouched]) == list(range(pool.num_blocks))
+        holdings = [lambda s: s.block_table] + [lambda s: s.window_table] * bool(self.config.window)
+        holdings += [lambda s: s.slots.values()] * bool(self.config.num_slots)
+        for memory, own in zip(self.scheduler.memories, holdings, strict=True):
+            pool = memory.pool
+            held = Counter(block for sequence in self.final_lengths for block in own(sequence) if block != GONE)
+            assert held == pool._references
+            untouched = range(pool._num_touched, pool.num_blocks)
+            assert sorted([*held, *pool._cached, *pool._blank, *untouched]) == list(range(pool.num_blocks))
         for sequence in self.final_lengths:
-            for position in range(sequence.num_computed):
-                assert self.slots[self.slot(sequence, position)] == sequence.token_ids[: position + 1]
+            tokens = list(sequence.token_ids[: sequence.num_computed])
+            for position in range(len(tokens)):
+                assert all(self.contents[place] == tokens[: position + 1] for place in self.places(sequence, position))
+            if self.config.num_slots and tokens:
+                assert self.contents["slot", sequence.slots[len(tokens)]] == tokens
 
 
-configs = st.builds(
-    SchedulerConfig, st.integers(2, 14), st.integers(1, 4), st.integers(1, 6), st.integers(1, 20), st.booleans()
-)
-prompts = st.builds(lambda n, tail: [0] * n + tail, st.integers(1, 12), st.lists(st.integers(0, 1), max_size=8))
+@st.composite
+def configs(draw):
+    sizes = (st.integers(2, 14), st.integers(1, 4), st.integers(1, 6), st.integers(1, 20))
+    config, window = draw(st.builds(SchedulerConfig, *sizes, st.booleans())), draw(st.sampled_from([0, 0, 1, 3, 8]))
+    reach = min(config.num_blocks, -(-(window + config.max_num_batched_tokens) // config.block_size) + 1)
+    blocks, slots = reach + draw(st.integers(0, 6)), draw(st.sampled_from([0, 0, 2, 6, 20]))
+    return dataclasses.replace(config, window=window, num_window_blocks=blocks * bool(window), num_slots=slots)
+
+
+prompts = st.builds(lambda n, tail: [0] * n + tail, st.integers(1, 24), st.lists(st.integers(0, 1), max_size=8))
+images = st.builds(lambda start, length: range(start, start + length), st.integers(0, 12), st.sampled_from([0, 0, 5]))
 actions = st.one_of(
-    st.tuples(st.just("add"), prompts, st.integers(1, 12), st.integers(-1, 1)),
+    st.tuples(st.just("add"), prompts, st.integers(1, 12), st.integers(-1, 1), images),
     st.tuples(st.just("step"), st.integers(1, 4)),
     st.tuples(st.just("cancel"), st.integers(0, 100)),
 )
 
 
-@given(configs, st.integers(1, 12), st.lists(actions, min_size=10, max_size=50))
-def test_nothing_is_lost_double_freed_stale_or_starved(config, budget, script):
-    simulation = Simulation(config, budget)
+@settings(max_examples=400)
+@given(configs(), st.integers(1, 12), st.integers(0, 3), st.lists(actions, min_size=10, max_size=50))
+def test_nothing_is_lost_double_freed_stale_or_starved(config, budget, guesses, script):
+    simulation = Simulation(config, budget, guesses)
     live = simulation.final_lengths
     for action, *arguments in script:
         if action == "add":
@@ -100,7 +147,7 @@ def test_nothing_is_lost_double_freed_stale_or_starved(config, budget, script):
         if live:
             simulation.step()
     assert not live
-    assert simulation.scheduler.pool.num_used == 0
+    assert not any(memory.pool.num_used for memory in simulation.scheduler.memories)
 
 
 def roomy(**changes):
@@ -127,14 +174,67 @@ def test_a_long_prompt_lets_decoders_and_short_prompts_by():
     assert simulation.step() == {decoder: 1, long: 30, short: 10}
 
 
-def test_a_prompt_that_several_share_is_computed_once():
-    simulation = Simulation(roomy(), budget=30)
+KINDS = {"blocks": {}, "window": {"window": 8, "num_window_blocks": 60}, "state": {"num_slots": 30}}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_prompt_that_several_share_is_computed_once(kind):
+    simulation = Simulation(roomy(**KINDS[kind]), budget=30)
     for _ in range(4):
         simulation.add([7] * 101, 1)
-    computed = 0
-    while simulation.final_lengths:
-        computed += sum(simulation.step().values())
-    assert computed == 100 + 4
+    assert simulation.finish() == 100 + 4
+
+
+def test_with_a_state_a_common_start_is_computed_at_most_twice_however_many_share_it():
+    simulation = Simulation(roomy(**KINDS["state"]), budget=30)
+    for own in range(20):
+        simulation.add([7] * 100 + [own] * 40, 1)
+    assert simulation.finish() <= 2 * 100 + 20 * 40
+
+
+@pytest.mark.parametrize("kind", ["window", "state"])
+@pytest.mark.parametrize("length", range(40, 44))
+def test_a_prompt_is_reused_after_a_long_reply_even_if_its_last_tokens_change(kind, length):
+    simulation = Simulation(roomy(**KINDS[kind]))
+    simulation.add([7] * length, 600)
+    simulation.finish()
+    simulation.add([7] * (length - 5) + [8] * 9, 1)
+    assert simulation.finish() < 9 + 8
+
+
+def test_a_window_gives_back_its_blocks_so_that_a_reply_outgrows_the_cache(tmp_path, load):
+    folder, tokens = save_model(tmp_path, "mistral", sliding_window=20), 96
+    handle = load(folder, kv_cache_memory_bytes=tokens * 384, max_num_batched_tokens=32, speculative=False)
+    assert (handle.max_model_len, handle.stats().total_blocks) == (512, tokens // 16)
+    with Gate(handle) as gate:
+        future = handle.submit(random_tokens(300), max_tokens=100, ignore_eos=True, logprobs=5)
+        gate.wait()
+        gate.step(40)
+        assert 2 <= handle.stats().used_blocks <= 3
+    assert_matches_transformers(reference_model(folder), future.result())
+
+
+@given(st.integers(0, 40), st.integers(1, 200), st.integers(1, 600), st.integers(1, 300), st.booleans())
+def test_a_window_never_shortens_the_context_or_outgrows_the_budget(whole, windowed, window, blocks, explicit):
+    budget, uniform = blocks * 16 * (whole + windowed), min(2000, blocks * 16)
+    options = LoadOptions(kv_cache_memory_bytes=budget, max_model_len=uniform if explicit else None).with_defaults(
+        4, 64
+    )
+    sizes = choose_sizes(
+        options, Lengths(2000, 2000), CacheNeeds(whole, window, windowed), 0, Memory(2**40, 2**40, 2**31)
+    )
+    assert 16 * (sizes.num_blocks * whole + sizes.num_window_blocks * windowed) <= budget
+    assert uniform <= sizes.context_length <= 16 * sizes.num_blocks
+    assert 16 * sizes.num_window_blocks >= min(sizes.context_length, window + 64 + 16)
+
+
+def test_rows_cost_more_and_prompts_come_in_larger_chunks_where_each_row_has_its_own_experts():
+    dense, sparse, prompt = Pacer(1000), Pacer(1000, Routing(1 / 16, 0.7)), Sequence([0] * 9000, 0, 0)
+    for pacer in (dense, sparse):
+        pacer.observe([Chunk([0], 0, [], None)], seconds=0.01, cpu_seconds=0.01)
+    assert dense.break_even(1, 1) < 0.2 < 0.5 < sparse.break_even(1, 1)
+    assert (sparse.prefill_budget([], [prompt]), dense.prefill_budget([], [prompt])) == (256, 32)
+    assert sparse.prefill_budget([prompt], [prompt]) == dense.prefill_budget([prompt], [prompt])
 
 
 def test_the_pacer_fits_a_step_to_the_measured_speed():

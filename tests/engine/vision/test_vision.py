@@ -37,6 +37,9 @@ def seer(qwen):
         ("llava", {"language": "gemma", "head_dim": 12, "tied": True, "old_names": False}, ["paged"]),
         ("qwen2_vl", {"tied": True, "old_names": False}, ["fused"]),
         ("qwen2_5_vl", {}, ["fused", "paged"]),
+        ("qwen3_5", {"tied": True}, ["fused"]),
+        ("qwen3_5_moe", {}, ["fused"]),
+        ("gemma3", {"tied": True}, ["fused"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -52,7 +55,7 @@ def test_each_family_matches_transformers_alone_and_in_a_mixed_batch(family, set
     for runner in runners:
         chosen = {} if runner == runners[0] else {"runner": runner}
         alone = load(tmp_path, enable_prefix_caching=False, **chosen)
-        cut_up = load(tmp_path, max_num_batched_tokens=7, block_size=4, **chosen)
+        cut_up = load(tmp_path, max_num_batched_tokens=19 if family == "gemma3" else 7, block_size=4, **chosen)
         assert (alone.runner, alone.takes_images) == (runner, True)
         with Gate(cut_up) as gate, cut_up.stream([5], **ENDLESS):
             gate.open()

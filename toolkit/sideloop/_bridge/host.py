@@ -75,7 +75,7 @@ class Host:
 
     def stats(self) -> Stats:
         thread = self.started_here()
-        return thread.engine.stats() if thread else Stats(total_blocks=self.model().scheduling.num_blocks)
+        return thread.engine.stats() if thread else Stats(total_blocks=self.model().scheduling.reported_blocks)
 
     def close(self) -> LoopThread | None:
         """End every request at once, and return the thread to wait for."""
@@ -83,7 +83,7 @@ class Host:
         if thread := self.started_here():
             thread.stop()
         elif model is not None:  # a forked child that never used it
-            model.runner.close()
+            model.current.close()
         return thread
 
     def drain(self) -> None:

@@ -32,10 +32,10 @@ class LoopThread:
     """One process's run of a model. Requests may be submitted before `start`. Any thread may call any method."""
 
     def __init__(self, model: LoadedModel) -> None:
-        self.engine = Engine(model.scheduling.num_blocks, model.options.max_queued_requests)
+        self.engine = Engine(model.scheduling.reported_blocks, model.options.max_queued_requests)
         self.dispatcher = Dispatcher()
         self.finished: Latch[bool] = Latch()  # the model's memory is free
-        self._runner = model.runner
+        self._runner = model.current
         self._unstarted = [True]
         self._threads: list[Thread] = []
 
@@ -73,7 +73,7 @@ class LoopThread:
         role.hand_off = self.dispatcher.post
         ending = CLOSED
         try:
-            self._runner.start(self._spawn)
+            core = EngineCore(self._runner, self._spawn, model.vocabulary, lambda: model.updater.revision)
             if model.tower is not None:
                 self._spawn("vision", partial(self._encode_images, model.tower))
             # Made directly, so that the user's loop policy plays no part. Unlike epoll, poll keeps no state
@@ -81,7 +81,6 @@ class LoopThread:
             loop = asyncio.SelectorEventLoop(getattr(selectors, "PollSelector", selectors.SelectSelector)())
             loop.set_debug(False)
             try:
-                core = EngineCore(self._runner, model.scheduling, model.vocabulary, lambda: model.updater.revision)
                 loop.run_until_complete(self.engine.serve(core))
             finally:
                 loop.close()

@@ -2,82 +2,104 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from ...checkpoints.nesting import is_in_tower, language_name
 from ...errors import UnsupportedError
+from ...families.bodies import DeltaNet, Experts
 from ...families.config import DeclinedError
-from ...families.registry import describe
-from ...families.spec import ModelSpec, Rope
+from ...families.layers import Norm
+from ...families.registry import describe, families
+from ...families.spec import LayerEmbeddings, ModelSpec
+from ...families.wrappers import unwrapped
 from ...modules.source import Source
 from ...modules.stock import changed_module
-
-# "dynamic" starts to rescale only past max_position_embeddings, which is as far as we let it go.
-_ROPE_KINDS = ("default", "linear", "llama3", "yarn", "dynamic")
-_ROPE_SETTINGS = {
-    *("rope_theta", "factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor", "beta_fast"),
-    *("beta_slow", "attention_factor", "mscale", "mscale_all_dim", "truncate"),
-}
+from ...protocol.stage import Stage
+from .ropes import check_rope, rope_table
 
 
 def admit(source: Source) -> ModelSpec:
     """The part that the source's stage runs."""
-    config = source.config
+    config = unwrapped(source.config)
     try:
-        _check_plain(config)
-        _check_ropes(spec := describe(config, config.architectures))
+        _check_plain(source)
+        spec = describe(config, config.architectures)
+        for rope in spec.ropes:
+            check_rope(rope)
+        _check_cuts(spec, source.stage.of)
     except DeclinedError as error:
         raise UnsupportedError("fused", f"it does not implement {error}") from None
-    if source.model is not None and (module := changed_module(source.model)):
+    if source.model is not None and (module := changed_module(source.model, spec)):
         raise UnsupportedError("fused", f"{module} has been replaced or hooked")
-    if source.model is not None and (setting := _edited_setting(source.model, spec)):
+    if source.model is not None and (setting := _edited_setting(source.model, config, spec)):
         raise UnsupportedError("fused", f"its {setting} is not what its config says")
     return spec.cut(source.stage)
 
 
-def _check_plain(config: Any) -> None:
-    if "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ()):
-        raise DeclinedError("custom model code (auto_map)")
+def _check_plain(source: Source) -> None:
+    config = source.config
+    if own_code := (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM"):
+        # Phi-3's repositories still hold the code that has since moved into transformers, which prefers its own.
+        family = families().get(config.model_type)
+        if family is None or own_code.rpartition(".")[2] != family.class_name:
+            raise DeclinedError("custom model code (auto_map)")
+        if source.trust_remote_code:
+            raise DeclinedError(
+                "custom model code (auto_map), which this model does without unless trust_remote_code is on"
+            )
     if getattr(config, "quantization_config", None):
         raise DeclinedError("quantized weights (quantization_config)")
 
 
-def _check_ropes(spec: ModelSpec) -> None:
-    for rope in ropes_of(spec):
-        if rope.kind not in _ROPE_KINDS:
-            raise DeclinedError(f"rope_type={rope.kind!r}")
-        if unknown := dict(rope.settings).keys() - _ROPE_SETTINGS:
-            raise DeclinedError(f"the RoPE settings {sorted(unknown)}")
+def _check_cuts(spec: ModelSpec, num_stages: int) -> None:
+    """Every stage checks them all, so that they agree on a runner."""
+    for number in range(num_stages):
+        attentions = spec.cut(Stage(number, num_stages)).attentions
+        if not {a.shares for a in attentions} <= {None, *(a.name for a in attentions)}:
+            raise DeclinedError("layers that share keys across the stages of a pipeline")
 
 
-def ropes_of(spec: ModelSpec) -> list[Rope]:
-    return list({attention.rope.name: attention.rope for attention in spec.attentions if attention.rope}.values())
+def _copied_settings(config: Any, spec: ModelSpec) -> Iterator[tuple[str, dict[str, Any]]]:
+    """By module, the values of attributes that it may have."""
+    for a in spec.attentions:
+        yield a.name, {"scaling": a.scale, "sliding_window": a.window, "use_rope": bool(a.rope), "is_causal": True}
+        yield a.name, {"attn_logit_softcapping": getattr(config, "attn_logit_softcapping", None)}
+    for norm in spec.find(Norm):
+        yield norm.name, {"variance_epsilon": norm.epsilon, "eps": norm.epsilon}
+    for experts in spec.find(Experts):
+        yield experts.router.name, {"top_k": experts.chosen, "norm_topk_prob": experts.renormalised}
+        yield experts.name, {"alpha": experts.activation.slope, "limit": experts.activation.limit}
+    for net in spec.find(DeltaNet):
+        yield net.norm.name, {"activation": "silu"}
+    for each in spec.find(LayerEmbeddings):
+        yield "model", {"per_layer_input_scale": each.scale, "per_layer_model_projection_scale": each.projection_scale}
 
 
-def rope_table(rope: Rope, config: Any) -> tuple[torch.Tensor, float]:
-    """The frequencies and the scale. In torch, like the model's: at a far position, the last bit of one shows."""
-    if rope.kind == "default":
-        exponents = torch.arange(0, rope.size, 2, dtype=torch.float32, device="cpu") / rope.size
-        return 1.0 / dict(rope.settings)["rope_theta"] ** exponents, 1.0
-    frequencies, scale = ROPE_INIT_FUNCTIONS[rope.kind](config)
-    return frequencies.to("cpu", torch.float32), float(scale)
-
-
-def _edited_setting(model: Any, spec: ModelSpec) -> str | None:
+def _edited_setting(model: Any, config: Any, spec: ModelSpec) -> str | None:
     """Modules copy their settings from the config as they are made, and a user may have changed either since."""
-    modules = dict(model.named_modules())
-    scales = {key: value for key, value in vars(model.config).items() if key.endswith(("_multiplier", "_scaling"))}
-    expected: list[tuple[str, dict[str, Any]]] = [(path, scales) for path in modules]
-    expected += [(a.name, {"scaling": a.scale, "sliding_window": a.window}) for a in spec.attentions]
-    expected += [(norm.name, {"variance_epsilon": norm.epsilon}) for norm in spec.norms]
-    for rope in ropes_of(spec):
-        wanted, scale = rope_table(rope, model.config)
-        own = getattr(modules.get(rope.name), "original_inv_freq" if rope.kind == "dynamic" else "inv_freq", wanted[:0])
-        # Casting a model rounds its frequencies too, which a fresh load would not.
-        if own.shape != wanted.shape or not torch.allclose(own.to(wanted), wanted, rtol=2**-7, atol=2**-24):
+    modules = {
+        (language_name(f"{path}.") or path).rstrip("."): module
+        for path, module in model.named_modules()
+        if not is_in_tower(f"{path}.")
+    }
+    scales = {key: value for key, value in vars(config).items() if key.endswith(("_multiplier", "_scaling"))}
+    expected = [*((path, scales) for path in modules), *_copied_settings(config, spec)]
+    for rope in spec.ropes:
+        (wanted, scale), prefix = rope_table(rope, config), f"{rope.layer_type}_" if rope.layer_type else ""
+        name = prefix + ("original_inv_freq" if rope.kind in ("dynamic", "longrope") else "inv_freq")
+        if not _is_near(getattr(modules.get(rope.name), name, wanted[:0]), wanted):
             return "inv_freq"
-        expected.append((rope.name, {"attention_scaling": scale}))
+        expected.append((rope.name, {f"{prefix}attention_scaling": scale}))
+    wanted = torch.tensor(spec.embedding_scale, dtype=torch.float32, device="cpu")
+    if not _is_near(getattr(modules.get(spec.embedding.name), "embed_scale", wanted), wanted):
+        return "embed_scale"
     edited = (key for path, own in expected for key, v in own.items() if getattr(modules.get(path), key, v) != v)
     return next(edited, None)
+
+
+def _is_near(own: torch.Tensor, wanted: torch.Tensor) -> bool:
+    """Casting a model rounds its buffers too, which a fresh load would not."""
+    return own.shape == wanted.shape and torch.allclose(own.to(wanted), wanted, rtol=2**-7, atol=2**-24)

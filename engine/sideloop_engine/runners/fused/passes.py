@@ -11,6 +11,7 @@ from sideloop_kernels.cpu.attention import SEGMENT, Span, SplitSpan
 from sideloop_kernels.cpu.lora import ROWS_PER_SPAN, AdaptedSpan
 from sideloop_kernels.cpu.pointers import WORD_BYTES, Floats, Ints
 from sideloop_kernels.cpu.program import ForwardPass
+from sideloop_kernels.cpu.recurrent import NO_SLOT, Run
 from sideloop_kernels.cpu.sampling import Carry
 
 from ...protocol.plan import ChunkResult, ImageSpan, Plan, Sampled, collect_results, samples_of
@@ -29,7 +30,9 @@ class PackedPass:
         tokens: list[int] = []
         positions: list[int] = []
         blocks: list[int] = []
-        spans, sampled_rows = [], []
+        window_blocks: list[int] = []
+        saves: list[int] = []
+        spans, runs, sampled_rows = [], [], []
         pooled_rows: list[int] = []
         adapted: list[AdaptedSpan] = []
         for chunk in plan:
@@ -38,13 +41,21 @@ class PackedPass:
             tokens += chunk.token_ids
             positions += span
             blocks += [chunk.block_table[position // block_size] for position in span]
-            table = buffers.ints(chunk.block_table)
-            spans += [Span(r, min(rows_per_span, end_row - r), table) for r in range(first_row, end_row, rows_per_span)]
+            tables = buffers.ints(chunk.block_table), buffers.ints(chunk.window_table)
+            spans += [
+                Span(r, min(rows_per_span, end_row - r), *tables) for r in range(first_row, end_row, rows_per_span)
+            ]
+            if chunk.window_table:
+                window_blocks += [chunk.window_table[position // block_size] for position in span]
+            if chunk.slots:
+                runs.append(Run(first_row, len(span), chunk.slots[span.start] if span.start else NO_SLOT))
+                saves += [chunk.slots.get(position + 1, NO_SLOT) for position in span]
             sampled_rows += [first_row + row for row, _ in chunk.sampled_rows()]
             pooled_rows += range(end_row - chunk.pooled_rows, end_row)
             if chunk.adapter is not None:
                 _extend(adapted, first_row, end_row, Ints.to(chunk.adapter.packed.records))
-        spans, splits = _split(spans, positions) if len(spans) < enough_spans else (spans, [])
+        horizons = _horizons(plan) if any(chunk.image_span for chunk in plan) else positions
+        spans, splits = _split(spans, horizons) if len(spans) < enough_spans else (spans, [])
         self.forward = ForwardPass(
             num_rows=len(tokens),
             num_spans=len(spans),
@@ -52,6 +63,7 @@ class PackedPass:
             num_kept_rows=len(sampled_rows) + len(pooled_rows),
             num_adapted_spans=len(adapted),
             num_split_spans=len(splits),
+            num_runs=len(runs),
             tokens=buffers.ints(tokens),
             positions=buffers.ints(positions),
             blocks=buffers.ints(blocks),
@@ -60,6 +72,10 @@ class PackedPass:
             kept_rows=buffers.ints(sampled_rows + pooled_rows),
             adapted_spans=buffers.records(adapted),
             split_spans=buffers.records(splits),
+            window_blocks=buffers.ints(window_blocks),
+            horizons=buffers.ints(horizons),
+            runs=buffers.records(runs),
+            saves=buffers.ints(saves),
         )
         if any(chunk.image_span for chunk in plan):
             self._add_images(plan)
@@ -130,12 +146,22 @@ def _word(words: Ints, index: int) -> Ints:
     return Ints(int(words) + WORD_BYTES * index)
 
 
-def _split(spans: list[Span], positions: list[int]) -> tuple[list[Span], list[SplitSpan]]:
+def _horizons(plan: Plan) -> list[int]:
+    horizons: list[int] = []
+    for chunk in plan:
+        own = list(range(chunk.first_position, chunk.end_position))
+        for row, rows in chunk.image_span.embeddings if chunk.image_span and chunk.image_span.two_way else ():
+            own[row : row + len(rows)] = [own[row + len(rows) - 1]] * len(rows)
+        horizons += own
+    return horizons
+
+
+def _split(spans: list[Span], horizons: list[int]) -> tuple[list[Span], list[SplitSpan]]:
     pieces, splits, used = [], [], 0
     for span in spans:
-        count = positions[span.first_row + span.num_rows - 1] // SEGMENT + 1
+        count = horizons[span.first_row + span.num_rows - 1] // SEGMENT + 1
         if 1 < count <= MAX_PARTIALS - used:
-            pieces += [Span(*span[:3], segment, used + segment) for segment in range(count)]
+            pieces += [Span(*span[:4], segment, used + segment) for segment in range(count)]
             splits.append(SplitSpan(span.first_row, span.num_rows, used, count))
             used += count
         else:

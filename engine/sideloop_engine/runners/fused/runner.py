@@ -7,14 +7,14 @@ from functools import partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from sideloop_kernels.cpu.attention import Heads
 from sideloop_kernels.cpu.lora import PackedAdapter
 from sideloop_kernels.cpu.team import Team, TeamStoppedError
 
-from ...errors import LoadError
-from ...families.spec import ModelSpec, count_weights, difference
+from ...errors import LoadError, UnsupportedError
+from ...families.spec import ModelSpec, difference
 from ...modules.source import Source
 from ...protocol.adapter import Factors
 from ...protocol.options import LoadOptions
@@ -23,7 +23,10 @@ from ...scheduling.scheduler import SchedulerConfig
 from ...system import hardware
 from ..base import RunnerDefaults, Spawn
 from .admission import admit
-from .forward import Step, StepBuilder, adapter_slots, allocate_cache, heads_of
+from .bodies import heads_of
+from .cache import Cache
+from .forward import Step, build_step
+from .layout import adapter_slots
 from .passes import PackedPlan
 from .weights import PackedWeights, read_weights
 
@@ -34,31 +37,38 @@ class FusedRunner(RunnerDefaults):
     name, device, depth = "fused", "cpu", 1
     shares_weights, embeds = False, True
 
-    def __init__(self, spec: ModelSpec, weights: PackedWeights, limits: SchedulerConfig, options: LoadOptions) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weights: PackedWeights,
+        limits: SchedulerConfig,
+        options: LoadOptions,
+        check_cancelled: Callable[[], None],
+    ) -> None:
         self._spec, self._limits, self._options = spec, limits, options
         self._num_threads = options.num_threads or hardware.default_threads()
         self.adaptable = {linear.name: (linear.inputs, linear.outputs) for linear in spec.linears}
-        self.weight_bytes, heads = weights.num_bytes, list(map(heads_of, spec.attentions))
+        self.weight_bytes, self.routing = weights.num_bytes, spec.routing
+        heads = list(map(heads_of, spec.attentions)) or [Heads(1, 1, 1)]  # a stage may have no attention
         self._rows_per_span = min(each.rows_per_span for each in heads)
         self._enough_spans = -(-_TASKS_PER_THREAD * (self._num_threads - 1) // min(each.kv_count for each in heads))
         row = torch.empty(spec.hidden_size, dtype=torch.float32, device="cpu")
         self.takes, self.gives = None if spec.stage.is_first else row, None if spec.stage.is_last else row
         self._weights: PackedWeights | None = weights
-        self._cache: NDArray[np.float32] | None = None
+        self._cache: Cache | None = None
         self._built: tuple[PackedWeights, Step] | None = None
-        self._scratch_floats = self._step().program.scratch_floats
+        self._scratch_floats = self._step(check_cancelled).program.scratch_floats
         self._team: Team | None = None
         # Multiplications for a token, against those for each position that it attends to.
-        self.attention_parity = count_weights(spec.linears) / sum(3 * each.count * each.size for each in heads)
+        self.attention_parity = spec.weights_per_token / sum(3 * each.count * each.size for each in heads)
 
-    def _step(self) -> Step:
+    def _step(self, check_cancelled: Callable[[], None] = lambda: None) -> Step:
         weights, built = self._weights, self._built  # another thread may rebind at any moment
         if weights is None:
             raise TeamStoppedError
         if built is None or built[0] is not weights:
-            if self._cache is None:
-                self._cache = allocate_cache(self._spec, self._limits)
-            step = StepBuilder(self._spec, weights, self._cache, self._limits, self._num_threads).build()
+            cache = self._cache = self._cache or Cache(self._spec, self._limits)
+            step = build_step(self._spec, weights, cache, self._limits, self._num_threads, check_cancelled)
             self._built = built = weights, step
         return built[1]
 
@@ -75,10 +85,7 @@ class FusedRunner(RunnerDefaults):
         if incoming is not None:
             step.residual[:rows] = incoming.numpy()
         results = self._execute(plan)
-        if self.gives is None:
-            return results, None
-        # The same float32 sum that the next block's norm would have made.
-        return [], torch.from_numpy(step.residual[:rows] + step.delta[:rows] * np.float32(step.delta_scale))
+        return (results, None) if self.gives is None else ([], torch.from_numpy(step.residual[:rows].copy()))
 
     def _execute(self, plan: Plan) -> Sequence[ChunkResult]:
         if self._team is None:
@@ -96,6 +103,17 @@ class FusedRunner(RunnerDefaults):
         pairs = [(factors.get(name), rows) for name, rows in adapter_slots(self._spec)]
         return PackedAdapter([(p[0].numpy(), p[1][r.start : r.stop].numpy()) if p else None for p, r in pairs])
 
+    def unpack_adapter(self, packed: object) -> Factors | None:
+        """None if it is another runner's."""
+        if not isinstance(packed, PackedAdapter):
+            return None
+        modules, factors = packed.modules(), {}
+        for linear in self._spec.linears:
+            if all(pairs := [next(modules) for _ in linear.slices]):
+                up = np.concatenate([pair[1][:size] for pair, size in zip(pairs, linear.slices, strict=True)])
+                factors[linear.name] = torch.from_numpy(pairs[0][0][:, : linear.inputs].copy()), torch.from_numpy(up)
+        return factors
+
     def sleep(self) -> None:
         if built := self._built:
             built[1].program.release()
@@ -105,6 +123,8 @@ class FusedRunner(RunnerDefaults):
         spec = admit(source)
         if spec != self._spec:
             change = difference(self._spec, spec)
+            if (spec.linears, spec.head) == (self._spec.linears, self._spec.head):  # only a setting differs
+                raise UnsupportedError("fused", change)
             raise LoadError(f"The new weights are of another model: {change}. Call sideloop.load for a new handle.")
         if (earlier := self._weights) is None:  # closed
             return

@@ -16,26 +16,33 @@ from sideloop_kernels.cpu.memory import Arena
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.tensors import DTYPES, HeldTensor, Readable, convert
 from ...errors import LoadError, UnsupportedError
-from ...families.spec import Linear, ModelSpec, Norm
+from ...families.bodies import Experts
+from ...families.layers import Norm, Parameter, Rope, Stack
+from ...families.spec import LayerEmbeddings, ModelSpec
+from ...families.wrappers import unwrapped
 from ...modules.source import Source
 from ...protocol.options import LoadOptions
-from .admission import rope_table, ropes_of
+from .ropes import rope_table
 
 _ORIGIN = "the loaded model"
-
-Stack = tuple[Linear, ...]  # layers that read the same inputs, and so are one matrix
 
 
 @dataclass(frozen=True)
 class PackedWeights:
     matrices: dict[Stack, Matrix]  # a tied head is the same object as its embedding
-    gains: dict[Norm, NDArray[np.float32]]
-    rope_tables: dict[str, tuple[NDArray[np.float32], float]]  # by name
+    experts: dict[Experts, tuple[Matrix, ...]]  # every expert's gate and up, and every expert's output
+    parameters: dict[Parameter, NDArray[np.float32]]
+    rope_tables: dict[Rope, tuple[NDArray[np.float32], float]]
     tensors: dict[str, Readable]  # the checkpoint as it was packed, for an update to take what it leaves alone
 
     @property
     def num_bytes(self) -> int:
-        return sum(matrix.panels.nbytes for matrix in set(self.matrices.values()))
+        matrices = set(self.matrices.values()).union(*self.experts.values())
+        return sum(matrix.panels.nbytes for matrix in matrices)
+
+    def gain(self, norm: Norm) -> NDArray[np.float32]:
+        weight = self.parameters[norm.weight] if norm.weight else np.zeros(norm.size, np.float32)
+        return weight * np.float32(norm.factor) + np.float32(norm.offset)
 
 
 def slice_offsets(stack: Stack) -> list[int]:
@@ -73,20 +80,23 @@ class _Packer:
         self.unread.discard(name)
         return self._checkpoint.get(name, *shape)
 
-    def vector(self, name: str, size: int) -> NDArray[np.float32]:
-        values = self.tensor(name, size).floats()
+    def vector(self, name: str, *shape: int) -> NDArray[np.float32]:
+        values = self.tensor(name, *shape).floats()
         self.packed[name] = HeldTensor.of(_ORIGIN, torch.from_numpy(values))
         return values if self._dtype == "auto" else convert(convert(values, self._dtype), "float32")
 
-    def matrix(self, stack: Stack) -> Matrix:
+    def matrix(self, stack: Stack, *, exact: bool = False) -> Matrix:
+        """An `exact` one is never quantized."""
+        quantized = self._quantized and not exact
         tensors = [self.tensor(f"{linear.name}.weight", linear.outputs, linear.inputs) for linear in stack]
         stored, dtype = {tensor.dtype for tensor in tensors}, self._dtype
         if dtype in ("auto", "float32"):  # the kernels widen to float32 as they read, exactly
             dtype = stored.pop() if len(stored) == 1 else "float32"
-        *offsets, width = slice_offsets(stack)
-        matrix = Matrix(self._arena, width, stack[0].inputs, np.dtype(np.int8) if self._quantized else DTYPES[dtype])
+        *starts, width = slice_offsets(stack)
+        offsets = iter(starts)
+        matrix = Matrix(self._arena, width, stack[0].inputs, np.dtype(np.int8) if quantized else DTYPES[dtype])
         for linear, tensor in zip(stack, tensors, strict=True):
-            slices = [(rows, offsets.pop(0)) for rows in linear.rows]
+            slices = [(rows, next(offsets)) for rows in linear.rows]
             bias = self.vector(f"{linear.name}.bias", linear.outputs) if linear.bias else np.zeros(linear.outputs)
             for index, (rows, offset) in enumerate(slices):
                 matrix.bias[offset : offset + len(rows)] = bias[rows.start : rows.stop]
@@ -95,9 +105,13 @@ class _Packer:
                     continue
                 for first, slab in tensor.slabs(PAIR, rows):
                     slab = convert(slab, dtype)
-                    matrix.fill(offset + first - rows.start, convert(slab, "float32") if self._quantized else slab)
+                    matrix.fill(offset + first - rows.start, convert(slab, "float32") if quantized else slab)
             self.packed[f"{linear.name}.weight"] = _PackedRows(_ORIGIN, dtype, tensor.shape, matrix, slices)
         return matrix
+
+    def experts(self, experts: Experts) -> tuple[Matrix, ...]:
+        stacks = zip(*(experts.expert(index).stacks for index in range(experts.count)), strict=True)
+        return tuple(self.matrix(tuple(itertools.chain(*each))) for each in stacks)
 
     def vocabulary_matrices(self, spec: ModelSpec) -> dict[Stack, Matrix]:
         """The embedding and the head, where this stage runs them."""
@@ -109,7 +123,7 @@ class _Packer:
             if is_stored_twice := len(tensors) == 2 and _equal(*tensors):
                 stored.pop()
         self.unread -= {f"{linear.name}.weight" for linear in stored}
-        wanted = [(spec.embedding, stored[0])] * spec.stage.is_first + [(spec.head, stored[-1])] * spec.stage.is_last
+        wanted = [(spec.embedding, stored[0])] * spec.embeds + [(spec.head, stored[-1])] * spec.stage.is_last
         matrices = {linear: self.matrix((linear,)) for linear in dict.fromkeys(linear for _, linear in wanted)}
         if is_stored_twice and matrices:
             self.packed[f"{spec.head.name}.weight"] = self.packed[f"{spec.embedding.name}.weight"]
@@ -132,12 +146,17 @@ def read_weights(
 ) -> PackedWeights:
     try:
         packer = _Packer(source.checkpoint(spec, earlier.tensors if earlier else {}), options, check_cancelled)
-        stacks = [stack for branch in spec.branches for stack in (branch.body.projections, (branch.body.output,))]
-        matrices = {stack: packer.matrix(stack) for stack in stacks} | packer.vocabulary_matrices(spec)
-        gains = {norm: packer.vector(f"{norm.name}.weight", norm.size) for norm in spec.norms}
+        routers = {experts.routing for experts in spec.find(Experts)}  # small, and a close call changes a whole expert
+        stacks = [*spec.stacks, *((each.table,) for each in spec.find(LayerEmbeddings))]
+        matrices = {stack: packer.matrix(stack, exact=stack in routers) for stack in stacks}
+        matrices |= packer.vocabulary_matrices(spec)
+        experts = {each: packer.experts(each) for each in spec.find(Experts)}
+        parameters = {each: packer.vector(each.name, *each.shape) for each in spec.find(Parameter)}
         # A tensor inside a block that we did not read is a feature that we would silently leave out.
         prefixes = (f"{spec.head.name}.", *(f"{block.name}." for block in spec.blocks))
-        if strays := [name for name in packer.unread if name.startswith(prefixes) and "rotary_emb" not in name]:
+        unused = tuple(f"{module}." for block in spec.blocks for module in block.unused)
+        within = [name for name in packer.unread if name.startswith(prefixes) and not name.startswith(unused)]
+        if strays := [name for name in within if "rotary_emb" not in name]:
             raise LoadError(
                 f"The checkpoint has {min(strays)}, which its config.json does not account for. "
                 'With runner="paged" it is left out.'
@@ -146,7 +165,6 @@ def read_weights(
         if source.model is None:
             raise
         raise UnsupportedError("fused", f"its modules are not those that its config describes ({error})") from error
-    tables = {rope.name: rope_table(rope, source.config) for rope in ropes_of(spec)}
-    return PackedWeights(
-        matrices, gains, {name: (t.numpy(), scale) for name, (t, scale) in tables.items()}, packer.packed
-    )
+    tables = {rope: rope_table(rope, unwrapped(source.config)) for rope in spec.ropes}
+    ropes = {rope: (frequencies.numpy(), scale) for rope, (frequencies, scale) in tables.items()}
+    return PackedWeights(matrices, experts, parameters, ropes, packer.packed)

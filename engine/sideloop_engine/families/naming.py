@@ -1,0 +1,41 @@
+"""From tensors as files and models hold them to the names in a spec."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+
+from ..checkpoints.experts import split_expert
+from ..checkpoints.nesting import language_name
+from ..checkpoints.tensors import Readable
+from ..errors import LoadError
+from .bodies import Experts
+from .spec import ModelSpec
+
+
+def by_spec_names(spec: ModelSpec, tensors: Mapping[str, Readable]) -> dict[str, Readable]:
+    """A tensor that holds all of a layer's experts becomes one for each linear layer of each."""
+    named = {
+        functools.reduce(lambda own, pair: own.replace(*pair), spec.renames, language_name(name) or name): tensor
+        for name, tensor in tensors.items()
+    }
+    for experts in spec.find(Experts):
+        for position, module in enumerate(("gate_up_proj", "down_proj")):
+            for suffix, kind in (("", "weight"), ("_bias", "bias"))[: 1 + experts.bias]:
+                if whole := named.pop(name := f"{experts.name}.{module}{suffix}", None):
+                    named |= _split(experts, position, kind, name, whole)
+    return named
+
+
+def _split(experts: Experts, position: int, kind: str, name: str, whole: Readable) -> dict[str, Readable]:
+    stacks = [experts.expert(index).stacks[position] for index in range(experts.count)]
+    shape = (sum(linear.outputs for linear in stacks[0]), stacks[0][0].inputs)[: 1 + (kind == "weight")]
+    if whole.shape != (wanted := (experts.count, *(reversed(shape) if experts.transposed else shape))):
+        raise LoadError(f"{name} in {whole.origin} has the shape {whole.shape}, and config.json implies {wanted}.")
+    return {
+        f"{linear.name}.{kind}": part
+        for index, stack in enumerate(stacks)
+        for linear, part in zip(
+            stack, split_expert(whole, index, len(stack), transposed=experts.transposed), strict=True
+        )
+    }

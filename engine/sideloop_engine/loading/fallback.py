@@ -1,0 +1,49 @@
+"""When `fused` cannot serve a model: saying so, and handing a live one over if that comes about after its load."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..errors import UnsupportedError
+from ..modules.source import Source
+from ..protocol.options import LoadOptions
+from ..runners.current import CurrentRunner
+
+_COSTS = {
+    "paged": "That is several times slower, and more so beside a busy thread.",
+    "native": "That is several times slower, and has neither batching nor a prefix cache.",
+}
+
+
+def announce(name: str, current: CurrentRunner) -> None:
+    runner = current.runner.name
+    print(f"sideloop: {name!r} runs on {runner}, since {current.reason}. {_COSTS[runner]}", file=sys.stderr, flush=True)
+
+
+def _outline(config: Any) -> list[object]:
+    keys = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
+    return [getattr(config.get_text_config(decoder=True), key, None) for key in keys]
+
+
+class Handover:
+    def __init__(
+        self, current: CurrentRunner, source: Source, options: LoadOptions, context_length: int, probe_tokens: list[int]
+    ) -> None:
+        self._current, self._outline, self._probe_tokens = current, _outline(source.config), probe_tokens
+        self._options = dataclasses.replace(options, tokenizer=None, max_model_len=context_length)
+
+    def __call__(self, source: Source, error: UnsupportedError, check_cancelled: Callable[[], None]) -> None:
+        """Raises `error` again if the source is another model, or if a handover has been made."""
+        from .eager import load_eager
+
+        if self._current.runner.name != "fused" or _outline(source.config) != self._outline:
+            raise error
+        placement = load_eager(source, self._options, torch.device("cpu"), self._probe_tokens, check_cancelled)
+        reason = ", and ".join(filter(None, (str(error), placement.reason)))
+        self._current.hand_over(placement.runner, placement.scheduling, reason)
+        announce(source.name, self._current)

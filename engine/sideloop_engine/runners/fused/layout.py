@@ -1,0 +1,72 @@
+"""The activations of a step, and the phases that have been laid out over them so far."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sideloop_kernels.cpu.linear import linear
+from sideloop_kernels.cpu.lora import adapt
+from sideloop_kernels.cpu.matrix import Matrix, whole_pairs
+from sideloop_kernels.cpu.memory import lazy_floats
+from sideloop_kernels.cpu.program import ROWS, Phase
+from sideloop_kernels.cpu.quantize import records_for
+from sideloop_kernels.cpu.rowwise import Addend, add_and_norm
+from sideloop_kernels.cpu.vectors import LANES
+
+from ...families.layers import Norm, Stack
+from ...families.spec import ModelSpec
+from .weights import PackedWeights, slice_offsets
+
+Array = NDArray[np.float32]
+T = TypeVar("T")
+
+
+def adapter_slots(spec: ModelSpec) -> list[tuple[str, range]]:
+    """What each record of a packed adapter is for: a linear layer, and one slice of its rows."""
+    return [(layer.name, rows) for layer in spec.linears for rows in layer.rows]
+
+
+def slices_of(stack: Stack, projected: Array) -> list[Array]:
+    """Each with its padding."""
+    return np.hsplit(projected, slice_offsets(stack)[1:])[:-1]
+
+
+class Layout:
+    def __init__(self, spec: ModelSpec, weights: PackedWeights, rows: int, threads: int) -> None:
+        self.weights, self.rows, self._threads = weights, rows, threads
+        self.phases: list[Phase] = []
+        self._first_slots = {name: i for i, (name, rows) in enumerate(adapter_slots(spec)) if rows.start == 0}
+        self._shared: dict[Hashable, Any] = {}
+
+    def shared(self, use: Hashable, make: Callable[..., T], *sizes: int) -> T:
+        """Blocks share a buffer only if its sizes are the same, since its padding must stay zero."""
+        if (use, sizes) not in self._shared:
+            self._shared[use, sizes] = make(*sizes)
+        buffer: T = self._shared[use, sizes]
+        return buffer
+
+    def activations(self, use: str, width: int, per_row: int = 1) -> Array:
+        # An odd number of cache lines, or a tile's rows would crowd into a few of the cache's sets.
+        return self.shared((use, width), lazy_floats, self.rows * per_row, whole_pairs(width) + LANES)
+
+    def multiply(
+        self, x: Array, matrix: Matrix, out: Array, over: int = ROWS, groups: NDArray[np.int64] | None = None
+    ) -> None:
+        rounded = self.shared("rounded", records_for, len(x), matrix.depth)
+        self.phases += linear(x, matrix, out, self._threads, rounded, over, groups)
+
+    def linear(self, x: Array, stack: Stack, out: Array) -> None:
+        self.multiply(x, self.weights.matrices[stack], out)
+        self.phases.append(adapt(x, self._first_slots[stack[0].name], slice_offsets(stack)[:-1], out))
+
+    def project(self, x: Array, stack: Stack, use: str = "projected") -> Array:
+        self.linear(x, stack, out := self.activations(use, slice_offsets(stack)[-1]))
+        return out
+
+    def norm(self, x: Array, norm: Norm | None, out: Array, addend: Addend | None = None, over: int = ROWS) -> None:
+        gain, epsilon = (self.weights.gain(norm), norm.epsilon) if norm else (None, 0.0)
+        self.phases.append(add_and_norm(x, addend, gain, epsilon, out, over))
