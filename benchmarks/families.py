@@ -47,7 +47,7 @@ def real_model(name: str, jobs: list[str], threads: int, rounds: int, scratch: P
     path = write_float16(folder, scratch / "model.gguf")
     with contextlib.ExitStack() as stack:
         handle = stack.enter_context(sideloop.load(folder, num_threads=threads, speculative=False))
-        single, batched = {_OURS: sideloop_engine(handle)}, {_OURS: through_handle(handle)}
+        single, batched = {_OURS: sideloop_engine(handle, temperature=0)}, {_OURS: through_handle(handle)}
         for flash in (False, True):
             peer = Hosted("llama_peer", "LlamaCpp", path, threads, flash, _BATCH_SIZE)
             stack.callback(peer.close)

@@ -36,7 +36,9 @@ def throughput(serve: Serve, make_requests: Callable[[], Requests]) -> float:
 
 def through_handle(handle: sideloop.Handle) -> Serve:
     def serve(requests: Requests) -> list[int]:
-        futures = [handle.submit(prompt, max_tokens=count, ignore_eos=True) for prompt, count in requests]
+        futures = [
+            handle.submit(prompt, max_tokens=count, ignore_eos=True, temperature=0) for prompt, count in requests
+        ]
         return [len(future.result().token_ids) for future in futures]
 
     return serve

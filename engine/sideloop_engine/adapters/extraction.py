@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..checkpoints.checkpoint import find_weights, read_tensors, weight_files
 from ..checkpoints.embeddings import EMBEDDINGS
 from ..checkpoints.files import ModelFiles
-from ..checkpoints.nesting import is_in_tower, language_name
+from ..checkpoints.nesting import is_in_tower, language_name, nested_name
 from ..checkpoints.tensors import Readable
 from ..errors import LoadError
 from ..modules import live
@@ -73,10 +73,16 @@ def read_files(given: ModelFiles, shapes: Shapes, has_embeddings: Callable[[Read
         if len(pair) < 2 or {len(pair["A"]), pair["B"].shape[1]} != {settings.rank(module)}:
             raise LoadError(f"{path} lacks a lora_A and a lora_B of rank {settings.rank(module)} for {module}.")
         factors[module] = pair["A"], pair["B"] * settings.scale(module)
-    factors = fitted(files.name, factors, shapes)
-    if settings.names_targets:
-        _check_covered(files.name, factors, [module for module in shapes if settings.targets(module)])
-    return factors
+    checked = fitted(files.name, factors, shapes)
+    if settings.names_targets:  # its patterns are for the names that it was trained under
+        like = next(filter(language_name, factors), "")
+        names = (nested_name(_plain(module), like) if language_name(module) else module for module in shapes)
+        _check_covered(files.name, factors, list(filter(settings.targets, names)))
+    return checked
+
+
+def _plain(module: str) -> str:
+    return language_name(module) or module
 
 
 def read_live(model: nn.Module, shapes: Shapes) -> Factors:
@@ -92,7 +98,8 @@ def read_live(model: nn.Module, shapes: Shapes) -> Factors:
 
 def fitted(name: str, given: Factors, shapes: Shapes) -> dict[str, tuple[Tensor, Tensor]]:
     """Under the runner's names, and checked against it. Those of a vision tower pass, since text does without them."""
-    factors = {module if module in shapes else language_name(module) or module: pair for module, pair in given.items()}
+    own = {_plain(module): module for module in shapes}
+    factors = {own.get(_plain(module), module): pair for module, pair in given.items()}
     if not factors:
         raise LoadError(f"The adapter {name!r} matches no module: it has no LoRA weights that are switched on.")
     for module, (down, up) in factors.items():

@@ -15,6 +15,12 @@ def is_in_tower(name: str) -> bool:
     return _TOWER.match(name) is not None
 
 
+def nested_name(plain: str, like: str = "model.language_model.") -> str:
+    """Undo `language_name`, with the nesting that the name `like` has."""
+    nesting = _NESTING.match(like)
+    return nesting[0] + plain.removeprefix("model.") if nesting else plain
+
+
 def language_name(name: str) -> str | None:
     """What a tensor or a module is called in the language model alone. None if it is not part of that."""
     plain = _NESTING.sub("model.", name).replace("language_model.lm_head", "lm_head")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..errors import UnsupportedError
+from ..errors import LoadError, UnsupportedError
 from ..modules.source import Source
 from ..protocol.options import LoadOptions
 from ..runners.current import CurrentRunner
@@ -38,12 +38,15 @@ class Handover:
         self._options = dataclasses.replace(options, tokenizer=None, max_model_len=context_length)
 
     def __call__(self, source: Source, error: UnsupportedError, check_cancelled: Callable[[], None]) -> None:
-        """Raises `error` again if the source is another model, or if a handover has been made."""
+        """Raises `error` again if the source is another model, or if no other runner is left that can take over."""
         from .eager import load_eager
 
         if self._current.runner.name != "fused" or _outline(source.config) != self._outline:
             raise error
-        placement = load_eager(source, self._options, torch.device("cpu"), self._probe_tokens, check_cancelled)
+        try:
+            placement = load_eager(source, self._options, torch.device("cpu"), self._probe_tokens, check_cancelled)
+        except LoadError as failure:  # such as a context that only `fused` can hold
+            raise error from failure
         reason = ", and ".join(filter(None, (str(error), placement.reason)))
         self._current.hand_over(placement.runner, placement.scheduling, reason)
         announce(source.name, self._current)

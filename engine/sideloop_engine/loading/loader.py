@@ -74,8 +74,13 @@ class LoadedModel:
         """A hook may read a value that has changed since a prefix was computed, and nothing shows that."""
         return bool(self.options.enable_prefix_caching) or not self.updater.is_hooked
 
-    def check_images(self, request: Request, adapter: Adapter | None) -> None:
+    def check_servable(self, request: Request, adapter: Adapter | None) -> None:
+        """Once the weights are up to date, since that may change the runner."""
+        if request.pooling and not self.runner.embeds:
+            raise InvalidRequestError(f"The {self.runner.name} runner lacks embed for this model.")
         images = request.prompt.images
+        if images and self.runner is not self.current.first:
+            raise InvalidRequestError(f"This model reads images only on the fused runner, and {self.current.reason}.")
         if images and adapter and adapter.tower_module:
             raise InvalidRequestError(
                 f"The adapter changes {adapter.tower_module}, and a vision tower takes no adapter. "
@@ -119,10 +124,10 @@ def load_model(model: object, options: LoadOptions, place: Place, check_cancelle
     vision.open(runner)
     images = ImagePolicy(vision.refusal, options.allowed_media_domains)
     expander = vision.tower.expander if vision.tower else None
-    prompts = PromptEncoder(tokenizer, sizes.context_length, sizes.how_to_lengthen, images, expander)
+    prompts = PromptEncoder(tokenizer, sizes.context_length, sizes.how_to_lengthen, images, expander, vision.required)
     rules = with_end_of_turn(rules, prompts.end_of_turn())  # not in `behaviour`, so that stored batches know the model
     current = CurrentRunner(runner, scheduling, reason)
-    may_hand_over = runner.name == "fused" and not (options.needs_fused or runner.depth > 1 or vision.tower)
+    may_hand_over = runner.name == "fused" and not (options.needs_fused or runner.depth > 1 or vision.required)
     hand_over = Handover(current, source, options, sizes.context_length, tokens) if may_hand_over else None
     updater = WeightUpdater(snapshot, current, [*behaviour, *vision.description], hand_over)
     adapters = AdapterStore(lambda: current.runner, options.max_loras, updater.has_embeddings)

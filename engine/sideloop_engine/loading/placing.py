@@ -6,9 +6,13 @@ import dataclasses
 from collections.abc import Callable
 
 from ..errors import LoadError, UnsupportedError
+from ..families.lengths import Lengths
+from ..families.wrappers import WRAPPERS
 from ..modules.devices import choose_device
 from ..modules.source import Source
+from ..modules.stock import has_global_hook
 from ..protocol.options import LoadOptions
+from ..scheduling.memories import CacheNeeds
 from .sizing import Memory, Placement, choose_sizes, schedule_for
 
 _MAX_PASSES = 8
@@ -50,12 +54,20 @@ def _place_fused(source: Source, options: LoadOptions, check_cancelled: Callable
     from ..runners.fused.weights import read_weights
 
     spec = admit(source)
+    if source.model is not None and has_global_hook() and not options.needs_fused:
+        raise UnsupportedError("fused", "a forward hook is registered for all modules")
     lengths = spec.lengths.held_steady("fused", options)
     needs = cache_needs(spec, lengths.choose(options))
-    # Sized once without the weights, so that a bad option is refused before a long download.
-    choose_sizes(options, lengths, needs, 0, Memory.of_host())
+    _check_cache_fits(source, options, lengths, needs)
     weights = read_weights(source, spec, options, check_cancelled)
     sizes = choose_sizes(options, lengths, needs, weights.num_bytes, Memory.of_host())
+    if source.model is not None and needs.window and not (options.needs_fused or options.max_model_len):
+        # It may be handed over to a runner that keeps every token, and the context must then stay as it is.
+        plain = choose_sizes(options, lengths, needs.without_window(), weights.num_bytes, Memory.of_host())
+        if plain.context_length < sizes.context_length:
+            sizes = dataclasses.replace(
+                sizes, context_length=plain.context_length, how_to_lengthen=plain.how_to_lengthen
+            )
     limits = dataclasses.replace(
         schedule_for(options, sizes),
         speculative=options.speculative is not False,
@@ -63,4 +75,17 @@ def _place_fused(source: Source, options: LoadOptions, check_cancelled: Callable
         window=needs.window,
         only_window=bool(needs.window and not needs.bytes_per_token),
     )
-    return Placement(FusedRunner(spec, weights, limits, options, check_cancelled), limits, sizes, spec.vocab_size)
+    runner = FusedRunner(spec, weights, limits, options, check_cancelled, nested=source.config.model_type in WRAPPERS)
+    return Placement(runner, limits, sizes, spec.vocab_size)
+
+
+def _check_cache_fits(source: Source, options: LoadOptions, lengths: Lengths, needs: CacheNeeds) -> None:
+    """Without the weights, so that a bad option is refused before a long download."""
+    try:
+        choose_sizes(options, lengths, needs, 0, Memory.of_host())
+    except LoadError as error:
+        dtype = str(source.model.dtype) if source.model is not None and options.dtype == "auto" else options.dtype
+        if options.needs_fused or not dtype.endswith("16"):
+            raise
+        choose_sizes(options, lengths, CacheNeeds(needs.without_window().bytes_per_token // 2), 0, Memory.of_host())
+        raise UnsupportedError("fused", "its cache is in float32, and only one in 16 bits fits") from error

@@ -43,7 +43,8 @@ class TowerLoader:
         self.tower: Tower | None = None
         self.refusal: str | None = None  # why there is no tower
         self.description: list[Any] = []  # for the model's fingerprint
-        if self._kind in _REQUIRED:
+        self.required = self._kind in _REQUIRED  # otherwise a tower changes nothing for a prompt without images
+        if self.required:
             if options.pipeline_parallel_size > 1:
                 raise LoadError(
                     f"{source.name!r} is a vision model, and a pipeline lacks images. Drop pipeline_parallel_size."

@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as torch_module
 
 from ..adapters.extraction import fitted
 from ..adapters.store import make_adapter
@@ -21,6 +20,7 @@ from ..modules import live
 from ..modules.peft_layers import active_factors, inseparable_layer, is_merged, peft_layers
 from ..modules.snapshot import Snapshot, settings_of
 from ..modules.source import LiveSource, Source, digest_of
+from ..modules.stock import has_global_hook
 from ..protocol.checks import brief
 from ..runners.base import Runner
 from ..runners.current import CurrentRunner
@@ -51,8 +51,7 @@ class WeightUpdater:
 
     @property
     def is_hooked(self) -> bool:
-        has_global_hook = bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
-        return self._snapshot.is_hooked or (has_global_hook and self._runner.name != "fused")
+        return self._snapshot.is_hooked or (has_global_hook() and self._runner.name != "fused")
 
     def has_embeddings(self, tensor: Readable) -> bool:
         """Whether this is the model's own matrix of embeddings, or its head."""

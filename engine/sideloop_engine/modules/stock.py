@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.nn.modules import module as torch_module
 
 from ..checkpoints.nesting import is_in_tower
 from ..families.config import DeclinedError
@@ -42,6 +43,10 @@ def has_users_hook(module: nn.Module) -> bool:
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     homes = [getattr(getattr(hook, "func", hook), "__module__", "") for hook in hooks]  # a partial has a `func`
     return not all(str(home).startswith(_HARMLESS_HOOKS) for home in homes)
+
+
+def has_global_hook() -> bool:
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
 
 
 def stock_spec(model: Any) -> ModelSpec | None:

@@ -27,6 +27,8 @@ class CurrentRunner:
 
     def repack(self, plan: Plan) -> Plan:
         """With the adapters that were packed for the first runner in the successor's form."""
+        if any(chunk.pooled_rows for chunk in plan) and not self.runner.embeds:
+            raise InvalidRequestError(f"the {self.runner.name} runner lacks embed for this model")
         return [chunk._replace(adapter=chunk.adapter and self._repack(chunk.adapter)) for chunk in plan]
 
     def _repack(self, adapter: Adapter) -> Adapter:

@@ -14,6 +14,7 @@ from .sequence import Sequence
 
 GONE = -1  # in a table, a block that has left the window
 SLOTS_PER_SEQUENCE = 2  # a step reads one and writes another
+_SNAPSHOTS_PER_SEQUENCE = 4  # its likely hits and its latest, which are worth more than speculation
 
 
 class CacheNeeds(NamedTuple):
@@ -21,6 +22,9 @@ class CacheNeeds(NamedTuple):
     window: int = 0
     window_bytes_per_token: int = 0
     bytes_per_slot: int = 0
+
+    def without_window(self) -> CacheNeeds:
+        return CacheNeeds(self.bytes_per_token + self.window_bytes_per_token, bytes_per_slot=self.bytes_per_slot)
 
 
 class Memory(Protocol):
@@ -154,14 +158,16 @@ class Slots:
             if sequence.num_computed < length < end:
                 self._try_to_add(sequence, length)
 
-    def _try_to_add(self, sequence: Sequence, length: int) -> bool:
-        if length not in sequence.slots and self._unclaimed() > 0:
+    def _try_to_add(self, sequence: Sequence, length: int, leaving: int = 0) -> bool:
+        if length not in sequence.slots and self._unclaimed() > leaving:
             sequence.slots[length] = self.pool.allocate()
         return length in sequence.slots
 
     def reserve(self, sequence: Sequence, num_tokens: int, spare: int) -> int:
-        known = len(sequence.token_ids)
-        return next((n for n in range(num_tokens) if not self._try_to_add(sequence, known + n + 1)), num_tokens)
+        known, leaving = len(sequence.token_ids), _SNAPSHOTS_PER_SEQUENCE * len(self._latest)
+        return next(
+            (n for n in range(num_tokens) if not self._try_to_add(sequence, known + n + 1, leaving)), num_tokens
+        )
 
     def advance(self, sequence: Sequence, start: int, *, publish: bool) -> None:
         for length in sorted(sequence.slots) if publish else ():

@@ -35,8 +35,12 @@ class PromptEncoder:
         how_to_lengthen: str,
         images: ImagePolicy,
         expander: ImageExpander | None,
+        always_as_processor: bool = True,
     ) -> None:
-        """`tokenizer` is a transformers tokenizer that nobody else holds."""
+        """`tokenizer` is a transformers tokenizer that nobody else holds.
+
+        A chat with images is written as an image processor would write it, and `always_as_processor` any other too.
+        """
         self._backend = backend = tokenizer.backend_tokenizer
         self._context_length, self._how_to_lengthen = context_length, how_to_lengthen
         # The template gets a function that does not hold `self`, so that no cycle keeps the tokenizer alive.
@@ -44,6 +48,9 @@ class PromptEncoder:
         self._images, self._expander = images, expander
         placeholder = expander.family.placeholder if expander else None
         self._template = ChatTemplate(tokenizer, self._encode, placeholder) if tokenizer.chat_template else None
+        self._image_template, self._always_as_processor = self._template, bool(expander) and always_as_processor
+        if self._template and expander and not always_as_processor:
+            self._template = ChatTemplate(tokenizer, self._encode)
         sample = backend.encode("a")
         self._bos = sample.ids[: len(list(itertools.takewhile(bool, sample.special_tokens_mask)))]
 
@@ -149,15 +156,15 @@ class PromptEncoder:
             check.refuse("chat_template_kwargs", variables, "a dict")
         self._check_characters(sum(len(text_of(message["content"])) for message in messages))
         pictures = [part.pop("image") for part in image_parts(messages)]  # the template sees only where they go
-        chosen = None
+        template, chosen = (pictures and self._image_template) or self._template, None
         if tools:
             variables = {**(variables or {}), "tools": tools}
             if tool_choice != "none":
-                chosen = choose_tools(tools, tool_choice, self._template.tool_format(messages, variables))
-        rendered = self._template.render(messages, variables or {}, continue_final)
+                chosen = choose_tools(tools, tool_choice, template.tool_format(messages, variables))
+        rendered = template.render(messages, variables or {}, continue_final)
         source = self._with_margins(rendered.source, rendered.spell) if pictures else rendered.source
         tokens = self._tokenize(source, rendered.encode)
-        if self._expander is not None:  # unlike a tokenizer, a processor adds it to what the template wrote
+        if pictures or self._always_as_processor:  # unlike a tokenizer, a processor adds it to what the template wrote
             tokens = self._with_bos(tokens)
         self._check_length(len(tokens))
         return self._with_images(Prompt(tuple(tokens), rendered.text, rendered.thinking, chosen, True), pictures)

@@ -3,6 +3,10 @@
 import copy
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.nn import Embedding
+from torch.nn.modules.module import register_module_forward_hook
 
 import sideloop
 import sweep
@@ -69,3 +73,35 @@ def test_closing_right_after_a_handover_ends_both_runners(tiny_folder):
     with pytest.raises(sideloop.ClosedError):
         stream.result()
     eventually(lambda: (fused._weights, paged._backend) == (None, None))
+
+
+def test_a_live_model_with_a_window_gets_a_context_that_its_successor_can_hold(tmp_path, load):
+    model = reference_model(save_model(tmp_path, "mistral", sliding_window=20))
+    handle = load(model, tokenizer=tmp_path, kv_cache_memory_bytes=160 * 384, max_num_batched_tokens=32)
+    assert (handle.runner, handle.max_model_len) == ("fused", 160)
+    model.lm_head.register_forward_hook(lambda module, inputs, output: -output)
+    assert_serves(handle, model)
+
+
+def test_embedding_is_refused_by_name_once_native_has_taken_over(tmp_path, load):
+    handle = load(model := reference_model(save_model(tmp_path, "lfm2", **SETTINGS["lfm2"])), tokenizer=tmp_path)
+    model.lm_head.register_forward_hook(lambda *_: None)
+    with pytest.raises(sideloop.InvalidRequestError, match="native runner lacks embed"):
+        handle.embed(["Hi"])
+
+
+def test_a_hook_on_all_modules_keeps_a_live_model_off_fused(tiny_folder, load):
+    model = reference_model(tiny_folder)
+    with register_module_forward_hook(lambda module, _, output: -output if isinstance(module, Embedding) else None):
+        handle = load(model, tokenizer=tiny_folder)
+        assert "all modules" in handle.runner_reason
+        assert_serves(handle, model)
+
+
+def test_a_spare_tensor_or_a_cache_that_fits_only_in_16_bits_goes_to_paged(folder, load):
+    tight = load(folder, dtype="bfloat16", max_model_len=160, kv_cache_memory_bytes=160 * 192)
+    assert (tight.runner, "16 bits" in tight.runner_reason) == ("paged", True)
+    spare = {"model.layers.0.self_attn.k_scale": torch.ones(1)}
+    save_file(load_file(folder / "model.safetensors") | spare, folder / "new", {"format": "pt"})
+    (folder / "new").replace(folder / "model.safetensors")
+    assert "k_scale" in load(folder).runner_reason

@@ -202,6 +202,15 @@ def test_a_prompt_is_reused_after_a_long_reply_even_if_its_last_tokens_change(ki
     assert simulation.finish() < 9 + 8
 
 
+@pytest.mark.parametrize("slots", [6, 10, 14])
+def test_speculation_leaves_the_snapshots_alone(slots):
+    simulation = Simulation(roomy(num_slots=slots), guesses=11)
+    simulation.add([7] * 41, 60)
+    simulation.finish()
+    simulation.add([7] * 36 + [8] * 9, 1)
+    assert simulation.finish() == 45 - 32
+
+
 def test_a_window_gives_back_its_blocks_so_that_a_reply_outgrows_the_cache(tmp_path, load):
     folder, tokens = save_model(tmp_path, "mistral", sliding_window=20), 96
     handle = load(folder, kv_cache_memory_bytes=tokens * 384, max_num_batched_tokens=32, speculative=False)

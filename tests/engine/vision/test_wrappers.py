@@ -117,3 +117,26 @@ def test_what_cannot_go_with_its_images_is_refused(gemma, load):
         load(gemma.folder, max_num_batched_tokens=15).generate("Hi", images=noise())
     with pytest.raises(sideloop.InvalidRequestError, match="no prompt_logprobs"):
         load(gemma.folder).generate("Hi", images=noise(), prompt_logprobs=0)
+
+
+def test_an_adapter_is_the_same_one_on_every_runner_and_its_patterns_use_its_own_names(gemma, tmp_path, load):
+    config = peft.LoraConfig(target_modules=["q_proj"], exclude_modules=r".*language_model\.layers\.0\..*")
+    peft.get_peft_model(copy.deepcopy(gemma.model), config).save_pretrained(tmp_path)
+    stores = [load(gemma.folder, runner=runner)._host.model().adapters for runner in ("fused", "paged")]
+    assert len({store.load(tmp_path, None, lambda: None).identity for store in stores}) == 1  # stored batches go by it
+
+
+def test_a_tower_changes_nothing_for_a_chat_without_images(gemma, load):
+    tokenizer = copy.deepcopy(gemma.processor.tokenizer)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content + '!' }}{% endfor %}"  # only strings, and no <s>
+    seeing, blind = (load(gemma.folder, tokenizer=tokenizer, runner=runner) for runner in ("fused", "paged"))
+    assert seeing.generate("Hi", max_tokens=1).prompt_token_ids == blind.generate("Hi", max_tokens=1).prompt_token_ids
+
+
+def test_a_hooked_model_takes_the_place_of_the_files_and_then_reads_only_text(gemma, load):
+    handle, model = load(gemma.folder), copy.deepcopy(gemma.model)
+    model.lm_head.register_forward_hook(lambda module, inputs, output: -output)
+    handle.update_weights(model)
+    assert_matches_transformers(model, handle.generate(PROMPT, **SCORED))
+    with pytest.raises(sideloop.InvalidRequestError, match="only on the fused runner"):
+        handle.generate("Hi", images=noise())

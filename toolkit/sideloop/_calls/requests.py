@@ -113,8 +113,6 @@ def classification(labels: Sequence[str], output: RequestOutput) -> Classificati
 def embedding(
     texts: Sequence[Any], first: int, pooling: str, model: LoadedModel, request_id: str, given: Given
 ) -> Request:
-    if not model.runner.embeds:
-        raise InvalidRequestError(f"The {model.runner.name} runner lacks embed for this model.")
     tokens = []
     for index, text in enumerate(texts, first):
         try:

@@ -98,7 +98,7 @@ class Starter:
             mailbox.adapter = requests.find_adapter(self.model(), given.get("lora"), finish)
         except OverdueError:  # it then times out without having run
             return Prepared(mailbox, timeout, is_overdue=True)
-        self.model().check_images(mailbox.request, mailbox.adapter)
+        self.model().check_servable(mailbox.request, mailbox.adapter)
         if not self.model().reuses_prefixes:
             mailbox.cache_salt = os.urandom(16)
         return Prepared(mailbox, timeout, is_overdue=False)

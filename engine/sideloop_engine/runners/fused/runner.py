@@ -13,6 +13,7 @@ from sideloop_kernels.cpu.attention import Heads
 from sideloop_kernels.cpu.lora import PackedAdapter
 from sideloop_kernels.cpu.team import Team, TeamStoppedError
 
+from ...checkpoints.nesting import language_name, nested_name
 from ...errors import LoadError, UnsupportedError
 from ...families.spec import ModelSpec, difference
 from ...modules.source import Source
@@ -44,10 +45,15 @@ class FusedRunner(RunnerDefaults):
         limits: SchedulerConfig,
         options: LoadOptions,
         check_cancelled: Callable[[], None],
+        *,
+        nested: bool,
     ) -> None:
+        """Within a `nested` model, adapters have the names that they have on any runner, since those identify them."""
         self._spec, self._limits, self._options = spec, limits, options
         self._num_threads = options.num_threads or hardware.default_threads()
-        self.adaptable = {linear.name: (linear.inputs, linear.outputs) for linear in spec.linears}
+        self.adaptable = {
+            nested_name(each.name) if nested else each.name: (each.inputs, each.outputs) for each in spec.linears
+        }
         self.weight_bytes, self.routing = weights.num_bytes, spec.routing
         heads = list(map(heads_of, spec.attentions)) or [Heads(1, 1, 1)]  # a stage may have no attention
         self._rows_per_span = min(each.rows_per_span for each in heads)
@@ -100,6 +106,7 @@ class FusedRunner(RunnerDefaults):
         return packed.results(step.logits, sums)
 
     def pack_adapter(self, factors: Factors) -> PackedAdapter:
+        factors = {language_name(module) or module: pair for module, pair in factors.items()}
         pairs = [(factors.get(name), rows) for name, rows in adapter_slots(self._spec)]
         return PackedAdapter([(p[0].numpy(), p[1][r.start : r.stop].numpy()) if p else None for p, r in pairs])
 

@@ -152,19 +152,16 @@ def read_weights(
         matrices |= packer.vocabulary_matrices(spec)
         experts = {each: packer.experts(each) for each in spec.find(Experts)}
         parameters = {each: packer.vector(each.name, *each.shape) for each in spec.find(Parameter)}
-        # A tensor inside a block that we did not read is a feature that we would silently leave out.
-        prefixes = (f"{spec.head.name}.", *(f"{block.name}." for block in spec.blocks))
-        unused = tuple(f"{module}." for block in spec.blocks for module in block.unused)
-        within = [name for name in packer.unread if name.startswith(prefixes) and not name.startswith(unused)]
-        if strays := [name for name in within if "rotary_emb" not in name]:
-            raise LoadError(
-                f"The checkpoint has {min(strays)}, which its config.json does not account for. "
-                'With runner="paged" it is left out.'
-            )
     except LoadError as error:
         if source.model is None:
             raise
         raise UnsupportedError("fused", f"its modules are not those that its config describes ({error})") from error
+    # A tensor inside a block that we did not read is a feature that we would silently leave out.
+    prefixes = (f"{spec.head.name}.", *(f"{block.name}." for block in spec.blocks))
+    unused = tuple(f"{module}." for block in spec.blocks for module in block.unused)
+    within = [name for name in packer.unread if name.startswith(prefixes) and not name.startswith(unused)]
+    if strays := [name for name in within if "rotary_emb" not in name]:
+        raise UnsupportedError("fused", f"the checkpoint has {min(strays)}, which its config does not account for")
     tables = {rope: rope_table(rope, unwrapped(source.config)) for rope in spec.ropes}
     ropes = {rope: (frequencies.numpy(), scale) for rope, (frequencies, scale) in tables.items()}
     return PackedWeights(matrices, experts, parameters, ropes, packer.packed)
