@@ -16,7 +16,7 @@ def adapt(base, folder=None, seed=0, **options):
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         config = peft.LoraConfig(**{"r": 4, "target_modules": "all-linear", "init_lora_weights": False} | options)
-        model = peft.get_peft_model(reference_model(base), config).eval()
+        model = peft.get_peft_model(reference_model(base, attn_implementation="eager"), config).eval()
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
                 parameter.data.normal_(0, 0.1)

@@ -40,6 +40,12 @@ def _template(image):
     )
 
 
+def _either_template(image):
+    """Gemma 3's and Qwen3.5's serve text models too, and so also take a string."""
+    either = "{% for p in ([{'text': m.content}] if m.content is string else m.content) %}"
+    return "{{ bos_token }}" + _template(image).replace("{% for p in m.content %}", either)
+
+
 def _tokenizer(*specials):
     tokenizer = make_tokenizer(template=None)
     tokenizer.add_tokens(list(specials), special_tokens=True)
@@ -73,7 +79,8 @@ def _qwen(family, text):
         def check_argument_for_proper_class(self, *_):
             pass
 
-    processor = WithoutVideo(images, tokenizer, None, _template("<|vision_start|><|image_pad|><|vision_end|>"))
+    template = _either_template if family.startswith("qwen3_5") else _template
+    processor = WithoutVideo(images, tokenizer, None, template("<|vision_start|><|image_pad|><|vision_end|>"))
     tower = {"depth": 2, "num_heads": 2, "patch_size": 4}
     if family.startswith("qwen3_5"):
         tower |= {"hidden_size": 32, "intermediate_size": 40, "out_hidden_size": 48, "num_position_embeddings": 16}
@@ -95,7 +102,7 @@ def _gemma3(family, text):
     tokenizer.add_tokens(["\n\n", "\n\n\n", "\n\n\n\n"])  # as Gemma has, so that an image's margins join the text's
     tokenizer._set_model_specific_special_tokens(names)
     images = transformers.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
-    processor = transformers.Gemma3Processor(images, tokenizer, "{{ bos_token }}" + _template("<start_of_image>"), 16)
+    processor = transformers.Gemma3Processor(images, tokenizer, _either_template("<start_of_image>"), 16)
     settings = dict(zip(("image_token_index", "boi_token_index", "eoi_token_index"), ids, strict=True))
     settings |= {"text_config": text | GEMMA_3 | {"model_type": "gemma3_text"}, "mm_tokens_per_image": 16}
     return settings | {"vision_config": _TOWER | {"patch_size": 4, "vision_use_head": False}}, processor
