@@ -29,6 +29,8 @@ MODELS = {
         {"layer_types": ["attention"], "num_hidden_layers": 1, "num_local_experts": 0, "shared_intermediate_size": 70}
         | {"mamba_n_heads": 4, "embedding_multiplier": 12, "residual_multiplier": 0.3, "logits_scaling": 3},
     ),
+    "phi3": ("SpecForward", {"num_hidden_layers": 1, "pad_token_id": 0}),
+    "smollm3": ("SpecForward", {"no_rope_layers": [1, 0], "pad_token_id": 0}),
     "gemma2": (
         "StockForward",
         {"head_dim": 16, "sliding_window": 8, "attn_logit_softcapping": 0.3, "num_hidden_layers": 1},
@@ -81,6 +83,15 @@ def test_an_image_and_the_positions_after_it_reach_the_kernels_and_the_graphs(de
     replays.clear()
     tiny_vision.assert_matches_transformers(tiny.model, tiny.processor, messages, handle.generate(messages, **SCORED))
     assert (type(paged_model(handle).forward).__name__, replays) == ("SpecForward", [1, 1, 1])
+
+
+def test_float16_goes_through_the_kernels_and_the_graphs(device, one_layer, load, replays):
+    handle = load(one_layer, device=device, dtype="float16", **SMALL)
+    replays.clear()
+    output = handle.generate(prompt := random_tokens(9), **SCORED)
+    assert (type(paged_model(handle).forward).__name__, replays) == ("SpecForward", [1, 1, 1])
+    exact = reference_model(one_layer)(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)
+    assert all(abs(entry.logprob - exact[token]) < 0.05 for token, entry in output.logprobs[0].items())
 
 
 @pytest.fixture

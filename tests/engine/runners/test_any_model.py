@@ -58,6 +58,15 @@ def test_an_architecture_matches_its_own_generate(model_type):
     assert sweep.judge(model_type)[0] == runner
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("family", "eager"), [("llama", "paged"), ("gpt_oss", "paged"), ("mamba", "native")])
+def test_16_bit_weights_serve_and_sample(family, eager, dtype, tmp_path, load):
+    handle = load(folder := sweep.save(build(family), tmp_path), runner=eager, dtype=dtype)
+    output = handle.generate(prompt := random_tokens(30), top_p=0.9, repetition_penalty=1.1, seed=0, **SCORED)
+    exact = reference_model(folder)(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)
+    assert all(abs(entry.logprob - exact[token]) < 0.25 for token, entry in output.logprobs[0].items())
+
+
 def test_chunked_attention(tmp_path, load):
     model = build("llama4_text", attn_temperature_tuning=False)
     handle = load(sweep.save(model, tmp_path), max_num_batched_tokens=24)

@@ -102,7 +102,7 @@ class Survey:
             self._tokens, positions, everyone, attend, use_cache=True, **{name: self._cache(cached)}
         )
         seen = [tensor[0].transpose(0, 1).flatten(1) for call in self._calls for tensor in call[:3]]
-        return torch.cat([tensor.float() for tensor in (logits.clamp(min=-1e30), *seen)], 1)
+        return torch.cat([tensor.float() for tensor in (logits.float().clamp(min=-1e30), *seen)], 1)
 
     def _describe(
         self, masks: dict[int, Any], queries: Tensor, keys: Tensor, values: Tensor, mask: Any, keywords: dict[str, Any]
