@@ -180,13 +180,14 @@ def test_the_convolution_and_the_delta_rule_go_on_from_any_saved_state(heads):
 @pytest.mark.parametrize("window", [None, 1, 21, 300])
 @pytest.mark.parametrize("block_size", [1, 5, 16, 40])
 @pytest.mark.parametrize("heads", [attention.Heads(2, 2, 6), attention.Heads(6, 2, 64), attention.Heads(26, 1, 20)])
-def test_rotary_and_attention_over_scattered_blocks(heads, block_size, window):
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_rotary_and_attention_over_scattered_blocks(heads, block_size, window, dtype):
     length, frequencies, gains = 530, torch.rand(heads.size // 2), torch.rand(2, heads.size) + 0.5
     q, k, v = (torch.randn(length, count, heads.size) for count in (heads.count, heads.kv_count, heads.kv_count))
     table = torch.randperm(length).tolist()
 
     def attend(splits, by_segment=False):
-        cache = lazy_floats(length, heads.kv_count, 2, heads.size * block_size)
+        cache = lazy_floats(length, heads.kv_count, 2, heads.size * block_size, dtype=dtype)
         cache[...] = np.nan  # whatever an earlier sequence left must not matter
         cache = attention.LayerCache(cache)
         results = []
@@ -202,15 +203,35 @@ def test_rotary_and_attention_over_scattered_blocks(heads, block_size, window):
             ]
             run(phases, [0] * (end - start), start, table, block_size, heads.rows_per_span, by_segment)
             results.append(out)
-        return np.concatenate(results)
+        return np.concatenate(results), cache.blocks[table[: -(-length // block_size)]]
 
     def rotated(x, gain):
         return reference.rotate(reference.rms_norm(x, gain, 1e-6), torch.arange(length), frequencies, 1.1)
 
-    whole = attend([])
-    assert_close(whole, reference.attend(rotated(q, gains[0]), rotated(k, gains[1]), v, window).flatten(1))
+    (whole, blocks), keys = attend([]), rotated(k, gains[1])
+    if dtype == "float16":  # a key near a tie may have been rounded the other way
+        stored = torch.tensor(blocks[:, :, 0]).unflatten(2, (heads.size, -1)).permute(0, 3, 1, 2).flatten(0, 1)[:length]
+        torch.testing.assert_close(stored.float(), keys, rtol=2**-10, atol=1e-4)
+        keys, v = stored.float(), v.half().float()
+    assert_close(whole, reference.attend(rotated(q, gains[0]), keys, v, window).flatten(1))
     for by_segment in (False, True):
-        assert np.array_equal(attend([1, 2, 19, 50, 51, 255, 256, 257, 509, 514, 529], by_segment), whole)
+        assert np.array_equal(attend([1, 2, 19, 50, 51, 255, 256, 257, 509, 514, 529], by_segment)[0], whole)
+
+
+def test_a_float16_cache_holds_the_nearest_finite_value():
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    exact = np.sort(halves[np.isfinite(halves)].astype(np.float32))
+    ties = (exact[1:] + exact[:-1]) / 2
+    extremes = np.float32([1e-30, 7e4, -1e38, np.inf, np.nan])
+    values = np.concatenate([exact, ties, np.nextafter(ties, 0), np.nextafter(ties, 2 * ties), extremes])
+    rows = np.resize(values, (-(-len(values) // 32), 32))
+    cache = lazy_floats(len(rows), 1, 2, 32, dtype=np.float16)
+    phase = rotary.rotate_and_store(
+        np.tile(rows, 3), attention.Heads(1, 1, 32), rows[:, :0], [], 0, attention.LayerCache(cache)
+    )
+    run([phase], [0] * len(rows), block_size=1)
+    for stored in (cache[:, 0, 0], cache[:, 0, 1]):
+        np.testing.assert_array_equal(stored, rows.clip(-65504, 65504).astype(np.float16))
 
 
 def test_conversion_rounds_as_torch_does():

@@ -104,6 +104,13 @@ class ModelSpec:
         return count_weights(self.linears) + self._expert_weights_per_token
 
     @property
+    def num_weights(self) -> int:
+        """In all the matrices that this stage holds."""
+        ends = [self.embedding] * self.embeds + [self.head] * (self.stage.is_last and not (self.tied and self.embeds))
+        experts = sum(3 * each.count * each.size * self.hidden_size for each in self.find(Experts))
+        return count_weights([*self.linears, *ends, *(each.table for each in self.find(LayerEmbeddings))]) + experts
+
+    @property
     def _expert_weights_per_token(self) -> int:
         return sum(3 * experts.chosen * experts.size * self.hidden_size for experts in self.find(Experts))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -13,7 +13,7 @@ from ..errors import LoadError, UnsupportedError
 from ..families.lengths import Lengths, read_lengths
 from ..modules.copies import ModelCopy
 from ..modules.devices import choose_dtypes
-from ..modules.source import FileSource, Source
+from ..modules.source import FileSource, LiveSource, Source
 from ..modules.staging import check_boundaries
 from ..protocol.options import LoadOptions
 from ..runners.eager.context import DeviceContext
@@ -24,6 +24,7 @@ from ..runners.native.backend import NativeBackend
 from ..runners.paged.backend import PagedBackend, admit
 from ..scheduling.memories import CacheNeeds
 from ..vision.families import SUPPORTED
+from .room import check_room_to_copy
 from .sizing import Placement, choose_sizes, memory_of, schedule_for
 
 _NATIVE_SEATS = 8  # its sequences take turns, so more would only make each wait longer
@@ -47,6 +48,9 @@ def load_eager(
         compile_kernels(check_cancelled)
     trial = Trial(DeviceContext(device), probe_tokens, check_cancelled)
     dtypes = choose_dtypes(source, device, options)
+    _check_cache_dtype(dtypes, source, options)
+    if isinstance(source, FileSource) and device.type == "cpu" and dtypes[0]:
+        check_room_to_copy(source, dtypes[0])
     if source.stage.of > 1:
         if options.runner == "native":
             raise UnsupportedError("native", "it lacks pipeline_parallel_size")
@@ -64,6 +68,16 @@ def load_eager(
             raise
         reason = str(error)
     return _place_native(trial, model_copy, lengths, options)._replace(reason=reason)
+
+
+def _check_cache_dtype(dtypes: list[torch.dtype | None], source: Source, options: LoadOptions) -> None:
+    """These runners keep keys and values as the model makes them."""
+    own = {str(dtype or cast(LiveSource, source).model.dtype).removeprefix("torch.") for dtype in dtypes}
+    if options.kv_cache_dtype != "auto" and own != {options.kv_cache_dtype}:
+        raise LoadError(
+            f"kv_cache_dtype is {options.kv_cache_dtype!r}, and off the fused runner the cache has the weights' type. "
+            f"Drop it, or pass dtype={options.kv_cache_dtype!r} too."
+        )
 
 
 def _finite_copy(trial: Trial, source: Source, dtypes: list[torch.dtype | None]) -> ModelCopy:

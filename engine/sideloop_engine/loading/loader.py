@@ -153,8 +153,9 @@ def load_model(model: object, options: LoadOptions, place: Place, check_cancelle
 
 
 def _precision(options: LoadOptions) -> list[str]:
-    """Part of a stored batch's fingerprint, which must stay as it is for a model that is not quantized."""
-    return [options.dtype, options.quantization] if options.quantization else [options.dtype]
+    """Part of a stored batch's fingerprint, which must stay as it is while the later options are unset."""
+    rounded_cache = "a float16 cache" if options.kv_cache_dtype == "float16" else None
+    return [options.dtype, *filter(None, (options.quantization, rounded_cache))]
 
 
 def _open(model: object, options: LoadOptions, check_cancelled: Callable[[], None]) -> tuple[Source, ModelFiles | None]:

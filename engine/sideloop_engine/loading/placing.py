@@ -13,6 +13,7 @@ from ..modules.source import Source
 from ..modules.stock import has_global_hook
 from ..protocol.options import LoadOptions
 from ..scheduling.memories import CacheNeeds
+from .room import check_room_to_pack
 from .sizing import Memory, Placement, choose_sizes, schedule_for
 
 _MAX_PASSES = 8
@@ -57,8 +58,9 @@ def _place_fused(source: Source, options: LoadOptions, check_cancelled: Callable
     if source.model is not None and has_global_hook() and not options.needs_fused:
         raise UnsupportedError("fused", "a forward hook is registered for all modules")
     lengths = spec.lengths.held_steady("fused", options)
-    needs = cache_needs(spec, lengths.choose(options))
+    needs = cache_needs(spec, lengths.choose(options), options.fused_cache_dtype)
     _check_cache_fits(source, options, lengths, needs)
+    check_room_to_pack(source, spec, options)
     weights = read_weights(source, spec, options, check_cancelled)
     sizes = choose_sizes(options, lengths, needs, weights.num_bytes, Memory.of_host())
     if source.model is not None and needs.window and not (options.needs_fused or options.max_model_len):
@@ -85,7 +87,7 @@ def _check_cache_fits(source: Source, options: LoadOptions, lengths: Lengths, ne
         choose_sizes(options, lengths, needs, 0, Memory.of_host())
     except LoadError as error:
         dtype = str(source.model.dtype) if source.model is not None and options.dtype == "auto" else options.dtype
-        if options.needs_fused or not dtype.endswith("16"):
+        if options.needs_fused or options.kv_cache_dtype != "auto" or not dtype.endswith("16"):
             raise
         choose_sizes(options, lengths, CacheNeeds(needs.without_window().bytes_per_token // 2), 0, Memory.of_host())
         raise UnsupportedError("fused", "its cache is in float32, and only one in 16 bits fits") from error

@@ -46,6 +46,11 @@ def _dtype(name: str, value: object) -> Any:
     return _one_of("auto", "bfloat16", "float16", "float32")(name, _DTYPE_ALIASES.get(dtype, dtype))
 
 
+def _cache_dtype(name: str, value: object) -> Any:
+    dtype = str(value).removeprefix("torch.")
+    return _one_of("auto", "float16", "float32")(name, _DTYPE_ALIASES.get(dtype, dtype))
+
+
 def _device(name: str, value: object) -> Any:
     device = str(value).replace("cpu:0", "cpu")
     numbered = re.fullmatch(r"(cuda|mps):(0|[1-9]\d?)", device)
@@ -107,6 +112,7 @@ class LoadOptions:
     stage_timeout: float = setting(float, _seconds, "seconds of silence that mean a stage is lost (default: 10)", 10.0)
     allowed_media_domains: tuple[str, ...] = setting(list[str], _hosts, "hosts that image URLs may name", ())
     mm_processor_kwargs: dict[str, Any] | None = setting(dict[str, Any], _mapping, "settings of the image processor")
+    kv_cache_dtype: str = setting(str, _cache_dtype, "auto, float32, or float16 to halve the KV cache", "auto")
 
     @property
     def fused_option(self) -> str | None:
@@ -118,6 +124,10 @@ class LoadOptions:
     @property
     def needs_fused(self) -> bool:
         return self.runner == "fused" or self.fused_option is not None
+
+    @property
+    def fused_cache_dtype(self) -> str:
+        return "float32" if self.kv_cache_dtype == "auto" else self.kv_cache_dtype
 
     def with_defaults(self, max_num_seqs: int = 64, max_num_batched_tokens: int = 512) -> LoadOptions:
         return dataclasses.replace(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -56,3 +57,10 @@ def total_memory() -> int:
 
 def available_memory() -> int:
     return max(0, min(psutil.virtual_memory().available, total_memory() - psutil.Process().memory_info().rss))
+
+
+def obtainable_memory() -> int:
+    """The most that this process could still get, even if slowly. macOS and Windows grow their swap as they need it."""
+    if total_memory() < psutil.virtual_memory().total:  # a container's limit
+        return available_memory()
+    return int(psutil.swap_memory().free) + (available_memory() if sys.platform == "linux" else total_memory())

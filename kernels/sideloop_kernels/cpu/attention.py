@@ -1,7 +1,8 @@
 """Causal attention over the paged cache, with one code path for prefill and decode.
 
 One layer's cache is [blocks, kv_heads, 2, head_size * block_size]. A block's keys are stored as
-[head_size, block_size] and its values as [block_size, head_size], so both are panels for the tiles.
+[head_size, block_size] and its values as [block_size, head_size], so both are panels for the tiles. They are
+float32 or float16.
 
 Positions are cut into segments at fixed multiples. A query attends to each segment alone, which gives a partial
 result, and those are merged in order. Within a segment, sums run by position, and the positions that a query may not
@@ -20,9 +21,9 @@ from numpy.typing import NDArray
 
 from .jit import Native, helper
 from .matrix import PAIR, whole_pairs
-from .panels import FLOAT32
+from .panels import FLOAT16_ROWS, FLOAT32
 from .pointers import Floats, Ints, address_of, as_floats, as_ints, read
-from .program import SPANS, SPLIT_SPANS, ForwardPass, Phase, phase_arguments, stride_of
+from .program import SPANS, SPLIT_SPANS, ForwardPass, Phase, phase_arguments
 from .tiles import MAX_ROWS, max_rows, multiply, multiply_pieces
 from .vectors import (
     LANES,
@@ -80,16 +81,16 @@ class Heads:
 
 
 class LayerCache(NamedTuple):
-    blocks: NDArray[np.float32]
+    blocks: NDArray[Any]
     windowed: bool = False  # it is reached through a pass's window tables
 
     def fields(self, heads: Heads) -> dict[str, Any]:
-        size = self.blocks.shape[-1] // heads.size
         return {
             "cache": self.blocks,
             "windowed": self.windowed,
-            "block_stride": stride_of(self.blocks),
-            "block_size": size,
+            "item_bytes": self.blocks.itemsize,
+            "block_bytes": self.blocks.strides[0],
+            "block_size": self.blocks.shape[-1] // heads.size,
         }
 
 
@@ -124,9 +125,10 @@ class _Attend(NamedTuple):
     softcap: float  # or 0
     sinks: Floats  # [heads] or none
     window: int
-    cache: Floats
+    cache: int
     windowed: int
-    block_stride: int
+    item_bytes: int
+    block_bytes: int
     block_size: int
     partials: Floats
     partial_stride: int  # for one head
@@ -136,27 +138,27 @@ class _Attend(NamedTuple):
 
 
 @helper
-def _in_block(a: _Attend, cache: Floats, table: Ints, position: int) -> tuple[Floats, int]:
-    return cache + table[position // a.block_size] * a.block_stride, position % a.block_size
+def _in_block(a: _Attend, cache: int, table: Ints, position: int) -> tuple[int, int]:
+    return cache + table[position // a.block_size] * a.block_bytes, position % a.block_size
 
 
 @helper
-def _score(a: _Attend, cache: Floats, table: Ints, low: int, high: int, count: int, queries: Floats, zeros: Floats,
-           scores: Floats) -> None:  # fmt: skip
+def _score(storage: int, a: _Attend, cache: int, table: Ints, low: int, high: int, count: int, queries: Floats,
+           zeros: Floats, scores: Floats) -> None:  # fmt: skip
     """scores[:count, low:high] = queries @ keys. Meanwhile the same blocks' values are fetched."""
-    x, line = (queries, padded(a.head_size)), 4 * a.block_size
+    x, line = (queries, padded(a.head_size)), a.item_bytes * a.block_size
     ahead = (line * a.head_size, line)
     while low < high:
         block, slot = _in_block(a, cache, table, low)
-        keys, out = block + slot, (scores + low, _SCORES_STRIDE, LANES)
+        keys, out = block + a.item_bytes * slot, (scores + low, _SCORES_STRIDE, LANES)
         low += min(LANES, a.block_size - slot)
         if slot + LANES <= a.block_size and low < high:
             block, slot = _in_block(a, cache, table, low)
             low += min(LANES, a.block_size - slot)
-            pair = (keys, line, address_of(block + slot) - address_of(keys))
-            multiply(FLOAT32, 2, count, a.head_size, x, pair, ahead, (zeros, 0), out)
+            pair = (as_floats(keys), line, block + a.item_bytes * slot - keys)
+            multiply(storage, 2, count, a.head_size, x, pair, ahead, (zeros, 0), out)
         else:
-            multiply(FLOAT32, 1, count, a.head_size, x, (keys, line, 0), ahead, (zeros, 0), out)
+            multiply(storage, 1, count, a.head_size, x, (as_floats(keys), line, 0), ahead, (zeros, 0), out)
 
 
 @helper
@@ -172,31 +174,31 @@ def _softmax(scores: Floats, first: int, end: int, width: int, state: Floats) ->
 
 
 @helper
-def _mix(a: _Attend, cache: Floats, table: Ints, low: int, high: int, count: int, weights: Floats, zeros: Floats,
-         pieces: Floats, partial: Floats) -> None:  # fmt: skip
+def _mix(storage: int, a: _Attend, cache: int, table: Ints, low: int, high: int, count: int, weights: Floats,
+         zeros: Floats, pieces: Floats, partial: Floats) -> None:  # fmt: skip
     """partial[:count] = weights[:, low:high] @ values"""
     words, size, column = as_ints(address_of(pieces)), a.head_size, 0
-    x, layout, no_ahead = (weights, _SCORES_STRIDE), (pieces, 4 * size, 4 * LANES), (0, 0)
+    x, layout, no_ahead = (weights, _SCORES_STRIDE), (pieces, a.item_bytes * size, a.item_bytes * LANES), (0, 0)
     num_pieces = 0
     while low < high:
         block, slot = _in_block(a, cache, table, low)
         piece, depth = words + 3 * num_pieces, min(a.block_size - slot, high - low)
-        piece[0], piece[1], piece[2] = address_of(block + (a.block_size + slot) * size), depth, low
+        piece[0], piece[1], piece[2] = block + a.item_bytes * (a.block_size + slot) * size, depth, low
         low, num_pieces = low + depth, num_pieces + 1
     while column < size:
         out, left = (partial + column, a.state_stride, LANES), size - column
         if count <= _SHORT and left >= 2 * PAIR:
-            multiply_pieces(FLOAT32, 4, count, num_pieces, x, layout, no_ahead, (zeros, 0), out)
+            multiply_pieces(storage, 4, count, num_pieces, x, layout, no_ahead, (zeros, 0), out)
             done = 2 * PAIR
         elif left > LANES:
-            multiply_pieces(FLOAT32, 2, count, num_pieces, x, layout, no_ahead, (zeros, 0), out)
+            multiply_pieces(storage, 2, count, num_pieces, x, layout, no_ahead, (zeros, 0), out)
             done = PAIR
         else:
-            multiply_pieces(FLOAT32, 1, count, num_pieces, x, layout, no_ahead, (zeros, 0), out)
+            multiply_pieces(storage, 1, count, num_pieces, x, layout, no_ahead, (zeros, 0), out)
             done = LANES
         column += done
         for i in range(num_pieces):
-            words[3 * i] += 4 * done
+            words[3 * i] += a.item_bytes * done
 
 
 @helper
@@ -231,12 +233,13 @@ def _write(a: _Attend, first_row: int, kv_head: int, query: int, state: Floats) 
         out[i] = state[i] * inverse
 
 
-@Native
-def attend_kernel(arguments: int, forward: int, index: int, end_index: int, kv_head: int, scratch: int) -> None:
+@helper
+def _attend(storage: int, arguments: int, forward: int, index: int, kv_head: int, scratch: int) -> None:
+    """`storage` is a constant."""
     a, rows = read(_Attend, arguments, 0), read(ForwardPass, forward, 0)
     span = read(Span, rows.spans, index)
     size, count, position = padded(a.head_size), span.num_rows * a.group, rows.positions[span.first_row]
-    cache, horizons = a.cache + 2 * kv_head * a.head_size * a.block_size, rows.horizons + span.first_row
+    cache, horizons = a.cache + 2 * kv_head * a.head_size * a.block_size * a.item_bytes, rows.horizons + span.first_row
     table = span.window_table if a.windowed else span.block_table
 
     zeros = as_floats(scratch)  # [2 * PAIR]
@@ -269,7 +272,7 @@ def attend_kernel(arguments: int, forward: int, index: int, end_index: int, kv_h
             if low >= high:
                 continue
             origin = low // LANES * LANES  # scores[0] is this position, so lanes follow positions
-            _score(a, cache, table, low, high, end - first, queries + first * size, zeros, scores + -origin)
+            _score(storage, a, cache, table, low, high, end - first, queries + first * size, zeros, scores + -origin)
             for q in range(end - first):
                 row = (first + q) // a.group
                 visible = max(low, position + row + 1 - a.window) - origin, min(high, horizons[row] + 1) - origin
@@ -277,13 +280,23 @@ def attend_kernel(arguments: int, forward: int, index: int, end_index: int, kv_h
                     soft_cap(scores + q * _SCORES_STRIDE, padded(high - origin), a.softcap)
                 state = partial + (q * a.state_stride + size)
                 _softmax(scores + q * _SCORES_STRIDE, visible[0], visible[1], padded(high - origin), state)
-            _mix(a, cache, table, low, high, end - first, scores + -origin, zeros, pieces, partial)
+            _mix(storage, a, cache, table, low, high, end - first, scores + -origin, zeros, pieces, partial)
             for q in range(end - first):
                 _merge(states + (first + q) * a.state_stride, partial + q * a.state_stride, size)
 
     if span.segment == WHOLE:
         for q in range(count):
             _write(a, span.first_row, kv_head, q, states + q * a.state_stride)
+
+
+@Native
+def attend_kernel(arguments: int, forward: int, index: int, end_index: int, kv_head: int, scratch: int) -> None:
+    _attend(FLOAT32, arguments, forward, index, kv_head, scratch)
+
+
+@Native
+def attend_halves_kernel(arguments: int, forward: int, index: int, end_index: int, kv_head: int, scratch: int) -> None:
+    _attend(FLOAT16_ROWS, arguments, forward, index, kv_head, scratch)
 
 
 @Native
@@ -335,6 +348,13 @@ def attend(
     )
     scratch = 2 * PAIR + 6 * SEGMENT + MAX_ROWS * (_SCORES_STRIDE + state_stride) + 2 * queries * state_stride
     return [
-        Phase(attend_kernel, arguments, SPANS, 1, heads.kv_count, scratch),
+        Phase(
+            attend_kernel if cache.blocks.dtype == np.float32 else attend_halves_kernel,
+            arguments,
+            SPANS,
+            1,
+            heads.kv_count,
+            scratch,
+        ),
         Phase(gather_kernel, arguments, SPLIT_SPANS, 1),
     ]

@@ -26,10 +26,10 @@ def _map(size: int, *, huge_pages: bool) -> NDArray[np.uint8]:
     return np.frombuffer(region, np.uint8)
 
 
-def lazy_floats(*shape: int, huge_pages: bool = False) -> NDArray[np.float32]:
-    """A float32 array with a spare cache line after it, since a vector load may run past the last element."""
-    size = 4 * math.prod(shape)
-    return _map(size + _CACHE_LINE, huge_pages=huge_pages)[:size].view(np.float32).reshape(shape)
+def lazy_floats(*shape: int, huge_pages: bool = False, dtype: DTypeLike = np.float32) -> NDArray[Any]:
+    """An array with a spare cache line after it, since a vector load may run past the last element."""
+    size = np.dtype(dtype).itemsize * math.prod(shape)
+    return _map(size + _CACHE_LINE, huge_pages=huge_pages)[:size].view(dtype).reshape(shape)
 
 
 class Arena:

@@ -22,6 +22,7 @@ from .target import HOST, Target
 from .vectors import FLOATS, LANES, WORDS, constant, emit_load, emit_splat
 
 FLOAT32, BFLOAT16, FLOAT16, INT8 = STORAGES = range(4)
+FLOAT16_ROWS = 4  # not for matrices: float16 with a stride from each depth to the next, as the KV cache has it
 LINE_BYTES = 64
 GROUP = 32  # 8-bit numbers that share a scale
 BLOCK = 2 * GROUP
@@ -62,7 +63,7 @@ def emit_floats(b: Any, target: Target, storage: int, line: Any, odd: int) -> An
     """The weights of a line's first or second depth, as float32."""
     if storage == FLOAT32:
         return emit_load(b, line)
-    if storage == FLOAT16:
+    if storage in (FLOAT16, FLOAT16_ROWS):
         return _widen_float16(b, target, emit_load(b, b.gep(line, [I64(odd * LINE_BYTES // 2)]), _HALVES))
     words = emit_load(b, line, WORDS)
     return b.bitcast(b.and_(words, constant(-65536, WORDS)) if odd else b.shl(words, constant(16, WORDS)), FLOATS)

@@ -50,6 +50,10 @@ class Doubles(Pointer):
     element = types.float64
 
 
+class Halves(Pointer):
+    element = types.uint16  # the bits of a float16
+
+
 class Ints(Pointer):
     element = types.int64
 
@@ -119,7 +123,7 @@ def address_of(_: Any, pointer: Any) -> Any:
     return types.int64(pointer), lambda context, b, signature, args: b.ptrtoint(args[0], I64)
 
 
-as_floats, as_ints = _caster(Floats), _caster(Ints)
+as_floats, as_halves, as_ints = _caster(Floats), _caster(Halves), _caster(Ints)
 
 
 @functools.cache

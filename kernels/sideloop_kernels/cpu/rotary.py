@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .attention import Heads, LayerCache
 from .jit import Native, helper
-from .pointers import Floats, address_of, read
+from .pointers import Floats, address_of, as_floats, as_halves, read
 from .program import ROWS, ForwardPass, Phase, phase_arguments
 
 _ROWS_PER_TASK = 16  # the keys of as many positions share a cache line
@@ -59,9 +59,10 @@ class _Rotate(NamedTuple):
     epsilon: float
     growth: float
     growth_period: int
-    cache: Floats
+    cache: int
     windowed: int
-    block_stride: int
+    item_bytes: int
+    block_bytes: int
     block_size: int
 
 
@@ -84,6 +85,28 @@ def _rotate(x: Floats, cos: Floats, half: int) -> None:
         x[i], upper[i] = x[i] * cos[i] - upper[i] * sin[i], upper[i] * cos[i] + x[i] * sin[i]
 
 
+@helper
+def _narrow(value: float) -> int:
+    """The bits of the nearest finite float16, or of a NaN."""
+    size = np.float32(min(np.float32(abs(value)), np.float32(65504)))
+    exponent = max(int(size.view(np.int32)) >> 23, 113)  # 113 is float16's least
+    # Its last bit is worth as much as the float16's, so adding it rounds, and leaves the mantissa in the low bits.
+    rounder = np.int32((exponent + 13) << 23).view(np.float32)
+    mantissa = np.float32(size + rounder).view(np.int32) & 0xFFF
+    sign = np.float32(value).view(np.int32) >> 16 & 0x8000
+    return 0x7E00 if math.isnan(value) else sign | ((exponent - 113) << 10) + mantissa  # type: ignore[return-value]
+
+
+@helper
+def _put(a: _Rotate, x: Floats, address: int, stride: int) -> None:
+    if a.item_bytes == 4:
+        for i in range(a.head_size):
+            as_floats(address)[i * stride] = x[i]
+    else:
+        for i in range(a.head_size):
+            as_halves(address)[i * stride] = _narrow(x[i])
+
+
 @Native
 def rotate_kernel(arguments: int, forward: int, first: int, end: int, kv_head: int, scratch: int) -> None:
     a, rows = read(_Rotate, arguments, 0), read(ForwardPass, forward, 0)
@@ -102,15 +125,15 @@ def rotate_kernel(arguments: int, forward: int, first: int, end: int, kv_head: i
             continue
         block, slot = (rows.window_blocks if a.windowed else rows.blocks)[row], rows.positions[row] % a.block_size
         key, value = qkv + (a.key_offset + kv_head * size), qkv + (a.value_offset + kv_head * size)
-        keys = a.cache + (block * a.block_stride + 2 * kv_head * size * a.block_size)
-        stored = keys + (a.block_size + slot) * size
+        keys = a.cache + block * a.block_bytes + 2 * kv_head * size * a.block_size * a.item_bytes
+        normed = as_floats(scratch)
         for i in range(size):  # first, since the value may be the key as it is now
-            stored[i] = value[i]
-        _norm(a, stored, 2)
+            normed[i] = value[i]
+        _norm(a, normed, 2)
+        _put(a, normed, keys + (a.block_size + slot) * size * a.item_bytes, 1)
         _norm(a, key, 1)
         _rotate(key, cos, a.half)
-        for i in range(size):
-            keys[i * a.block_size + slot] = key[i]
+        _put(a, key, keys + slot * a.item_bytes, a.block_size)
 
 
 def rotate_and_store(
@@ -148,4 +171,4 @@ def rotate_and_store(
         growth_period=growth_period,
         **cache.fields(heads),
     )
-    return Phase(rotate_kernel, arguments, ROWS, _ROWS_PER_TASK, heads.kv_count)
+    return Phase(rotate_kernel, arguments, ROWS, _ROWS_PER_TASK, heads.kv_count, heads.size)

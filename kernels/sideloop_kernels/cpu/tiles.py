@@ -14,7 +14,7 @@ from numba.core import cgutils, types
 
 from .dots import emit_dot
 from .jit import primitive
-from .panels import BYTES, FLOAT32, GROUP, INT8, LINE_BYTES, cases, emit_floats, emit_group, emit_scales
+from .panels import BYTES, FLOAT16_ROWS, FLOAT32, GROUP, INT8, LINE_BYTES, cases, emit_floats, emit_group, emit_scales
 from .pointers import I32, I64, PointerType
 from .quantize import BYTE_WORDS, GROUP_WORDS, RECORD_WORDS
 from .target import HOST, Shape, Target
@@ -84,7 +84,7 @@ class _Tile:
             yield
 
     def add_floats(self, storage: int) -> None:
-        b, per_line = self.b, 1 if storage == FLOAT32 else 2
+        b, per_line = self.b, 1 if storage in (FLOAT32, FLOAT16_ROWS) else 2
         with cgutils.for_range(b, b.udiv(b.add(self.op.depth, I64(per_line - 1)), I64(per_line))) as loop:
             lines = [b.gep(self._panel(panel), [b.mul(loop.index, self.op.line_stride)]) for panel in self.panels]
             for panel in self.panels:

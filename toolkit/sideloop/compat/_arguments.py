@@ -19,7 +19,6 @@ from ._params import Strict, also_taking
 _check = Checker(LoadError)
 _ONLY: dict[str, tuple[object, ...]] = {
     "tokenizer_mode": ("auto", "hf"),
-    "kv_cache_dtype": ("auto",),
     "load_format": ("auto", "safetensors", "pt"),
     "generation_config": ("auto", "vllm"),
     "logprobs_mode": ("raw_logprobs",),
@@ -97,7 +96,7 @@ class EngineArgs(Strict):
 
     # These have only the values in `_ONLY`.
     tokenizer_mode: str = "auto"
-    kv_cache_dtype: str = "auto"
+    kv_cache_dtype: str = "auto"  # a load option, which keeps its place among these
     load_format: str = "auto"
     generation_config: str = "auto"
     logprobs_mode: str = "raw_logprobs"

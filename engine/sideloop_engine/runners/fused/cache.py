@@ -35,10 +35,10 @@ def _fits(attention: Attention, window: int) -> bool:
     return attention.window is not None and attention.window <= window
 
 
-def cache_needs(spec: ModelSpec, context_length: int) -> CacheNeeds:
+def cache_needs(spec: ModelSpec, context_length: int, dtype: str) -> CacheNeeds:
     window = max((a.window for a in spec.attentions if a.window and a.window < context_length), default=0)
     whole, windowed = (
-        4 * sum(a.cached_values_per_token for a in spec.attentions if _fits(a, window) == wanted)
+        np.dtype(dtype).itemsize * sum(a.cached_values_per_token for a in spec.attentions if _fits(a, window) == wanted)
         for wanted in (False, True)
     )
     # A convolution of width 1 remembers nothing, but its kernel is still told of slots.
@@ -48,11 +48,11 @@ def cache_needs(spec: ModelSpec, context_length: int) -> CacheNeeds:
 class Cache:
     """Blocks and slots come first in each array, so that a short conversation touches one compact stretch of memory."""
 
-    def __init__(self, spec: ModelSpec, limits: SchedulerConfig) -> None:
+    def __init__(self, spec: ModelSpec, limits: SchedulerConfig, dtype: str) -> None:
         self.layers: dict[str, LayerCache] = {}  # by the attention's name
         for windowed, count in ((False, limits.num_blocks), (True, limits.num_window_blocks)):
             own = [a for a in spec.attentions if _fits(a, limits.window) == windowed and not a.shares]
-            columns = _columns(count, [a.cached_values_per_token * limits.block_size for a in own])
+            columns = _columns(count, [a.cached_values_per_token * limits.block_size for a in own], dtype)
             for a, blocks in zip(own, columns, strict=True):
                 self.layers[a.name] = LayerCache(blocks.reshape(count, a.kv_heads, 2, -1), windowed)
         sizes = {body: _state_sizes(body) for body in _recurrent(spec)}
@@ -60,5 +60,9 @@ class Cache:
         self.states = {body: [next(states) for _ in own] for body, own in sizes.items()}  # the convolution's first
 
 
-def _columns(count: int, widths: list[int]) -> list[Array]:
-    return np.hsplit(lazy_floats(count, sum(widths), huge_pages=True), np.cumsum(widths))[:-1] if widths else []
+def _columns(count: int, widths: list[int], dtype: str = "float32") -> list[Array]:
+    return (
+        np.hsplit(lazy_floats(count, sum(widths), huge_pages=True, dtype=dtype), np.cumsum(widths))[:-1]
+        if widths
+        else []
+    )

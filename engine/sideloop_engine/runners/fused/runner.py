@@ -73,7 +73,7 @@ class FusedRunner(RunnerDefaults):
         if weights is None:
             raise TeamStoppedError
         if built is None or built[0] is not weights:
-            cache = self._cache = self._cache or Cache(self._spec, self._limits)
+            cache = self._cache = self._cache or Cache(self._spec, self._limits, self._options.fused_cache_dtype)
             step = build_step(self._spec, weights, cache, self._limits, self._num_threads, check_cancelled)
             self._built = built = weights, step
         return built[1]
