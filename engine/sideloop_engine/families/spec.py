@@ -63,7 +63,7 @@ class ModelSpec:
         return self.head.inputs
 
     @property
-    def embeds(self) -> bool:
+    def looks_up_tokens(self) -> bool:
         """Whether this stage looks tokens up."""
         return self.stage.is_first or self.layer_embeddings is not None
 
@@ -106,7 +106,9 @@ class ModelSpec:
     @property
     def num_weights(self) -> int:
         """In all the matrices that this stage holds."""
-        ends = [self.embedding] * self.embeds + [self.head] * (self.stage.is_last and not (self.tied and self.embeds))
+        ends = [self.embedding] * self.looks_up_tokens + [self.head] * (
+            self.stage.is_last and not (self.tied and self.looks_up_tokens)
+        )
         experts = sum(3 * each.count * each.size * self.hidden_size for each in self.find(Experts))
         return count_weights([*self.linears, *ends, *(each.table for each in self.find(LayerEmbeddings))]) + experts
 

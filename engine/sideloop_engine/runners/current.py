@@ -17,13 +17,21 @@ class CurrentRunner:
     """Any thread may read it. The engine's thread starts a successor, and closes the runner before it."""
 
     def __init__(self, runner: Runner, scheduling: SchedulerConfig, reason: str | None = None) -> None:
-        self.runner, self.scheduling, self.reason = runner, scheduling, reason
+        self.setup, self.reason = (runner, scheduling), reason  # one attribute, so that the two always match
         self.first: Any = runner  # a FusedRunner, if it has had a successor
         self._repacked: weakref.WeakKeyDictionary[Adapter, Adapter] = weakref.WeakKeyDictionary()
 
+    @property
+    def runner(self) -> Runner:
+        return self.setup[0]
+
+    @property
+    def scheduling(self) -> SchedulerConfig:
+        return self.setup[1]
+
     def hand_over(self, runner: Runner, scheduling: SchedulerConfig, reason: str) -> None:
-        self.scheduling, self.reason = scheduling, reason
-        self.runner = runner  # last, since this is what the engine's thread watches
+        self.reason = reason
+        self.setup = runner, scheduling  # last, since this is what the engine's thread watches
 
     def repack(self, plan: Plan) -> Plan:
         """With the adapters that were packed for the first runner in the successor's form."""

@@ -48,8 +48,9 @@ class EngineCore:
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._steps = 0
 
     def _start_runner(self) -> None:
-        self._runner = runner = self._current.runner
-        self.scheduler, self.alarms = Scheduler(self._current.scheduling, runner.forget), runner.alarms
+        runner, scheduling = self._current.setup
+        self._runner = runner
+        self.scheduler, self.alarms = Scheduler(scheduling, runner.forget), runner.alarms
         self._pacer = Pacer(runner.attention_parity, runner.routing, computes_here=runner.depth == 1)
         runner.start(self._spawn)
 

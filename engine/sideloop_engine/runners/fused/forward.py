@@ -46,7 +46,7 @@ def build_step(
     row_angles = {rope: lazy_floats(layout.rows, rope.size) for rope in spec.ropes}
     layout.phases += [angles(*weights.rope_tables[rope], out) for rope, out in row_angles.items()]
     embedded, scale = residual if spec.stage.is_first else normed, spec.embedding_scale
-    if spec.embeds:
+    if spec.looks_up_tokens:
         layout.phases.append(
             embed(weights.matrices[spec.embedding,], embedded, scale, scale if spec.scales_images else 1)
         )

@@ -123,7 +123,7 @@ class _Packer:
             if is_stored_twice := len(tensors) == 2 and _equal(*tensors):
                 stored.pop()
         self.unread -= {f"{linear.name}.weight" for linear in stored}
-        wanted = [(spec.embedding, stored[0])] * spec.embeds + [(spec.head, stored[-1])] * spec.stage.is_last
+        wanted = [(spec.embedding, stored[0])] * spec.looks_up_tokens + [(spec.head, stored[-1])] * spec.stage.is_last
         matrices = {linear: self.matrix((linear,)) for linear in dict.fromkeys(linear for _, linear in wanted)}
         if is_stored_twice and matrices:
             self.packed[f"{spec.head.name}.weight"] = self.packed[f"{spec.embedding.name}.weight"]
