@@ -195,8 +195,8 @@ def test_cancelling_aload_stops_its_work(tiny_folder, monkeypatch):
     from sideloop_engine.loading import loader
 
     finished = []
-    reached, resume, read_config = threading.Event(), threading.Event(), loader.read_config
-    monkeypatch.setattr(loader, "read_config", lambda *a: (reached.set(), resume.wait(DEADLINE), read_config(*a))[2])
+    reached, resume, read = threading.Event(), threading.Event(), loader.read_tokenizer
+    monkeypatch.setattr(loader, "read_tokenizer", lambda *a: (reached.set(), resume.wait(DEADLINE), read(*a))[2])
     monkeypatch.setattr(
         "sideloop_engine.runners.compiling.compile_kernels", lambda *arguments: finished.append(arguments)
     )
