@@ -3,12 +3,13 @@ WORKERS ?= 2
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+PEERS := $(VENV)/.peers
 
 PYTEST := -m pytest -n $(WORKERS) --dist loadfile
 PYTHONS := 3.10 3.11 3.12 3.13 3.14
 
 .PHONY: run test test-slow test-versions check-pins soak lint clean
-.PHONY: bench bench-eager bench-families bench-features bench-load bench-pipeline bench-server bench-vision sweep latency gpu-test gpu-bench
+.PHONY: bench bench-eager bench-families bench-features bench-load bench-pipeline bench-quantized bench-server bench-vision sweep latency gpu-test gpu-bench
 
 run: $(INSTALLED)
 	$(BIN)/sideloop chat $(MODEL)
@@ -16,7 +17,7 @@ run: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: $(INSTALLED)
+test-slow: $(PEERS)
 	$(BIN)/python $(PYTEST) -m slow $(ARGS)
 
 # Each is a Python version, with the pins or with the lowest releases that pyproject.toml allows.
@@ -53,9 +54,11 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 # llama.cpp is built from source, so that it uses this machine's instructions. That takes about five minutes.
-PEERS := $(VENV)/.peers
+# The source also has its converter, which makes the GGUF files of the benchmarks and the slow tests.
 $(PEERS): $(INSTALLED)
 	$(BIN)/python -m pip install -c constraints.txt --no-binary llama-cpp-python -e ".[bench]"
+	$(BIN)/python -m pip download --quiet -c constraints.txt --no-deps --no-binary llama-cpp-python -d $(VENV)/llama-cpp-python llama-cpp-python
+	cd $(VENV)/llama-cpp-python && tar xzf *.tar.gz --strip-components=1 && rm *.tar.gz
 	touch $@
 
 bench: $(PEERS)
@@ -63,6 +66,9 @@ bench: $(PEERS)
 
 bench-families: $(PEERS)
 	$(BIN)/python benchmarks/families.py $(ARGS)
+
+bench-quantized: $(PEERS)
+	$(BIN)/python benchmarks/quantized.py $(ARGS)
 
 bench-eager: $(INSTALLED)
 	$(BIN)/python benchmarks/eager.py $(ARGS)

@@ -10,8 +10,8 @@ from typing import Any
 
 import sideloop
 from engines import Generate, sideloop_engine
-from gguf_export import write_models
 from hosting import Hosted
+from llama_tools import write_models
 from workloads import Serve, through_handle
 
 OURS, OURS_INT8, REFERENCE = "sideloop", "sideloop int8", "transformers float32"
@@ -31,7 +31,7 @@ def is_8_bit(name: str) -> bool:
 
 
 def _peers(folder: Path, threads: int, scratch: Path) -> Iterator[tuple[str, tuple[Any, ...]]]:
-    for precision, path in write_models(folder, scratch).items():
+    for precision, path in write_models(folder, scratch, "Q8_0").items():
         for flash in (False, True):
             name = f"llama.cpp {precision}" + ", flash attention" * flash
             yield name, ("llama_peer", "LlamaCpp", path, threads, flash, BATCH_SIZE)

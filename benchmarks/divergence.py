@@ -1,4 +1,4 @@
-"""How far 8-bit weights move the model's predictions, on real text."""
+"""How far rounded weights move the model's predictions, on real text."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def passages(tokenizer: Any) -> list[list[int]]:
     return [tokenizer.encode(" ".join(chapter.split()[:_LENGTH]))[:_LENGTH] for chapter in chapters]
 
 
-def _our_logits(handle: sideloop.Handle, texts: list[list[int]]) -> list[Tensor]:
+def our_logits(handle: sideloop.Handle, texts: list[list[int]]) -> list[Tensor]:
     """A logits processor notes each row, and makes the model follow the text."""
 
     def follow(text: list[int], rows: list[Tensor]) -> Any:
@@ -37,17 +37,20 @@ def _our_logits(handle: sideloop.Handle, texts: list[list[int]]) -> list[Tensor]
     return [torch.stack(rows) for rows in noted]
 
 
+def mean_divergence(exact: list[Tensor], rounded: list[Tensor]) -> float:
+    """KL(exact || rounded) for each token, in nats, from each passage's logits."""
+    pairs = ((p.log_softmax(-1), q.log_softmax(-1)) for p, q in zip(exact, rounded, strict=True))
+    return float(torch.cat([(p.exp() * (p - q)).sum(-1) for p, q in pairs]).mean())
+
+
 def mean_divergences(all_: Contenders) -> dict[str, float]:
-    """KL(float32 || 8-bit) for each token, in nats."""
+    """Of each 8-bit engine from float32."""
     texts = passages(all_.handles[OURS_INT8].tokenizer)
     logits = {
         name: [torch.from_numpy(peer.logits(text)) for text in texts]
         for name, peer in all_.peers.items()
         if "Q8_0" in name or name == REFERENCE
     }
-    exact = torch.cat(logits.pop(REFERENCE)).log_softmax(-1)
-    logits[OURS_INT8] = _our_logits(all_.handles[OURS_INT8], texts)
-    return {
-        name: float((exact.exp() * (exact - torch.cat(rows).log_softmax(-1))).sum(-1).mean())
-        for name, rows in logits.items()
-    }
+    exact = logits.pop(REFERENCE)
+    logits[OURS_INT8] = our_logits(all_.handles[OURS_INT8], texts)
+    return {name: mean_divergence(exact, rows) for name, rows in logits.items()}

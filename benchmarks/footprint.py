@@ -56,9 +56,9 @@ def save_tiny_model(target: Path, tokenizer_source: Path | str, vocab_size: int 
     return target
 
 
-def extra_peak_bytes(folder: Path, scratch: Path, quantization: str | None) -> int:
+def extra_peak_bytes(folder: Path, scratch: Path, quantization: str | None, file: Path | None = None) -> int:
     """The chat job's peak resident memory, above that of a tiny model with the same tokenizer. Linux only."""
-    models = (folder, save_tiny_model(scratch / "tiny", folder))
+    models = (file or folder, save_tiny_model(scratch / "tiny", folder))
     command = [sys.executable, "-c", _PEAK_MEMORY]
     real, tiny = (int(subprocess.check_output([*command, model, quantization or ""])) for model in models)
     return real - tiny

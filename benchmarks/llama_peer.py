@@ -11,7 +11,7 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from gguf_export import start_llama_cpp
+from llama_tools import start_llama_cpp
 from workloads import Requests
 
 _BATCH_TOKENS = 512

@@ -68,7 +68,7 @@ class _Load:
 
 
 def load(model: str | os.PathLike[str] | Module = DEFAULT_MODEL, **options: Any) -> Handle:
-    """Start an engine on a background thread, for a Hub name, a folder, or a transformers model with `tokenizer=`."""
+    """Start an engine on a background thread, for a Hub name, a folder, a GGUF file, or a model with `tokenizer=`."""
     loading = _Load(model, options)
     return loading.earlier or loading.finish(loading.start().result())
 

@@ -21,10 +21,11 @@ _calls: dict[int, Counter[Hashable]] = {}  # in the current run of a cell
 
 
 def _stamps(source: object) -> Hashable:
-    """Changes when a folder's files do, so that a model saved again is loaded again."""
+    """Changes when a file or a folder's files do, so that a model saved again is loaded again."""
     try:
         folder = Path(os.path.expanduser(str(source))).resolve()
-        return folder, frozenset((path.name, path.stat().st_mtime_ns) for path in folder.iterdir())
+        paths = [folder] if folder.is_file() else folder.iterdir()
+        return folder, frozenset((path.name, path.stat().st_mtime_ns) for path in paths)
     except (OSError, ValueError):
         return source
 

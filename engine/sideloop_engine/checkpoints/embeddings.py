@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .computed import is_quantized
 from .tensors import DTYPES, Readable, convert
 
 EMBEDDINGS = re.compile(r"(lm_head|embed_tokens|wte|word_embeddings|embeddings|embed_in|embed_out)\.weight$")
@@ -21,7 +22,7 @@ class Sketch(NamedTuple):
 
 
 def _sketch(tensor: Readable) -> Sketch | None:
-    if len(tensor.shape) != 2 or tensor.dtype not in DTYPES or 0 in tensor.shape:
+    if len(tensor.shape) != 2 or tensor.dtype not in DTYPES or 0 in tensor.shape or is_quantized(tensor):
         return None
     columns = np.concatenate([slab[:, :_COLUMNS].copy() for _, slab in tensor.slabs(1)])
     return Sketch(tensor.shape, convert(columns, "float32"))

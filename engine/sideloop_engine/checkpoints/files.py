@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils.tqdm import are_progress_bars_disabled
-from tqdm.auto import tqdm
+from huggingface_hub.file_download import repo_folder_name
 
 from ..errors import LoadError
+from ..system.progress import cancellable_bar
 
 _SMALL_FILES = re.compile(
     r"((adapter_|generation_|(pre)?processor_)?config|(model\.safetensors|pytorch_model\.bin)\.index|special_tokens_map|added_tokens)\.json"
@@ -42,9 +43,16 @@ class ModelFiles:
     """`folder` has the small files at once. Weights are fetched one by one, after the config has been accepted."""
 
     def __init__(
-        self, source: str | os.PathLike[str], revision: str | None, with_code: bool, check_cancelled: Callable[[], None]
+        self,
+        source: str | os.PathLike[str],
+        revision: str | None,
+        with_code: bool,
+        check_cancelled: Callable[[], None],
+        choose: Callable[[list[str]], str | None] = lambda _: None,
     ) -> None:
-        self.name = os.fspath(source)
+        """`choose` may pick one of the files as the whole model. No other is then downloaded."""
+        self.name = self.source = os.fspath(source)  # the name is for messages
+        self.chosen: str | None = None
         self.check_cancelled = check_cancelled
         path = Path(os.path.expanduser(self.name))
         self.is_folder = bool(self.name and os.path.isdir(path))
@@ -54,26 +62,40 @@ class ModelFiles:
             if revision is not None:
                 raise LoadError(f"revision={revision!r} applies to Hub models, and {self.name!r} is a folder.")
             self.folder = path.absolute()
+            self.chosen = choose(self.filenames())
         elif os.path.isfile(path):
             raise LoadError(f"{self.name!r} is a file. Pass the folder that holds config.json and the weights.")
         elif not isinstance(source, str) or path.is_absolute() or self.name.startswith("."):
             raise LoadError(f"The folder {self.name!r} does not exist.")
         else:
             with self._explaining_hub_errors(revision):
-                self.folder = self._snapshot(revision, with_code)
+                self.folder = self._snapshot(revision, with_code, choose)
 
-    def _snapshot(self, revision: str | None, with_code: bool) -> Path:
+    def _cached(self, revision: str | None) -> Path | None:
+        repository = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.source, repo_type="model"))
+        reference = repository / "refs" / (revision or "main")
+        folder = repository / "snapshots" / (reference.read_text().strip() if reference.is_file() else reference.name)
+        return folder if folder.is_dir() else None
+
+    def _snapshot(self, revision: str | None, with_code: bool, choose: Callable[[list[str]], str | None]) -> Path:
         """Not `snapshot_download`, which waits for ever on a stalled network, even for a model that is cached."""
-        found = (huggingface_hub.try_to_load_from_cache(self.name, f, revision=revision) for f in _LANDMARKS)
-        cached = next((Path(path).parent for path in found if isinstance(path, str)), None)
+        cached = self._cached(revision)
         try:
-            info = huggingface_hub.model_info(self.name, revision=revision, timeout=_HUB_TIMEOUT_SECONDS)
+            info = huggingface_hub.model_info(self.source, revision=revision, timeout=_HUB_TIMEOUT_SECONDS)
         except Exception:
             if cached is None:
                 raise
-            self._on_hub = False  # make do with the cache, and let each file's reader say if it is missing
+            self._on_hub, self.folder = False, cached  # make do, and let each file's reader say if it is missing
+            self.chosen = choose(self.filenames())
+            if not self.chosen and not any((cached / name).is_file() for name in _LANDMARKS):
+                raise
             return cached
         self._listed = names = [file.rfilename for file in info.siblings or ()]
+        if chosen := choose(names):
+            self.chosen = chosen
+            if cached and cached.name == info.sha:
+                return cached
+            return self._download(chosen, revision, quiet=False).parents[chosen.count("/")]
         wanted = [name for name in names if _SMALL_FILES.fullmatch(name) or (with_code and name.endswith(".py"))]
         wanted = wanted or [name for name in names if name.endswith("/adapter_config.json")][:1]
         if not wanted:
@@ -98,8 +120,8 @@ class ModelFiles:
         return inner
 
     def filenames(self) -> list[str]:
-        """Fetched or not. Of a folder's subfolders, only the adapters and the templates."""
-        patterns = ("*", "*/adapter_config.json", "additional_chat_templates/*")
+        """Fetched or not. Of a folder's subfolders, only the adapters, the templates and GGUF files."""
+        patterns = ("*", "*/adapter_config.json", "additional_chat_templates/*", "*/*.gguf")
         paths = [path for pattern in patterns for path in self.folder.glob(pattern)]
         return sorted({*self._listed, *(path.relative_to(self.folder).as_posix() for path in paths if path.is_file())})
 
@@ -141,20 +163,8 @@ class ModelFiles:
         return self.folder / filename
 
     def _download(self, filename: str, revision: str | None, *, quiet: bool) -> Path:
-        check_cancelled = self.check_cancelled
-
-        class CancellableBar(tqdm):  # type: ignore[type-arg]
-            monitor_interval = 0  # tqdm's monitor thread would outlive the download
-
-            def __init__(self, *args: Any, **options: Any) -> None:
-                options["disable"] = quiet or are_progress_bars_disabled()
-                super().__init__(*args, **options)
-
-            def update(self, n: float | None = 1) -> bool | None:
-                check_cancelled()
-                return super().update(n)
-
-        return Path(huggingface_hub.hf_hub_download(self.name, filename, revision=revision, tqdm_class=CancellableBar))
+        bar = cancellable_bar(self.check_cancelled, quiet=quiet)
+        return Path(huggingface_hub.hf_hub_download(self.source, filename, revision=revision, tqdm_class=bar))
 
     @contextmanager
     def _explaining_hub_errors(self, revision: str | None) -> Iterator[None]:
@@ -169,7 +179,7 @@ class ModelFiles:
         name, sign_in = repr(self.name), "run `hf auth login` or set HF_TOKEN"
         causes = (error, error.__cause__)
         if any(isinstance(cause, hub_errors.GatedRepoError) for cause in causes):
-            return f"{name} is gated. Ask for access at https://huggingface.co/{self.name}, then {sign_in}."
+            return f"{name} is gated. Ask for access at https://huggingface.co/{self.source}, then {sign_in}."
         if isinstance(error, hub_errors.RevisionNotFoundError):
             return f"{name} has no revision {revision!r}."
         statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}

@@ -105,7 +105,7 @@ class HeldTensor(Readable):
         return self.tensor
 
     def read(self, start: int, length: int) -> NDArray[np.uint8]:
-        row_bytes = max(1, DTYPES[self.dtype].itemsize * math.prod(self.shape[1:]))
+        row_bytes = max(1, getattr(torch, self.dtype).itemsize * math.prod(self.shape[1:]))
         rows = slice(start // row_bytes, -(-(start + length) // row_bytes))
         values = torch.atleast_1d(self.tensor)[rows].to("cpu", getattr(torch, self.dtype))
         content: NDArray[np.uint8] = values.contiguous().view(-1).view(torch.uint8).numpy()

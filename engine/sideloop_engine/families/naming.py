@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 
+import torch
+
 from ..checkpoints.experts import split_expert
 from ..checkpoints.nesting import language_name
 from ..checkpoints.tensors import Readable
@@ -39,3 +41,17 @@ def _split(experts: Experts, position: int, kind: str, name: str, whole: Readabl
             stack, split_expert(whole, index, len(stack), transposed=experts.transposed), strict=True
         )
     }
+
+
+def stack_experts(spec: ModelSpec, tensors: dict[str, torch.Tensor]) -> None:
+    """Undo the splitting, for a transformers model to take the tensors."""
+    for experts in spec.find(Experts):
+        for position, module in enumerate(("gate_up_proj", "down_proj")):
+            stacks = [experts.expert(index).stacks[position] for index in range(experts.count)]
+            for suffix, kind in (("", "weight"), ("_bias", "bias"))[: 1 + experts.bias]:
+                parts = [[tensors.pop(f"{linear.name}.{kind}") for linear in stack] for stack in stacks]
+                if experts.transposed:
+                    each = [torch.stack([part.t() for part in own], -1).flatten(-2) for own in parts]
+                else:
+                    each = [torch.cat(own) for own in parts]
+                tensors[f"{experts.name}.{module}{suffix}"] = torch.stack(each)

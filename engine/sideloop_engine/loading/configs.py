@@ -10,10 +10,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from ..checkpoints.files import ModelFiles, untrusted_code
+from ..checkpoints.gguf.header import GgufFile
+from ..checkpoints.gguf.vocabulary import tokenizer_arguments
 from ..errors import InvalidRequestError, LoadError
+from ..modules.gguf_source import GgufSource
 from ..modules.source import FileSource, Source
 from ..params import SAMPLING_FIELDS, SamplingParams
 from ..protocol.checks import brief
@@ -69,6 +72,8 @@ def read_tokenizer(source: Source, options: LoadOptions, check_cancelled: Callab
         tokenizer = _stored_tokenizer(ModelFiles(given, None, options.trust_remote_code, check_cancelled), options)
     elif given is not None:
         tokenizer = copy.deepcopy(given)
+    elif isinstance(source, GgufSource):
+        tokenizer = gguf_tokenizer(source.file)
     elif isinstance(source, FileSource):
         tokenizer = _stored_tokenizer(source.files, options)
     else:
@@ -86,6 +91,15 @@ def read_tokenizer(source: Source, options: LoadOptions, check_cancelled: Callab
     backend.no_truncation()
     backend.encode_special_tokens = False
     return tokenizer
+
+
+def gguf_tokenizer(file: GgufFile) -> Any:
+    try:
+        return PreTrainedTokenizerFast(**tokenizer_arguments(file))
+    except LoadError:
+        raise
+    except Exception as error:
+        raise LoadError(f"The tokenizer in {file.path} is damaged: {error}") from error
 
 
 def _no_tokenizer(name: str) -> LoadError:

@@ -49,8 +49,8 @@ def load_eager(
     trial = Trial(DeviceContext(device), probe_tokens, check_cancelled)
     dtypes = choose_dtypes(source, device, options)
     _check_cache_dtype(dtypes, source, options)
-    if isinstance(source, FileSource) and device.type == "cpu" and dtypes[0]:
-        check_room_to_copy(source, dtypes[0])
+    if isinstance(source, FileSource) and dtypes[0]:
+        check_room_to_copy(source, device, dtypes[0])
     if source.stage.of > 1:
         if options.runner == "native":
             raise UnsupportedError("native", "it lacks pipeline_parallel_size")

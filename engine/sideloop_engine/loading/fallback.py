@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from ..errors import LoadError, UnsupportedError
 from ..modules.source import Source
 from ..protocol.options import LoadOptions
 from ..runners.current import CurrentRunner
+from ..system.progress import notify
 
 _COSTS = {
     "paged": "That is several times slower, and more so beside a busy thread.",
@@ -22,7 +22,7 @@ _COSTS = {
 
 def announce(name: str, current: CurrentRunner) -> None:
     runner = current.runner.name
-    print(f"sideloop: {name!r} runs on {runner}, since {current.reason}. {_COSTS[runner]}", file=sys.stderr, flush=True)
+    notify(f"{name!r} runs on {runner}, since {current.reason}. {_COSTS[runner]}")
 
 
 def _outline(config: Any) -> list[object]:

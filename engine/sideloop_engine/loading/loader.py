@@ -17,6 +17,7 @@ from ..adapters.settings import AdapterSettings
 from ..adapters.store import AdapterStore
 from ..checkpoints.checkpoint import find_weights
 from ..checkpoints.files import ModelFiles
+from ..checkpoints.gguf.choosing import model_files
 from ..errors import InvalidRequestError, LoadError, UnsupportedError
 from ..modules import live
 from ..modules.snapshot import Snapshot
@@ -162,7 +163,9 @@ def _open(model: object, options: LoadOptions, check_cancelled: Callable[[], Non
     """The model's source, and the files of the adapter that named it, if one did."""
     if isinstance(model, str | os.PathLike):
         trust = options.trust_remote_code
-        files = ModelFiles(model, options.revision, trust, check_cancelled)
+        files = model_files(model, options.gguf_file, options.revision, trust, check_cancelled)
+        if files.chosen:
+            return open_files(files, trust), None
         is_whole = files.read_json("config.json") is not None and bool(find_weights(files))
         adapter_files = None if is_whole and CONFIG_FILE not in files.filenames() else find_adapter(files)
         if is_whole and adapter_files and not has_weights(adapter_files):
@@ -174,9 +177,12 @@ def _open(model: object, options: LoadOptions, check_cancelled: Callable[[], Non
             files = _base_of(adapter_files, is_whole, trust)
         return open_files(files, trust), adapter_files
     if not isinstance(model, nn.Module):
-        raise LoadError(f"model must be a Hub name or a folder, or a transformers model, not {brief(model)}.")
-    if options.revision is not None:
-        raise LoadError(f"revision={options.revision!r} applies to Hub models, and this one is in memory.")
+        raise LoadError(
+            f"model must be a Hub name or a folder, a GGUF file or a transformers model, not {brief(model)}."
+        )
+    for option in ("revision", "gguf_file"):
+        if (value := getattr(options, option)) is not None:
+            raise LoadError(f"{option}={value!r} applies to Hub models, and this one is in memory.")
     live.check_servable(inner := live.unwrap(model))
     return LiveSource(inner), None
 

@@ -9,6 +9,7 @@ from ..errors import LoadError, UnsupportedError
 from ..families.lengths import Lengths
 from ..families.wrappers import WRAPPERS
 from ..modules.devices import choose_device
+from ..modules.gguf_source import GgufSource
 from ..modules.source import Source
 from ..modules.stock import has_global_hook
 from ..protocol.options import LoadOptions
@@ -55,6 +56,8 @@ def _place_fused(source: Source, options: LoadOptions, check_cancelled: Callable
     from ..runners.fused.weights import read_weights
 
     spec = admit(source)
+    if options.kv_cache_dtype == "auto" and (options.quantization == "int4" or isinstance(source, GgufSource)):
+        options = dataclasses.replace(options, kv_cache_dtype="float16")
     if source.model is not None and has_global_hook() and not options.needs_fused:
         raise UnsupportedError("fused", "a forward hook is registered for all modules")
     lengths = spec.lengths.held_steady("fused", options)

@@ -9,6 +9,7 @@ import torch
 from ..checkpoints.files import ModelFiles
 from ..errors import LoadError
 from ..families.wrappers import WRAPPERS
+from ..modules.gguf_source import GgufSource
 from ..modules.source import FileSource, Source
 from ..protocol.options import LoadOptions
 from ..runners.base import Runner
@@ -25,6 +26,8 @@ _REQUIRED = VISION_FAMILIES.keys() - WRAPPERS.keys()
 
 
 def open_files(files: ModelFiles, trust_remote_code: bool) -> FileSource:
+    if files.chosen:
+        return GgufSource.of(files, files.chosen)
     config = read_config(files, trust_remote_code)
     if config.model_type not in {*_REQUIRED, "mistral3"}:
         return FileSource(files, config, trust_remote_code)
@@ -92,6 +95,8 @@ class TowerLoader:
         self.refusal = reason
 
     def _why_none(self) -> str:
+        if isinstance(self._source, GgufSource):
+            return "a GGUF file reads only text here"
         if not hasattr(self._config, "vision_config"):
             return "this model reads only text"
         if self._config.model_type in VISION_FAMILIES:

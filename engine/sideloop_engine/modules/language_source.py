@@ -14,10 +14,11 @@ from torch import Tensor
 from ..checkpoints.checkpoint import Checkpoint, read_checkpoint
 from ..checkpoints.files import ModelFiles
 from ..checkpoints.nesting import language_name
+from ..checkpoints.quantized import join_quantized, unreadable_setting
 from ..errors import LoadError
 from ..families.wrappers import language_config
 from .pretrained import build_from_tensors
-from .source import FileSource
+from .source import FileSource, quantization_of
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,14 @@ class LanguageSource(FileSource):
 
     @classmethod
     def of(cls, files: ModelFiles, config: Any, trust_remote_code: bool) -> LanguageSource:
-        if getattr(config, "quantization_config", None):
-            raise LoadError(
-                f"{files.name!r} is a quantized vision model (quantization_config), which is not supported."
-            )
-        return cls(files, _language_config(config), trust_remote_code, whole_config=config)
+        language = _language_config(config)
+        if settings := quantization_of(config):
+            if setting := unreadable_setting(settings):
+                raise LoadError(
+                    f"{files.name!r} is a vision model, and {setting} in its quantization_config is not supported."
+                )
+            language.quantization_config = settings
+        return cls(files, language, trust_remote_code, whole_config=config)
 
     @cached_property
     def stored(self) -> Checkpoint:
@@ -41,6 +45,10 @@ class LanguageSource(FileSource):
     def build(self, dtype: torch.dtype) -> Any:
         if self.stage.of > 1:
             raise LoadError(f"{self.name!r} is a vision model, and only the fused runner cuts one into stages.")
+        if quantization_of(self.config):
+            raise LoadError(
+                f"{self.name!r} is a quantized vision model, which only the fused runner has. Pass device='cpu'."
+            )
         maps: dict[str, Any] = {}
         tensors = {name: tensor.mapped(maps) for name, tensor in self.stored.tensors.items() if language_name(name)}
         maker = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
@@ -49,7 +57,7 @@ class LanguageSource(FileSource):
     def tower_tensors(self) -> dict[str, Tensor]:
         """Under their stored names, for the whole model with no layers of language and one token."""
         tensors, maps = {}, dict[str, Any]()
-        for name, tensor in read_checkpoint(self.files).tensors.items():
+        for name, tensor in join_quantized(read_checkpoint(self.files).tensors, quantization_of(self.config)).items():
             own = language_name(name) or ""
             if not own.startswith("model.layers."):
                 whole = tensor.mapped(maps)

@@ -7,6 +7,7 @@ import copy
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -54,6 +55,12 @@ def build_from_tensors(
     """On the CPU. Its tensors may still be the given ones."""
     with _alone(files.check_cancelled), _naming_unknown_values(files.name, config):
         return _load(maker, files, None, config=config, dtype=dtype, state_dict=tensors)
+
+
+def build_from_gguf(files: ModelFiles, path: Path, config: Any, dtype: torch.dtype) -> Any:
+    with _alone(files.check_cancelled):
+        options = {"gguf_file": str(path), "config": copy.deepcopy(config), "dtype": dtype}
+        return _load(transformers.AutoModelForCausalLM, files, path.parent, **options)
 
 
 def _load(maker: Any, files: ModelFiles, folder: object, **options: Any) -> Any:

@@ -18,6 +18,7 @@ from ..checkpoints.checkpoint import Checkpoint, read_checkpoint
 from ..checkpoints.embeddings import EMBEDDINGS
 from ..checkpoints.files import ModelFiles
 from ..checkpoints.nesting import is_in_tower
+from ..checkpoints.quantized import join_quantized
 from ..checkpoints.tensors import HeldTensor, Readable
 from ..families.naming import by_spec_names
 from ..families.spec import ModelSpec
@@ -66,7 +67,7 @@ class FileSource:
     def checkpoint(self, spec: ModelSpec, earlier: Mapping[str, Readable]) -> Checkpoint:
         """`earlier` stands in for the files, which may have changed since they were read."""
         tensors, overlay = (
-            {**by_spec_names(spec, self.stored.tensors), **earlier},
+            {**by_spec_names(spec, join_quantized(self.stored.tensors, quantization_of(self.config))), **earlier},
             _held("the state dict", self.overlay),
         )
         overlay = {
@@ -152,6 +153,12 @@ class LiveSource:
 
 
 Source = FileSource | LiveSource
+
+
+def quantization_of(config: Any) -> dict[str, Any] | None:
+    """A vision model may have it at either level."""
+    found = (getattr(each, "quantization_config", None) for each in (config, getattr(config, "text_config", None)))
+    return next((each if isinstance(each, dict) else vars(each) for each in found if each), None)
 
 
 def _held(origin: str, tensors: Mapping[str, Tensor]) -> dict[str, Readable]:

@@ -39,12 +39,12 @@ def place(
         raise LoadError("pipeline_parallel_size needs a Hub name or a folder, since each stage loads its own layers.")
     Stage(0, size).layers(getattr(source.config.get_text_config(decoder=True), "num_hidden_layers", size), 0)
     devices = _local_devices(options)
-    sent = dataclasses.replace(options, tokenizer=None, revision=source.files.commit)
+    sent = dataclasses.replace(options, tokenizer=None, revision=source.files.commit, gguf_file=source.files.chosen)
     if options.gpu_memory_utilization and (sharing := devices.count("cpu")):
         sent = dataclasses.replace(sent, gpu_memory_utilization=options.gpu_memory_utilization / sharing)
     order = {
         "kind": "load",
-        "model": os.path.abspath(source.files.folder) if source.files.is_folder else source.name,
+        "model": os.path.abspath(source.files.folder) if source.files.is_folder else source.files.source,
         "options": vars(sent),
         "fingerprint": source.stored.fingerprint([source.read_json("config.json")]),
         "probe_tokens": probe_tokens,

@@ -13,7 +13,7 @@ from typing import Any, cast
 import psutil
 import torch
 
-from ..checkpoints.files import ModelFiles
+from ..checkpoints.gguf.choosing import model_files
 from ..errors import LoadError
 from ..loading.placing import place
 from ..loading.sizing import Placement
@@ -83,7 +83,7 @@ def _interface_of(host: str) -> str:
 
 
 def _load(order: Message, options: LoadOptions, stage: Stage) -> Placement:
-    files = ModelFiles(order["model"], options.revision, options.trust_remote_code, lambda: None)
+    files = model_files(order["model"], options.gguf_file, options.revision, options.trust_remote_code, lambda: None)
     source = dataclasses.replace(open_files(files, options.trust_remote_code), stage=stage)
     if source.stored.fingerprint([source.read_json("config.json")]) != order["fingerprint"]:
         raise LoadError(f"Its copy of {files.name!r} differs from the driver's.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -51,6 +52,17 @@ def _cache_dtype(name: str, value: object) -> Any:
     return _one_of("auto", "float16", "float32")(name, _DTYPE_ALIASES.get(dtype, dtype))
 
 
+def _quantization(name: str, value: object) -> Any:
+    if value in ("awq", "gptq", "gguf", "compressed-tensors", "mxfp4", "fp8"):
+        raise LoadError(f"{name} is {value!r}, and a checkpoint's own format is read from its files. Drop it.")
+    return _one_of("int8", "int4", None)(name, value)
+
+
+def _filename(name: str, value: object) -> str:
+    given = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return given if isinstance(given, str) and given else _check.refuse(name, value, "the name of a file")
+
+
 def _device(name: str, value: object) -> Any:
     device = str(value).replace("cpu:0", "cpu")
     numbered = re.fullmatch(r"(cuda|mps):(0|[1-9]\d?)", device)
@@ -89,7 +101,7 @@ class LoadOptions:
     revision: str | None = setting(str, _revision, "a branch, tag or commit of a Hub model")
     trust_remote_code: bool = setting(bool, _check.flag, "let the model run code from its own repository", False)
     dtype: str = setting(str, _dtype, "how weights are stored: auto, bfloat16, float16 or float32", "auto")
-    quantization: str | None = setting(str, _one_of("int8", None), "int8, to round the weights as they are loaded")
+    quantization: str | None = setting(str, _quantization, "int8 or int4, to round the weights as they are loaded")
     device: str = setting(str, _device, "auto, cpu, cuda, cuda:N or mps", "auto")
     runner: str = setting(str, _one_of("auto", "fused", "paged", "native"), "auto, fused, paged or native", "auto")
     num_threads: int | None = setting(int, _small_count, "compute threads (default: the usable cores)")
@@ -113,6 +125,7 @@ class LoadOptions:
     allowed_media_domains: tuple[str, ...] = setting(list[str], _hosts, "hosts that image URLs may name", ())
     mm_processor_kwargs: dict[str, Any] | None = setting(dict[str, Any], _mapping, "settings of the image processor")
     kv_cache_dtype: str = setting(str, _cache_dtype, "auto, float32, or float16 to halve the KV cache", "auto")
+    gguf_file: str | None = setting(str, _filename, "the GGUF file to load from a repository or a folder")
 
     @property
     def fused_option(self) -> str | None:

@@ -50,6 +50,8 @@ class Tower:
         assert dtype is not None
         config = copy.deepcopy(source.whole_config)
         text = config.text_config  # the class insists on a language model, so it gets one of no size
+        for each in (config, text):
+            vars(each).pop("quantization_config", None)  # the tower's tensors come as floats
         text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
         if getattr(text, "layer_types", None):
             text.layer_types = []

@@ -8,11 +8,13 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
+from .codings import Coding
 from .pointers import I32
 from .target import Target
 from .vectors import LANES, WORDS, constant
 
 _I8, _I16 = ir.IntType(8), ir.IntType(16)
+_HALVES = ir.VectorType(_I16, 16)
 
 
 def _call(b: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -40,25 +42,33 @@ def _vnni(b: Any, total: Any, weights: Any, x: Any) -> Any:
     return _call(b, f"x86.avx512.vpdpbusd.{32 * total.type.count}", total.type, total, weights, x)
 
 
+def _pairs(b: Any, unsigned: Any, signed: Any) -> Any:
+    halves = _call(b, "x86.avx2.pmadd.ub.sw", _HALVES, _as(b, _I8, unsigned), _as(b, _I8, signed))
+    return _as(b, I32, halves)
+
+
+def _add_halves(b: Any, total: Any, halves: Any) -> Any:
+    return b.add(total, _call(b, "x86.avx2.pmadd.wd", total.type, _as(b, _I16, halves), _HALVES([1] * 16)))
+
+
 def _avx2(b: Any, total: Any, weights: Any, x: Any) -> Any:
-    # The instruction wants one side unsigned, so x takes the weights' signs. 2 * 127 * 127 does not saturate.
-    weights, x, halves = _as(b, _I8, weights), _as(b, _I8, x), ir.VectorType(_I16, 16)
+    # The instruction wants one side unsigned, so x takes the weights' signs. 2 * 128 * 127 does not saturate.
+    weights, x = _as(b, _I8, weights), _as(b, _I8, x)
     sizes = _call(b, "abs.v32i8", weights.type, weights, ir.IntType(1)(0))
-    pairs = _call(b, "x86.avx2.pmadd.ub.sw", halves, sizes, _call(b, "x86.avx2.psign.b", x.type, x, weights))
-    return b.add(total, _call(b, "x86.avx2.pmadd.wd", total.type, pairs, halves([1] * 16)))
+    return _add_halves(b, total, _pairs(b, sizes, _call(b, "x86.avx2.psign.b", x.type, x, weights)))
 
 
 def _dotprod(b: Any, total: Any, weights: Any, x: Any) -> Any:
     return _call(b, "aarch64.neon.sdot.v4i32.v16i8", total.type, total, _as(b, _I8, weights), _as(b, _I8, x))
 
 
-def signed_byte(b: Any, words: Any, index: int) -> Any:
+def _signed_byte(b: Any, words: Any, index: int) -> Any:
     return b.ashr(b.shl(words, constant(24 - 8 * index, WORDS)), constant(24, WORDS))
 
 
 def _plain(b: Any, total: Any, weights: Any, x: Any) -> Any:
     for index in range(4):
-        total = b.add(total, b.mul(signed_byte(b, weights, index), signed_byte(b, x, index)))
+        total = b.add(total, b.mul(_signed_byte(b, weights, index), _signed_byte(b, x, index)))
     return total
 
 
@@ -69,8 +79,70 @@ _INSTRUCTIONS = {
     "dotprod": (4, _dotprod),
     "plain": (16, _plain),
 }
+_SHUFFLES = {
+    "avx512vnni": (16, "x86.avx512.pshuf.b.512"),
+    "avx2": (8, "x86.avx2.pshuf.b"),
+    "aarch64": (4, "aarch64.neon.tbl1.v16i8"),
+}
 
 
-def emit_dot(b: Any, target: Target, total: Any, weights: Any, x: Any) -> Any:
-    """total + the dot product of each word's four bytes. `weights` carry the target's offset."""
-    return _by_register(b, *_INSTRUCTIONS[target.byte_product], total, weights, x)
+def narrow_run(target: Target, coding: Coding) -> int:
+    """AVX2 takes a second instruction to widen its sums. With small weights, so many can first add up in 16 bits."""
+    reach = max(coding.values) - min(coding.values)
+    room = (2**15 - 1) // (2 * 127 * reach) if target.byte_product == "avx2" and reach < 128 else 0
+    return min(coding.group // 4, 2 ** (room.bit_length() - 1)) if room else 0
+
+
+class DotProduct:
+    """Emits the sum over a coding's group, a word at a time. The weights carry the target's zero."""
+
+    def __init__(self, b: Any, target: Target, coding: Coding, start: Callable[[], Any]) -> None:
+        self._b, self._target, self._start, self._added = b, target, start, 0
+        self._run, self._total, self._halves = (
+            narrow_run(target, coding),
+            *(cgutils.alloca_once(b, WORDS) for _ in "ab"),
+        )
+        self._is_one_run = self._run == coding.group // 4
+        # Undefined, or the last group's sums would seem to be in use, and would keep their registers.
+        b.store(WORDS(ir.Undefined), self._halves)
+        b.store(WORDS(ir.Undefined) if self._is_one_run else start(), self._total)
+
+    def add(self, weights: Any, x: Any) -> None:
+        b, earlier = self._b, self._added
+        self._added += 1
+        if not self._run:
+            instruction = _INSTRUCTIONS[self._target.byte_product]
+            b.store(_by_register(b, *instruction, b.load(self._total), weights, x), self._total)
+            return
+        halves = _by_register(b, 8, _pairs, weights, x)
+        if earlier % self._run:
+            halves = _as(b, I32, b.add(_as(b, _I16, b.load(self._halves)), _as(b, _I16, halves)))
+        if self._added % self._run == 0 and not self._is_one_run:
+            b.store(_by_register(b, 8, _add_halves, b.load(self._total), halves), self._total)
+            halves = WORDS(ir.Undefined)
+        b.store(halves, self._halves)
+
+    def total(self) -> Any:
+        b = self._b
+        return (
+            _by_register(b, 8, _add_halves, self._start(), b.load(self._halves))
+            if self._is_one_run
+            else b.load(self._total)
+        )
+
+
+def emit_lookup(b: Any, target: Target, table: list[int], codes: Any) -> Any:
+    """Replace each byte, which is below 16, by its entry."""
+
+    def shuffle(b: Any, words: Any) -> Any:
+        places = _as(b, _I8, words)
+        entries = places.type([entry % 256 for entry in table] * (places.type.count // len(table)))
+        if name:
+            return _as(b, I32, _call(b, name, places.type, entries, places))
+        for lane in range(places.type.count):
+            entry = b.extract_element(entries, b.extract_element(places, I32(lane)))
+            places = b.insert_element(places, entry, I32(lane))
+        return _as(b, I32, places)
+
+    lanes, name = next((way for key, way in _SHUFFLES.items() if key in (*target.features, target.machine)), (4, ""))
+    return _by_register(b, lanes, shuffle, codes)

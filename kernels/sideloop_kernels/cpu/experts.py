@@ -13,9 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .jit import Native
-from .linear import Group
 from .pointers import Floats, Ints, address_of, as_ints, read
-from .program import CHOICES, GROUPS, ROWS, Phase, phase_arguments, stride_of
+from .program import CHOICES, GROUPS, ROWS, Group, Phase, phase_arguments, stride_of
 from .vectors import LANES, load, multiply_add, splat, store, times_sigmoid
 
 _ROWS_PER_TASK = 4

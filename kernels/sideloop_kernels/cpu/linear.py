@@ -1,19 +1,22 @@
-"""Kernels that read a packed matrix: the linear layer and the embedding lookup."""
+"""The linear layer: tiles over a packed matrix."""
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .codings import GROUP, Coding
+from .decoding import Unpacked, group_bytes, storage_number, unpack
 from .jit import Native
 from .matrix import PAIR, Matrix
-from .panels import INT8, LINE_BYTES, STORAGES, panel_element
+from .panels import LINE_BYTES
 from .pointers import Floats, address_of, as_floats, read
-from .program import GROUPS, ROWS, ForwardPass, Phase, phase_arguments, stride_of
-from .quantize import quantize
-from .tiles import max_rows, multiply
+from .program import GROUPS, ROWS, Group, Phase, phase_arguments, stride_of
+from .quantize import BLOCK, quantize
+from .tiles import UNPACKED_FETCHES, max_rows, multiply
 from .vectors import LANES
 
 _ROWS_PER_TASK = 96  # their inputs stay in the L2 cache while panels stream past
@@ -21,6 +24,7 @@ _BYTES_PER_TASK = 512 * 1024  # long enough to stream well, short enough to shar
 _FEWEST_PAIRS = 3  # in a task, for there to be several streams
 # How far to prefetch in each stream. With only two, each must reach further to keep memory busy.
 _AHEAD, _PAIR_AHEAD = (1024, LINE_BYTES), (3072, LINE_BYTES)
+_UNPACKED_DEPTH = 512  # a pair of panels so deep stays in the L1 cache. A multiple of every span
 
 
 class _Linear(NamedTuple):
@@ -38,17 +42,17 @@ class _Linear(NamedTuple):
     groups: int  # the address of `Group` records, or 0 if the items are rows
 
 
-class Group(NamedTuple):
-    """Consecutive rows that all go through one expert."""
-
-    expert: int
-    first_row: int
-    end_row: int
+def _unpacked_bytes(coding: Coding | None) -> int:
+    """Of one panel."""
+    return group_bytes(Unpacked(coding)) * _UNPACKED_DEPTH // GROUP if coding else 0
 
 
-def _linear_kernel(storage: int) -> Native:
+@functools.cache
+def _linear_kernel(storage: int, coding: Coding | None) -> Native:
     """One for each storage, so that a model compiles only what it needs."""
     tall, quad_rows, octet_rows = (max_rows(storage, panels) for panels in (2, 4, 8))
+    is_coded, unpacked_bytes = coding is not None, _unpacked_bytes(coding)
+    unpacked, stored_bytes = (storage_number(Unpacked(coding)), group_bytes(coding)) if coding else (0, 0)
 
     def linear_kernel(arguments: int, forward: int, first: int, end: int, part: int, scratch: int) -> None:
         a, expert = read(_Linear, arguments, 0), 0
@@ -72,7 +76,32 @@ def _linear_kernel(storage: int) -> Native:
         if count <= quad_rows:
             panel = stream(4, panel)
         half, tiles = (end_panel - panel) // 2, (count + tall - 1) // tall
+
+        def unpack_for_all_tiles(p: int) -> None:
+            """Each tile would otherwise decode the same codes again."""
+            for depth in range(0, a.depth, _UNPACKED_DEPTH):
+                length = min(_UNPACKED_DEPTH, a.depth - depth)
+                source = weights + (p * panel_floats + depth // GROUP * stored_bytes // 4)
+                for i in range(2):
+                    unpack(storage, source + i * half * panel_floats, length, as_floats(scratch + i * unpacked_bytes))
+                panels, size = (
+                    (as_floats(scratch), half * a.panel_bytes, unpacked_bytes),
+                    length // GROUP * stored_bytes,
+                )
+                for tile in range(tiles):
+                    row, end_row = first + tile * count // tiles, first + (tile + 1) * count // tiles
+                    x = (a.x + (row * a.x_stride + depth // BLOCK * a.x_step), a.x_step)
+                    out = (a.out + (row * a.out_stride + p * LANES), a.out_stride, half * LANES)
+                    start = (out[0], out[1]) if depth else (bias + p * LANES, np.int64(0))
+                    share = address_of(source) - scratch + size + tile * size // tiles
+                    ahead = (share, stored_bytes // (tiles * UNPACKED_FETCHES) + 1)
+                    multiply(unpacked, 2, end_row - row, length, x, panels, ahead, start, out)
+
         for p in range(panel, panel + half):
+            if is_coded:  # noqa: SIM102 - Numba drops only a branch on a lone constant
+                if tiles > 1:
+                    unpack_for_all_tiles(p)
+                    continue
             panels, ahead = (weights + p * panel_floats, LINE_BYTES, half * a.panel_bytes), _PAIR_AHEAD
             for tile in range(tiles):
                 row, end_row = first + tile * count // tiles, first + (tile + 1) * count // tiles
@@ -86,9 +115,6 @@ def _linear_kernel(storage: int) -> Native:
     return Native(linear_kernel)
 
 
-LINEAR_KERNELS = {storage: _linear_kernel(storage) for storage in STORAGES}
-
-
 def linear(
     x: NDArray[np.float32],
     matrix: Matrix,
@@ -98,11 +124,12 @@ def linear(
     over: int = ROWS,
     groups: NDArray[np.int64] | None = None,
 ) -> list[Phase]:
-    """out[:, :width] = x[:, :depth] @ matrix.T + bias. For an int8 matrix, `rounded` takes x in 8 bits first.
+    """out[:, :width] = x[:, :depth] @ matrix.T + bias. For a coded matrix, `rounded` takes x in 8 bits first.
 
     `groups` has room for a `Group` for each expert, and the matrix then holds theirs one after another.
     """
-    before = [quantize(x, matrix.depth, rounded, over)] if matrix.storage == INT8 else []
+    coding = matrix.coding
+    before = [quantize(x, matrix.depth, rounded, coding, over, matrix.order, groups)] if coding else []
     experts = 1 if groups is None else len(groups)
     x, pairs, size = rounded if before else x, matrix.width // PAIR // experts, matrix.panels.nbytes // experts
     each = min(-(-size // (threads * _BYTES_PER_TASK)), max(1, pairs // (threads * _FEWEST_PAIRS)))
@@ -123,48 +150,5 @@ def linear(
         groups=0 if groups is None else groups,
     )
     items = (over, _ROWS_PER_TASK) if groups is None else (GROUPS, 1)
-    return [*before, Phase(LINEAR_KERNELS[matrix.storage], arguments, *items, parts)]
-
-
-class _Embed(NamedTuple):
-    panels: Floats
-    panel_bytes: int
-    storage: int
-    size: int
-    scale: float
-    given_scale: float
-    out: Floats
-    out_stride: int
-
-
-@Native
-def embed_kernel(arguments: int, forward: int, first: int, end: int, part: int, scratch: int) -> None:
-    a, rows = read(_Embed, arguments, 0), read(ForwardPass, forward, 0)
-    tokens, scale = rows.tokens, np.float32(a.scale)
-    for row in range(first, end):
-        if address_of(rows.given) and rows.given[row]:
-            for i in range(a.size):
-                a.out[row * a.out_stride + i] = as_floats(rows.given[row])[i] * np.float32(a.given_scale)
-            continue
-        panel = a.panels + tokens[row] // LANES * (a.panel_bytes // 4)
-        for i in range(a.size):
-            a.out[row * a.out_stride + i] = panel_element(a.storage, panel, i, tokens[row] % LANES) * scale
-
-
-def embed(table: Matrix, out: NDArray[np.float32], scale: float = 1.0, given_scale: float = 1.0) -> Phase:
-    """out[row] = table[token] * scale, or the row's given embedding * given_scale.
-
-    Reading the packed form lets tied embeddings be stored once.
-    """
-    arguments = phase_arguments(
-        _Embed,
-        panels=table.panels,
-        panel_bytes=table.panels[0].nbytes,
-        storage=table.storage,
-        size=table.inputs,
-        scale=scale,
-        given_scale=given_scale,
-        out=out,
-        out_stride=out.shape[1],
-    )
-    return Phase(embed_kernel, arguments, ROWS, items_per_task=4)
+    scratch_floats = 2 * _unpacked_bytes(coding) // 4
+    return [*before, Phase(_linear_kernel(matrix.storage, coding), arguments, *items, parts, scratch_floats)]

@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .codings import Coded, Coding
+from .decoding import storage_number
 from .memory import Arena
-from .panels import BFLOAT16, BLOCK, FLOAT16, FLOAT32, GROUP, INT8, LINES_PER_BLOCK
-from .quantize import quantize_now
+from .panels import BFLOAT16, FLOAT16, FLOAT32
 from .target import HOST
 from .vectors import LANES, whole_vectors
 
 PAIR = 2 * LANES  # linear layers work on two panels at a time
 
 # NumPy has no bfloat16, so uint16 arrays carry its bits.
-_STORAGE = {
+_STORAGE: dict[object, int] = {
     np.dtype(np.float32): FLOAT32,
     np.dtype(np.uint16): BFLOAT16,
     np.dtype(np.float16): FLOAT16,
-    np.dtype(np.int8): INT8,
 }
 
 
@@ -31,29 +31,31 @@ def whole_pairs(count: int) -> int:
 class Matrix:
     """The weights [outputs, inputs] and the bias of a linear layer, with both sizes padded by zeros."""
 
-    def __init__(self, arena: Arena, outputs: int, inputs: int, dtype: np.dtype[Any]) -> None:
-        self.storage, self.inputs, self.width = _STORAGE[dtype], inputs, whole_pairs(outputs)
-        if self.storage == INT8:
-            self.depth = -(-inputs // GROUP) * GROUP
-            self.panels = arena.zeros((self.width // LANES, -(-inputs // BLOCK), LINES_PER_BLOCK, LANES), np.uint32)
+    def __init__(self, arena: Arena, outputs: int, inputs: int, form: np.dtype[Any] | Coding) -> None:
+        self.inputs, self.width = inputs, whole_pairs(outputs)
+        self.coding = form if isinstance(form, Coding) else None
+        if isinstance(form, Coding):
+            self.storage, spans = storage_number(form), -(-inputs // form.span)
+            self.depth = spans * form.span
+            self.panels = arena.zeros((self.width // LANES, spans, form.span_bytes * LANES), np.uint8)
         else:
-            self.depth = whole_vectors(inputs)
-            self.panels = arena.zeros((self.width // LANES, self.depth, LANES), dtype)
+            self.storage, self.depth = _STORAGE[form], whole_vectors(inputs)
+            self.panels = arena.zeros((self.width // LANES, self.depth, LANES), form)
         self.bias = np.zeros(self.width, np.float32)
+        self.order: NDArray[np.int64] | None = None  # [experts, depth]: the input that each depth of codes is for
 
-    def fill(self, first: int, rows: NDArray[Any]) -> None:
-        """Pack `rows` as the outputs from `first`, which must start a panel. For int8 they are float32."""
-        depth = self.panels.shape[1] * (BLOCK if self.storage == INT8 else 1)
-        missing = (-len(rows) % LANES, depth - rows.shape[1])
+    def fill(self, first: int, rows: NDArray[Any] | Coded) -> None:
+        """Pack `rows` as the outputs from `first`, which must start a panel."""
+        target = self.panels[first // LANES :]
+        if isinstance(rows, Coded):
+            panels = rows.panels(signed_bytes=not HOST.zero(rows.coding))
+            target[: len(panels)] = panels
+            return
+        missing = (-len(rows) % LANES, self.depth - rows.shape[1])
         if any(missing):
             rows = np.pad(rows, [(0, count) for count in missing])
-        target = self.panels[first // LANES :][: len(rows) // LANES]
-        if self.storage == INT8:
-            words, scales = quantize_now(rows)
-            both = scales[..., :1] >> 16 | scales[..., 1:] & 0xFFFF0000
-            rows = np.concatenate([both, words ^ np.uint32(HOST.weight_offset * 0x01010101)], axis=-1)
-            target = target.reshape(len(target), -1, LANES)
-        elif self.storage == BFLOAT16:
+        target = target[: len(rows) // LANES]
+        if self.storage == BFLOAT16:
             rows, target = rows.view(np.uint32), target.reshape(len(target), -1, PAIR).view(np.uint32)
         target[...] = rows.reshape(len(target), LANES, -1).transpose(0, 2, 1)
 
@@ -63,7 +65,7 @@ class Matrix:
         self.panels[first // LANES :][:num_panels] = source.panels[source_first // LANES :][:num_panels]
 
     def rows(self, first: int, end: int) -> NDArray[Any]:
-        """Undo `fill`, for any storage but int8."""
+        """Undo `fill`, for floats."""
         panels = self.panels[first // LANES : -(-end // LANES)]
         if self.storage == BFLOAT16:
             panels = panels.reshape(len(panels), -1, PAIR).view(np.uint32)

@@ -1,11 +1,10 @@
-"""How a panel, which is 16 output columns of a matrix, lies in memory.
+"""How a panel, which is 16 output columns of a matrix, lies in memory. For weights in codes, see `codings`.
 
 | Storage | Cache lines of 16 lanes |
 |---|---|
 | float32 | one for each depth |
 | float16 | one for two depths, the first in its first half |
 | bfloat16 | one for two depths, side by side in each lane's word |
-| int8 | 17 for 64 depths: the two groups' bfloat16 scales, and then four depths in each lane's word |
 """
 
 from __future__ import annotations
@@ -17,18 +16,15 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from .jit import primitive
-from .pointers import I32, I64, PointerType
+from .pointers import I64, PointerType
 from .target import HOST, Target
-from .vectors import FLOATS, LANES, WORDS, constant, emit_load, emit_splat
+from .vectors import FLOATS, LANES, WORDS, constant, emit_load
 
-FLOAT32, BFLOAT16, FLOAT16, INT8 = STORAGES = range(4)
+FLOAT32, BFLOAT16, FLOAT16 = FLOAT_STORAGES = range(3)
 FLOAT16_ROWS = 4  # not for matrices: float16 with a stride from each depth to the next, as the KV cache has it
 LINE_BYTES = 64
-GROUP = 32  # 8-bit numbers that share a scale
-BLOCK = 2 * GROUP
-LINES_PER_BLOCK = 1 + BLOCK // 4
 BYTES = ir.IntType(8).as_pointer()
-_HALVES = ir.VectorType(ir.IntType(16), LANES)
+HALVES = ir.VectorType(ir.IntType(16), LANES)
 
 
 class _HalfType(ir.Type):  # type: ignore[misc]
@@ -51,7 +47,7 @@ def cases(b: Any, value: Any, options: Sequence[int]) -> Iterator[int]:
     b.position_at_end(after)
 
 
-def _widen_float16(b: Any, target: Target, halves: Any) -> Any:
+def widen_float16(b: Any, target: Target, halves: Any) -> Any:
     if target.widens_float16:
         return b.fpext(b.bitcast(halves, ir.VectorType(_HalfType(), LANES)), FLOATS)
     # Without the instruction LLVM calls a routine that the JIT lacks, so move the fields and rebias by hand.
@@ -64,43 +60,19 @@ def emit_floats(b: Any, target: Target, storage: int, line: Any, odd: int) -> An
     if storage == FLOAT32:
         return emit_load(b, line)
     if storage in (FLOAT16, FLOAT16_ROWS):
-        return _widen_float16(b, target, emit_load(b, b.gep(line, [I64(odd * LINE_BYTES // 2)]), _HALVES))
+        return widen_float16(b, target, emit_load(b, b.gep(line, [I64(odd * LINE_BYTES // 2)]), HALVES))
     words = emit_load(b, line, WORDS)
     return b.bitcast(b.and_(words, constant(-65536, WORDS)) if odd else b.shl(words, constant(16, WORDS)), FLOATS)
 
 
-def emit_group(b: Any, panel: Any, group: Any) -> tuple[Any, Any]:
-    """Of an int8 panel: where a group's scales are, and where its first line is."""
-    scales = b.gep(panel, [b.mul(b.lshr(group, I64(1)), I64(LINES_PER_BLOCK * LINE_BYTES))])
-    return scales, b.gep(scales, [b.add(b.mul(b.and_(group, I64(1)), I64(GROUP * LANES)), I64(LINE_BYTES))])
-
-
-def emit_scales(b: Any, scales: Any, group: Any) -> Any:
-    shift = b.trunc(b.mul(b.and_(b.not_(group), I64(1)), I64(16)), I32)
-    moved = b.shl(emit_load(b, scales, WORDS), emit_splat(b, shift))
-    return b.bitcast(b.and_(moved, constant(-65536, WORDS)), FLOATS)
-
-
-def _emit_bytes(b: Any, panel: Any, depth: Any) -> Any:
-    group = b.udiv(depth, I64(GROUP))
-    scales, lines = emit_group(b, panel, group)
-    line = b.gep(lines, [b.mul(b.udiv(b.urem(depth, I64(GROUP)), I64(4)), I64(LINE_BYTES))])
-    shift = b.trunc(b.mul(b.and_(b.not_(depth), I64(3)), I64(8)), I32)
-    top = b.xor(b.shl(emit_load(b, line, WORDS), emit_splat(b, shift)), constant(-(HOST.weight_offset << 24), WORDS))
-    return b.fmul(b.sitofp(b.ashr(top, constant(24, WORDS)), FLOATS), emit_scales(b, scales, group))
-
-
 @primitive
 def panel_element(_: Any, storage: Any, panel: Any, depth: Any, lane: Any) -> Any:
-    """One number of a panel, as a float32."""
+    """One number of a panel of floats, as a float32."""
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
         storage, panel, depth, lane = args
         panel, result = b.bitcast(panel, BYTES), cgutils.alloca_once_value(b, FLOATS(None))
-        for stored in cases(b, storage, STORAGES):
-            if stored == INT8:
-                b.store(_emit_bytes(b, panel, depth), result)
-                continue
+        for stored in cases(b, storage, FLOAT_STORAGES):
             per_line = 1 if stored == FLOAT32 else 2
             line = b.gep(panel, [b.mul(b.udiv(depth, I64(per_line)), I64(LINE_BYTES))])
             for odd in cases(b, b.urem(depth, I64(per_line)), range(per_line)):

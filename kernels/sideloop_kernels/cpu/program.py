@@ -56,6 +56,14 @@ class ForwardPass(NamedTuple):
     saves: Ints = Ints(0)  # [rows] or none: the slot that takes the state after each row, or -1
 
 
+class Group(NamedTuple):
+    """Consecutive rows that all go through one expert."""
+
+    expert: int
+    first_row: int
+    end_row: int
+
+
 @dataclass(frozen=True)
 class Phase:
     kernel: Native
@@ -69,6 +77,11 @@ class Phase:
         """The arguments as the kernel reads them: each NumPy array becomes its address."""
         fields = [field.ctypes.data if isinstance(field, np.ndarray) else field for field in self.arguments]
         return pack_records(self.arguments._make(fields))
+
+    def run_now(self, count: int) -> None:
+        """On this thread, for a kernel that reads no forward pass."""
+        arguments, scratch = self.packed_arguments(), np.empty(self.scratch_floats, np.float32)
+        self.kernel.releasing_gil()(Ints.to(arguments), 0, 0, count, 0, Ints.to(scratch))
 
 
 class PhaseRecord(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import llvmlite.binding as llvm
 
+from .codings import Coding
 from .jit import host_cpu, host_features
 
 
@@ -60,10 +61,10 @@ class Target:
                 return feature
         return "plain"
 
-    @property
-    def weight_offset(self) -> int:
-        """Added to each 8-bit weight, since VNNI wants one side unsigned."""
-        return 128 if self.byte_product.endswith("vnni") else 0
+    def zero(self, coding: Coding) -> int:
+        """Added to each of a coding's values, since x86 wants one side unsigned. AVX2 has room only for small ones."""
+        low, high = min(coding.values), max(coding.values)
+        return -low if high - low < 128 else 128 if self.byte_product.endswith("vnni") else 0
 
     @property
     def fuses_multiply_add(self) -> bool:

@@ -6,29 +6,35 @@ Each output adds its terms in order of depth, in a lane of its own, so every til
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from .dots import emit_dot
+from .codings import GROUP, Coding
+from .decoding import QUADS, GroupReader, Unpacked, form_of, group_bytes
+from .dots import DotProduct, narrow_run
 from .jit import primitive
-from .panels import BYTES, FLOAT16_ROWS, FLOAT32, GROUP, INT8, LINE_BYTES, cases, emit_floats, emit_group, emit_scales
+from .panels import BYTES, FLOAT16_ROWS, FLOAT32, LINE_BYTES, cases, emit_floats
 from .pointers import I32, I64, PointerType
 from .quantize import BYTE_WORDS, GROUP_WORDS, RECORD_WORDS
 from .target import HOST, Shape, Target
 from .vectors import FLOATS, ROUNDER, WORDS, constant, emit_load, emit_multiply_add, emit_splat, emit_store
+
+UNPACKED_FETCHES = 2  # for each group of each panel
 
 
 class Operands(NamedTuple):
     """out[r, :] = start[r, :] + x[r, :depth] @ panels. Strides count floats, except the panels', in bytes."""
 
     depth: Any
-    x: Any  # for int8 panels, the records of `quantize`, and then the stride is from block to block
+    x: Any  # for coded panels, the records of `quantize`, and then the stride is from block to block
     x_stride: Any
     panels: Any
-    line_stride: Any
+    line_stride: Any  # for unpacked panels, from one's source to the next's, which is what `ahead` goes by
     panel_stride: Any
     ahead: Any  # while at a panel's line i, fetch the bytes this far from its start, plus i times the next
     ahead_stride: Any
@@ -40,7 +46,7 @@ class Operands(NamedTuple):
 
 
 def shape_for(target: Target, storage: int) -> Shape:
-    return target.byte_tile if storage == INT8 else target.float_tile
+    return target.byte_tile if form_of(storage) else target.float_tile
 
 
 class _Tile:
@@ -70,9 +76,10 @@ class _Tile:
         total = self.sums[row, panel]
         self.b.store(emit_multiply_add(self.b, x, weights, self.b.load(total)), total)
 
-    def _prefetch(self, panel: int, line: Any) -> None:
+    def _prefetch(self, panel: int, line: Any, stride: Any = None) -> None:
         b, signature = self.b, ir.FunctionType(ir.VoidType(), [BYTES, I32, I32, I32])
-        address = b.gep(self._panel(panel), [b.add(self.op.ahead, b.mul(line, self.op.ahead_stride))])
+        start = self._panel(panel) if stride is None else b.gep(self.op.panels, [b.mul(I64(panel), stride)])
+        address = b.gep(start, [b.add(self.op.ahead, b.mul(line, self.op.ahead_stride))])
         prefetch = cgutils.get_or_insert_function(b.module, signature, "llvm.prefetch.p0")
         b.call(prefetch, [address, I32(0), I32(3), I32(1)])
 
@@ -98,41 +105,56 @@ class _Tile:
                         for panel, own in zip(self.panels, weights, strict=True):
                             self._add(row, panel, x, own)
 
-    def add_bytes(self) -> None:
-        b, lines_per_group = self.b, GROUP // 4
-        dots = {key: cgutils.alloca_once(b, WORDS) for key in self.sums}
+    def add_codes(self, form: Coding | Unpacked) -> None:
+        b, coding = self.b, form.coding if isinstance(form, Unpacked) else form
+        step = 2 if narrow_run(self.target, coding) == 2 else 1  # so short a run then needs no registers of its own
         with cgutils.for_range(b, b.udiv(self.op.depth, I64(GROUP))) as loop:
-            group = loop.index
+            group, count = loop.index, coding.group // 4
             record, odd = b.gep(self.op.x, [b.mul(b.lshr(group, I64(1)), self.op.x_stride)]), b.and_(group, I64(1))
-            words = b.gep(record, [b.mul(odd, I64(lines_per_group))])
+            words = b.gep(record, [b.mul(odd, I64(QUADS))])
             extras = b.gep(record, [b.add(b.mul(odd, I64(GROUP_WORDS)), I64(BYTE_WORDS))])
-            places = {panel: emit_group(b, self._panel(panel), group) for panel in self.panels}
-            for (row, _), dot in dots.items():
-                b.store(b.bitcast(self._word(extras, row, 0), WORDS), dot)
-            # Half a line of scales for each group, so one more than its own lines keeps up.
-            first_line = b.lshr(b.mul(group, I64(2 * lines_per_group + 1)), I64(1))
-            for line in range(lines_per_group):
-                with self._in_order(b.icmp_signed("!=", self.op.depth, b.not_(b.add(group, I64(line))))):  # always true
-                    for panel in self.panels:
-                        self._prefetch(panel, b.add(first_line, I64(line)))
-                    offset = I64(line * LINE_BYTES)
-                    weights = {panel: emit_load(b, b.gep(places[panel][1], [offset]), WORDS) for panel in self.panels}
+            readers = {panel: GroupReader(b, self.target, form, self._panel(panel), group) for panel in self.panels}
+            for half in range(QUADS // count):
+                dots = {
+                    (row, panel): DotProduct(b, self.target, coding, partial(self._bits, extras, row, 3 * half))
+                    for row, panel in self.sums
+                }
+                for first in range(half * count, (half + 1) * count, step):
+                    with self._apart(group, first):
+                        quads = range(first, first + step)
+                        self._prefetch_codes(form, group, quads)
+                        weights = {(panel, i): reader.quad(i) for i in quads for panel, reader in readers.items()}
+                        for row, quad in itertools.product(self.rows, quads):
+                            x = self._bits(words, row, quad)
+                            for panel in self.panels:
+                                dots[row, panel].add(weights[panel, quad], x)
+                for panel, reader in readers.items():
+                    factors = reader.factors()
                     for row in self.rows:
-                        x = b.bitcast(self._word(words, row, line), WORDS)
-                        for panel in self.panels:
-                            dot = dots[row, panel]
-                            b.store(emit_dot(b, self.target, b.load(dot), weights[panel], x), dot)
-            for panel in self.panels:
-                self._prefetch(panel, b.add(first_line, I64(lines_per_group)))
-            scales = {panel: emit_scales(b, places[panel][0], group) for panel in self.panels}
-            for (row, panel), dot in dots.items():
-                scale, shift = (self._word(extras, row, word) for word in (1, 2))
-                raised = b.bitcast(b.load(dot), FLOATS)
-                if self.target.fuses_multiply_add:
-                    product = emit_multiply_add(b, raised, scale, shift)
-                else:  # rounding before the shift would lose the low bits
-                    product = b.fmul(b.fsub(raised, constant(ROUNDER)), scale)
-                self._add(row, panel, product, scales[panel])
+                        self._add(row, panel, self._scaled(dots[row, panel].total(), extras, row), factors[half])
+                        if coding.offset:
+                            self._add(row, panel, self._word(extras, row, 3), factors[1])
+
+    def _apart(self, group: Any, step: int) -> contextlib.AbstractContextManager[None]:
+        """Under a condition that always holds."""
+        return self._in_order(self.b.icmp_signed("!=", self.op.depth, self.b.not_(self.b.add(group, I64(step)))))
+
+    def _bits(self, first_row: Any, row: int, word: int) -> Any:
+        return self.b.bitcast(self._word(first_row, row, word), WORDS)
+
+    def _scaled(self, dot: Any, extras: Any, row: int) -> Any:
+        b, raised, scale = self.b, self.b.bitcast(dot, FLOATS), self._word(extras, row, 1)
+        if self.target.fuses_multiply_add:
+            return emit_multiply_add(b, raised, scale, self._word(extras, row, 2))
+        return b.fmul(b.fsub(raised, constant(ROUNDER)), scale)  # rounding before the shift would lose the low bits
+
+    def _prefetch_codes(self, form: Coding | Unpacked, group: Any, quads: range) -> None:
+        b, is_unpacked = self.b, isinstance(form, Unpacked)
+        size = UNPACKED_FETCHES * LINE_BYTES if is_unpacked else group_bytes(form)
+        for line, panel in itertools.product(range(-(-size // LINE_BYTES)), self.panels):
+            if line % QUADS in quads:
+                first = b.udiv(b.mul(group, I64(size)), I64(LINE_BYTES))
+                self._prefetch(panel, b.add(first, I64(line)), self.op.line_stride if is_unpacked else None)
 
     def finish(self) -> None:
         for (row, panel), total in self.sums.items():
@@ -157,7 +179,7 @@ def emit_tiles(
     for first in range(0, panels, width):
         tile = _Tile(b, target, op, rows, range(first, first + width))
         with tile.over_pieces() if pieced else contextlib.nullcontext():
-            tile.add_bytes() if storage == INT8 else tile.add_floats(storage)
+            tile.add_codes(form) if (form := form_of(storage)) else tile.add_floats(storage)
         tile.finish()
 
 

@@ -11,10 +11,10 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import models, register_model
 
+from .codings import LANES as LANES
 from .jit import helper, overloads, primitive
 from .pointers import I32
 
-LANES = 16
 FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
 ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low mantissa bits
 
@@ -150,6 +150,14 @@ def where_at_least(_: Any, x: Any, floor: Any, value: Any) -> Any:
         return b.select(b.fcmp_ordered(">=", x, floor), value, constant(0.0))
 
     return VECTOR(VECTOR, VECTOR, VECTOR), _call(emit)
+
+
+@primitive
+def where_below(_: Any, x: Any, limit: Any, value: Any, otherwise: Any) -> Any:
+    def emit(b: Any, x: Any, limit: Any, value: Any, otherwise: Any) -> Any:
+        return b.select(b.fcmp_ordered("<", x, limit), value, otherwise)
+
+    return VECTOR(VECTOR, VECTOR, VECTOR, VECTOR), _call(emit)
 
 
 @primitive

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...checkpoints.nesting import is_in_tower, language_name
+from ...checkpoints.quantized import unreadable_setting
 from ...errors import UnsupportedError
 from ...families.bodies import DeltaNet, Experts
 from ...families.config import DeclinedError
@@ -15,7 +16,7 @@ from ...families.layers import Norm
 from ...families.registry import describe, families
 from ...families.spec import LayerEmbeddings, ModelSpec
 from ...families.wrappers import unwrapped
-from ...modules.source import Source
+from ...modules.source import Source, quantization_of
 from ...modules.stock import changed_module
 from ...protocol.stage import Stage
 from .ropes import check_rope, rope_table
@@ -50,8 +51,8 @@ def _check_plain(source: Source) -> None:
             raise DeclinedError(
                 "custom model code (auto_map), which this model does without unless trust_remote_code is on"
             )
-    if getattr(config, "quantization_config", None):
-        raise DeclinedError("quantized weights (quantization_config)")
+    if (settings := quantization_of(config)) and (setting := unreadable_setting(settings)):
+        raise DeclinedError(f"{setting} in a quantization_config")
 
 
 def _check_cuts(spec: ModelSpec, num_stages: int) -> None:

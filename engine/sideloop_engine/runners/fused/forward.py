@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from sideloop_kernels.cpu.linear import embed
+from sideloop_kernels.cpu.embedding import embed
 from sideloop_kernels.cpu.matrix import whole_pairs
 from sideloop_kernels.cpu.memory import lazy_floats
 from sideloop_kernels.cpu.program import KEPT_ROWS, SAMPLES, Program
@@ -48,7 +48,7 @@ def build_step(
     embedded, scale = residual if spec.stage.is_first else normed, spec.embedding_scale
     if spec.looks_up_tokens:
         layout.phases.append(
-            embed(weights.matrices[spec.embedding,], embedded, scale, scale if spec.scales_images else 1)
+            embed(weights.matrices[spec.embedding,][0], embedded, scale, scale if spec.scales_images else 1)
         )
     layer_inputs = _layer_inputs(layout, spec.layer_embeddings, embedded) if spec.layer_embeddings else []
 
@@ -72,7 +72,7 @@ def build_step(
 
 def _layer_inputs(layout: Layout, spec: LayerEmbeddings, embedded: Array) -> list[Array]:
     stack, looked_up = (spec.projection,), layout.activations("looked up", spec.table.inputs)
-    layout.phases.append(embed(layout.weights.matrices[spec.table,], looked_up, spec.table_scale))
+    layout.phases.append(embed(layout.weights.matrices[spec.table,][0], looked_up, spec.table_scale))
     # Scaling a norm's input is the same as scaling its epsilon the other way.
     norm = replace(spec.norm, epsilon=spec.norm.epsilon / spec.projection_scale**2)
     inputs = slices_of(stack, layout.project(embedded, stack, "layer inputs"))

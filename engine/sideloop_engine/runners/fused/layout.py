@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from sideloop_kernels.cpu.linear import linear
 from sideloop_kernels.cpu.lora import adapt
-from sideloop_kernels.cpu.matrix import Matrix, whole_pairs
+from sideloop_kernels.cpu.matrix import whole_pairs
 from sideloop_kernels.cpu.memory import lazy_floats
 from sideloop_kernels.cpu.program import ROWS, Phase
 from sideloop_kernels.cpu.quantize import records_for
@@ -19,7 +19,8 @@ from sideloop_kernels.cpu.vectors import LANES
 
 from ...families.layers import Norm, Stack
 from ...families.spec import ModelSpec
-from .weights import PackedWeights, slice_offsets
+from .packing import Pieces, slice_offsets
+from .weights import PackedWeights
 
 Array = NDArray[np.float32]
 T = TypeVar("T")
@@ -54,10 +55,12 @@ class Layout:
         return self.shared((use, width), lazy_floats, self.rows * per_row, whole_pairs(width) + LANES)
 
     def multiply(
-        self, x: Array, matrix: Matrix, out: Array, over: int = ROWS, groups: NDArray[np.int64] | None = None
+        self, x: Array, pieces: Pieces, out: Array, over: int = ROWS, groups: NDArray[np.int64] | None = None
     ) -> None:
-        rounded = self.shared("rounded", records_for, len(x), matrix.depth)
-        self.phases += linear(x, matrix, out, self._threads, rounded, over, groups)
+        for matrix in pieces:
+            rounded = self.shared("rounded", records_for, len(x), matrix.depth)
+            self.phases += linear(x, matrix, out, self._threads, rounded, over, groups)
+            out = out[:, matrix.width // (1 if groups is None else len(groups)) :]
 
     def linear(self, x: Array, stack: Stack, out: Array) -> None:
         self.multiply(x, self.weights.matrices[stack], out)

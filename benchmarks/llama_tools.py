@@ -1,0 +1,42 @@
+"""GGUF files from llama.cpp's own converter and quantizer. `make .venv/.peers` fetches and builds them."""
+
+from __future__ import annotations
+
+import ctypes
+import subprocess
+import sys
+from pathlib import Path
+
+import llama_cpp
+
+SOURCE = Path(sys.prefix, "llama-cpp-python", "vendor", "llama.cpp")
+_SILENCE = llama_cpp.llama_log_callback(lambda *_: None)
+
+
+def start_llama_cpp() -> None:
+    llama_cpp.llama_log_set(_SILENCE, None)
+    llama_cpp.llama_backend_init()
+
+
+def convert(folder: Path, target: Path, *options: str) -> Path:
+    command = [sys.executable, SOURCE / "convert_hf_to_gguf.py", folder, "--outtype", "f16", "--outfile", target]
+    done = subprocess.run([*map(str, command), *options], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"llama.cpp could not convert {folder}:\n{done.stderr[-2000:]}")
+    return target
+
+
+def quantize(source: Path, kind: str) -> Path:
+    """`kind` is a mix, such as Q4_K_M. The result lies beside the source."""
+    start_llama_cpp()
+    settings, target = llama_cpp.llama_model_quantize_default_params(), source.with_suffix(f".{kind}.gguf")
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings)):
+        raise RuntimeError(f"llama.cpp could not quantize {source} to {kind}.")
+    return target
+
+
+def write_models(folder: Path, scratch: Path, *kinds: str) -> dict[str, Path]:
+    """F16, and each of these."""
+    source = convert(folder, scratch / "model.gguf")
+    return {"F16": source} | {kind: quantize(source, kind) for kind in kinds}

@@ -1,0 +1,1 @@
+"""GGUF files, as llama.cpp's converter and quantizer write them."""

@@ -1,0 +1,81 @@
+"""Which GGUF file a name stands for, if any."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path, PurePosixPath
+
+from ...errors import LoadError
+from ..files import ModelFiles
+from .header import PART, is_gguf
+
+_DEFAULT_TAG = "Q4_K_M"
+_TAGGED = re.compile(r"(..+):([\w.-]+)", re.DOTALL)  # not a drive letter
+_TAG = re.compile(r"(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?FP?16|FP?32|(?:MX|NV)FP4(?:_MOE)?)(?![A-Z0-9])", re.IGNORECASE)
+_BESIDE_MODELS = re.compile(r"mmproj|imatrix\.gguf$|^mtp-", re.IGNORECASE)
+_OTHER_WEIGHTS = re.compile(r"(model|pytorch_model)[^/]*\.(safetensors|bin|json)|(.*/)?adapter_config\.json")
+
+
+def model_files(
+    model: str | os.PathLike[str],
+    gguf_file: str | None,
+    revision: str | None,
+    with_code: bool,
+    check_cancelled: Callable[[], None],
+) -> ModelFiles:
+    """Their `chosen` is the GGUF file, if that is what the model is."""
+    name, tag = os.fspath(model), None
+    if not os.path.exists(os.path.expanduser(name)) and (tagged := _TAGGED.fullmatch(name)):
+        model, tag = tagged[1] if isinstance(model, str) else Path(tagged[1]), tagged[2]
+    path = Path(os.path.expanduser(model))
+    if gguf_file and (tag or os.path.isfile(path)):
+        raise LoadError(f"{name!r} names a file, and so does gguf_file={gguf_file!r}. Pass only one.")
+    if os.path.isfile(path) and not tag and (path.suffix.lower() == ".gguf" or is_gguf(path)):
+        if revision is not None:
+            raise LoadError(f"revision={revision!r} applies to Hub models, and {name!r} is a file.")
+        files = ModelFiles(path.absolute().parent, None, False, check_cancelled)
+        files.chosen = path.name
+    elif path.suffix.lower() == ".gguf" and not os.path.exists(path):
+        raise LoadError(
+            f"The file {name!r} does not exist. On the Hub, name one as in 'org/repo:Q4_K_M', or with gguf_file=."
+        )
+    else:
+        files = ModelFiles(
+            model, revision, with_code, check_cancelled, partial(_choose, os.fspath(model), tag, gguf_file)
+        )
+    files.name = name
+    return files
+
+
+def _tag_of(filename: str) -> str:
+    stem = PART.sub("", PurePosixPath(filename).name)[: -len(".gguf")]
+    return str((_TAG.findall(stem) or [stem])[-1])
+
+
+def _choose(source: str, tag: str | None, gguf_file: str | None, filenames: list[str]) -> str | None:
+    if gguf_file and (gguf_file in filenames or os.path.isfile(Path(source, gguf_file).expanduser())):
+        return gguf_file
+    found = [name for name in filenames if name.lower().endswith(".gguf") and not _BESIDE_MODELS.search(name)]
+    found = [name for name in found if (part := PART.search(name)) is None or int(part[1]) == 1] or found[:1]
+    if gguf_file:
+        raise LoadError(f"{source!r} has no file {gguf_file!r}. Its GGUF files are: {', '.join(found) or 'none'}.")
+    if not tag and (not found or any(map(_OTHER_WEIGHTS.fullmatch, filenames))):
+        return None
+    if not tag and len(found) == 1:
+        return found[0]
+    wanted = (tag or _DEFAULT_TAG).lower()
+    matches = [name for name in found if wanted in (_tag_of(name).lower(), name.lower())]
+    matches = matches or [name for name in found if _tag_of(name).lower() == f"ud-{wanted}"]
+    if len({PART.sub("", PurePosixPath(name).name).lower() for name in matches}) > 1:
+        raise LoadError(f"{source!r} has several {wanted.upper()} files. Pass one as gguf_file=: {', '.join(matches)}.")
+    if matches:
+        return min(matches, key=len)  # the same model may be there both whole and in parts
+    tags = sorted(set(map(_tag_of, found)))
+    if not tags:
+        raise LoadError(f"{source!r} has no GGUF files, so it has no {tag}. Drop the tag.")
+    raise LoadError(
+        f"{source!r} has no {tag or _DEFAULT_TAG} file. It has {', '.join(tags)}. Name one as in '{source}:{tags[0]}'."
+    )
