@@ -7,6 +7,7 @@ import contextlib
 import tempfile
 import time
 from pathlib import Path
+from typing import cast
 
 import psutil
 import torch
@@ -18,6 +19,7 @@ from beside_llama import download, print_figures, race
 from divergence import mean_divergence, our_logits, passages
 from hosting import Hosted
 from llama_tools import write_models
+from sideloop_engine.runners.fused.runner import FusedRunner
 
 MODELS = (
     "HuggingFaceTB/SmolLM2-1.7B-Instruct",
@@ -31,7 +33,7 @@ JOBS = (*SPEEDS, "memory", "quality")
 def quality(folder: Path, files: dict[str, Path], threads: int) -> dict[str, float]:
     """KL divergences from the checkpoint as it is stored, computed in float32."""
     with sideloop.load(folder, num_threads=threads) as handle:
-        exact, figures = our_logits(handle, texts := passages(handle.tokenizer)), {}
+        exact, figures = our_logits(handle, texts := passages(handle.tokenizer)), dict[str, float]()
     for kind, path in files.items():
         with contextlib.closing(Hosted("llama_peer", "LlamaCpp", path, threads, False, 1)) as peer:
             theirs = mean_divergence(exact, [torch.from_numpy(peer.logits(text)) for text in texts])
@@ -46,7 +48,7 @@ def quality(folder: Path, files: dict[str, Path], threads: int) -> dict[str, flo
     with sideloop.load(folder, num_threads=threads, quantization="int4") as handle:
         figures["Seconds to load in int4"] = time.perf_counter() - started
         figures["int4"] = mean_divergence(exact, our_logits(handle, texts))
-        size = handle._host.model().runner.weight_bytes
+        size = cast(FusedRunner, handle._host.model().runner).weight_bytes
     if "Q4_K_M" in files:
         figures["int4, against Q4_K_M on llama.cpp"] = figures["int4"] / figures["Q4_K_M on llama.cpp"]
         figures["Bytes of int4, against the Q4_K_M file"] = size / files["Q4_K_M"].stat().st_size
@@ -57,7 +59,7 @@ def measure(name: str, kinds: list[str], jobs: list[str], threads: int, rounds: 
     files = write_models(folder := download(name), scratch, *kinds)
     files.pop("F16").unlink()
     for kind, path in files.items():
-        figures = {}
+        figures: dict[str, float] = {}
         if not set(jobs).isdisjoint(SPEEDS):
             with sideloop.load(path, num_threads=threads, speculative=False) as handle:
                 figures |= race(handle, path, f"{name} {kind}", jobs, threads, rounds)

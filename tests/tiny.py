@@ -68,7 +68,9 @@ def shake_the_rest(model):
             tensor.normal_(0.0, 5.0)  # past gpt-oss's clamp
 
 
-def save_model(folder, family="llama", *, dtype=torch.float32, tokenizer=None, shard_size="1GB", **settings):
+def save_model(
+    folder, family="llama", *, dtype=torch.float32, tokenizer=None, shard_size="1GB", spread=0.2, **settings
+):
     defaults = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 48,
@@ -86,7 +88,7 @@ def save_model(folder, family="llama", *, dtype=torch.float32, tokenizer=None, s
         model = transformers.AutoModelForCausalLM.from_config(config)
         # The stock start (zero biases, unit gains, faint weights) would hide a feature that is left out.
         for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in name or name.endswith("scale") else 0.0, 0.2)
+            parameter.normal_(1.0 if "norm" in name or name.endswith("scale") else 0.0, spread)
         shake_the_rest(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     (tokenizer or make_tokenizer()).save_pretrained(folder)

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import shutil
-from array import array
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +10,15 @@ import pytest
 import torch
 
 import sideloop_kernels
+from running import assert_close, padded, run
 from sideloop_engine.checkpoints.tensors import DTYPES, convert
 from sideloop_engine.families.layers import GELU_TANH, SILU, Activation
-from sideloop_engine.protocol.plan import Chunk
-from sideloop_engine.runners.fused.passes import MAX_PARTIALS, PackedPlan
+from sideloop_engine.runners.fused.passes import MAX_PARTIALS
 from sideloop_kernels import reference
-from sideloop_kernels.cpu import attention, experts, linear, quantize, recurrent, rotary, rowwise
+from sideloop_kernels.cpu import attention, embedding, experts, linear, recurrent, rotary, rowwise
 from sideloop_kernels.cpu.matrix import Matrix, whole_pairs
 from sideloop_kernels.cpu.memory import Arena, lazy_floats
-from sideloop_kernels.cpu.program import CHOICES, Program
-from sideloop_kernels.cpu.team import Team
+from sideloop_kernels.cpu.program import CHOICES
 from support import run_python
 
 
@@ -29,27 +27,10 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def run(phases, tokens, first_position=0, table=None, block_size=16, rows_per_span=1, split=False, **fields):
-    program = Program(phases)
-    chunk = Chunk(array("q", tokens), first_position, table or range(10_000), None, **fields)
-    packed = PackedPlan([chunk], block_size, rows_per_span, enough_spans=1000 * split)
-    Team(1, program.scratch_floats).run(program, *packed.forwards)
-
-
-def padded(tensor):
-    buffer = lazy_floats(len(tensor), whole_pairs(tensor.shape[1]))
-    buffer[:, : tensor.shape[1]] = tensor.numpy()
-    return buffer
-
-
 def packed_matrix(weight, dtype):
     matrix = Matrix(Arena(), *weight.shape, DTYPES[dtype])
     matrix.fill(0, convert(weight.numpy(), dtype))
     return matrix, weight.to(getattr(torch, dtype))
-
-
-def assert_close(buffer, expected):
-    torch.testing.assert_close(torch.tensor(buffer[:, : expected.shape[1]]), expected, atol=5e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -67,34 +48,11 @@ def test_linear_is_right_and_ignores_the_number_of_rows(dtype, outputs, inputs):
         assert not fewer[rows:].any()
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 17), (70, 96), (700, 201)])
-def test_int8_is_right_and_ignores_the_number_of_rows(outputs, inputs):
-    weight, x = torch.randn(outputs, inputs) * torch.logspace(-6, 0, outputs)[:, None], torch.randn(61, inputs)
-    weight[-1], x[1], x[2], x[3] = -1, 1, -1, 0  # the largest sums that bytes can have, and a row of none
-    matrix, bias = Matrix(Arena(), outputs, inputs, np.dtype(np.int8)), torch.randn(outputs)
-    matrix.fill(0, weight.numpy())
-    matrix.bias[:outputs] = bias.numpy()
-    out, rounded = lazy_floats(61, matrix.width), quantize.records_for(61, inputs)
-    run(linear.linear(padded(x), matrix, out, 3, rounded), [0] * 61)
-    assert_close(out, reference.linear(reference.round_to_int8(x), reference.round_to_int8(weight), bias))
-    for rows in range(1, 15):
-        fewer = lazy_floats(*out.shape)
-        run(linear.linear(padded(x), matrix, fewer, 1, rounded), [0] * rows)
-        assert np.array_equal(fewer[:rows], out[:rows])
-        assert not fewer[rows:].any()
-    table = lazy_floats(outputs, matrix.depth)
-    run([linear.embed(matrix, table)], range(outputs))
-    assert torch.equal(torch.tensor(table[:, :inputs]), reference.round_to_int8(weight))
-    x[0, 0], x[1, -1] = float("nan"), float("inf")
-    run(linear.linear(padded(x), matrix, out, 1, rounded), [0] * 3)
-    assert np.isnan(out[:3, :outputs]).all(1).tolist() == [True, True, False]
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_embed_reads_the_packed_table_exactly(dtype):
     matrix, table = packed_matrix(torch.randn(50, 21) * torch.logspace(-7, 3, 21), dtype)
     tokens, out = [49, 0, 17, 16, 15, 17], lazy_floats(6, 32)
-    run([linear.embed(matrix, out)], tokens)
+    run([embedding.embed(matrix, out)], tokens)
     assert torch.equal(torch.tensor(out[:, :21]), reference.embed(table, torch.tensor(tokens)))
 
 
@@ -253,7 +211,7 @@ def test_float16_is_exact_on_a_cpu_without_conversion_instructions(tmp_path):
         packed.fill(0, table)
         out, tokens = memory.lazy_floats(*table.shape), array("q", range(32))
         batch = program.ForwardPass(num_rows=32, tokens=pointers.Ints.to(tokens))
-        team.Team(1, 0).run(program.Program([linear.embed(packed, out)]), batch)
+        team.Team(1, 0).run(program.Program([embedding.embed(packed, out)]), batch)
         print(np.array_equal(out, table.astype(np.float32)))
     """
     done = run_python(code, env={"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)})

@@ -2,12 +2,16 @@
 
 import platform
 import re
+from pathlib import Path
 
 import llvmlite.binding as llvm
 import pytest
 
 from crossing import PROCESSORS, main_loop, target_of
-from sideloop_kernels.cpu.panels import BFLOAT16, FLOAT16, FLOAT32, GROUP, INT8
+from sideloop_engine.checkpoints.gguf.blocks import BLOCK_TYPES
+from sideloop_kernels.cpu.codings import GROUP, INT8
+from sideloop_kernels.cpu.decoding import Unpacked, storage_number
+from sideloop_kernels.cpu.panels import BFLOAT16, FLOAT16, FLOAT32
 from sideloop_kernels.cpu.target import HOST, has_sdot
 from sideloop_kernels.cpu.tiles import shape_for
 from support import run_python
@@ -45,9 +49,12 @@ def test_a_float_tile_uses_the_full_width_and_stays_in_registers(processor, pane
     assert spills == 0
 
 
+@pytest.mark.parametrize(
+    "form", [INT8, Unpacked(INT8), Unpacked(BLOCK_TYPES["Q4_K"].coding)], ids=["int8", "unpacked", "Q4_K"]
+)
 @pytest.mark.parametrize("processor", BYTE_PRODUCTS)
-def test_a_byte_tile_uses_the_dot_product_and_its_integer_sums_stay_in_registers(processor):
-    sums, loop, spills = tallest_tile(processor, INT8)
+def test_a_byte_tile_uses_the_dot_product_and_its_integer_sums_stay_in_registers(processor, form):
+    sums, loop, spills = tallest_tile(processor, storage_number(form))
     pattern, per_vector = BYTE_PRODUCTS[processor]
     products = count(pattern, loop)
     if processor == "AVX-512":  # some releases of LLVM merge each two into one of twice the width
@@ -58,8 +65,9 @@ def test_a_byte_tile_uses_the_dot_product_and_its_integer_sums_stay_in_registers
 
 @pytest.mark.parametrize("processor", PROCESSORS)
 def test_no_tile_calls_a_routine_that_the_jit_lacks(processor):
-    for storage in (FLOAT16, INT8):
-        assert not count(r"call|bl\b", main_loop(processor, storage, 1, 4))
+    codings = [INT8, *(BLOCK_TYPES[kind].coding for kind in ("Q6_K", "IQ4_XS", "MXFP4"))]
+    for storage, panels in [(FLOAT16, 4), *((storage_number(coding), 1) for coding in codings)]:
+        assert not count(r"call|bl\b", main_loop(processor, storage, 1, panels))
 
 
 def test_an_arm_processors_dot_product_is_found_from_its_name():
@@ -75,8 +83,8 @@ def test_an_arm_processors_dot_product_is_found_from_its_name():
 def test_the_kernels_are_right_on_narrower_processors(processor, tmp_path):
     _, cpu, features = PROCESSORS[processor]
     settings = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
-    chosen = "int8_is_right or 101-bfloat16 or heads1-5-300" if features else "int8_is_right"
-    tests = __file__.replace("test_targets", "test_kernels")
+    chosen = "int8_is_right or each_gguf_type or with_zeros" + " or 101-bfloat16 or heads1-5-300" * bool(features)
+    tests = str(Path(__file__).parent)
     code = f"""
         import sys, pytest
         from sideloop_kernels.cpu.target import HOST

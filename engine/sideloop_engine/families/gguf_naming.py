@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from ..checkpoints.gguf.tensors import Places, matrix_of
 from ..checkpoints.tensors import HeldTensor, Readable
 from ..errors import LoadError
 from .bodies import DeltaNet, Experts
-from .layers import Linear, Norm, Parameter
+from .layers import Linear, Norm, Parameter, Stack
 from .spec import LayerEmbeddings, ModelSpec
 
 _PAIRED_ROTATION = ("llama", "mistral3", "smollm3", "granite", "granitemoe")  # each value is beside its partner
@@ -28,6 +28,10 @@ _OWN_NAMES = {
     "router.scale": ("ffn_gate_inp.scale",),
     "router.per_expert_scale": ("ffn_down_exps.scale",),
 }
+
+
+def _block_of(name: str) -> str:
+    return f"blk.{name.split('.')[2]}"
 
 
 def _tiled_heads(net: DeltaNet, size: int, first: int = 0) -> Places:
@@ -61,13 +65,12 @@ class _Namer:
         for name in (qkv.name, net.taps.name):
             self._rows[name] = lambda: _tiled_heads(net, net.value_size, 2 * net.key_heads * net.key_size)
         self._rows[gates.name] = self._columns[net.output.name] = lambda: _tiled_heads(net, net.value_size)
-        for each in (*by_head, net.log_rates, net.decay_biases):
-            self._rows[each.name] = lambda: _tiled_heads(net, 1)
+        for name in (*(linear.name for linear in by_head), net.log_rates.name, net.decay_biases.name):
+            self._rows[name] = lambda: _tiled_heads(net, 1)
 
     def _stored_names(self, name: str, suffix: str = "") -> list[str]:
-        *_, block, within = ("", "", *name.split(".", 3))
-        if name.startswith("model.layers.") and within in _OWN_NAMES:
-            return [f"blk.{block}.{own}{suffix}" for own in _OWN_NAMES[within]]
+        if own_names := _OWN_NAMES.get(name.split(".", 3)[-1]):
+            return [f"{_block_of(name)}.{own}{suffix}" for own in own_names]
         return [self._map.get_name(name + suffix, try_suffixes=(".weight", ".bias")) or name + suffix]
 
     def _entry(self, name: str, *shape: int) -> Entry:
@@ -105,7 +108,7 @@ class _Namer:
             bias = self._floats(names[0].replace(".weight", ".bias"), outputs or count)
             self._hold(f"{linear.name}.bias", bias[first : first + count], linear.name)
 
-    def together(self, linears: Iterable[Linear], stored_name: str) -> None:
+    def together(self, linears: Stack, stored_name: str) -> None:
         """If the file has them as one tensor."""
         first, outputs = 0, sum(linear.outputs for linear in linears)
         for linear in linears if f"{stored_name}.weight" in self._file.entries else ():
@@ -113,7 +116,7 @@ class _Namer:
             first += linear.outputs
 
     def experts(self, experts: Experts) -> None:
-        block, (projections, (down,)) = f"blk.{experts.name.split('.')[2]}", experts.expert(0).stacks
+        block, (projections, (down,)) = _block_of(experts.name), experts.expert(0).stacks
         is_joined = f"{block}.ffn_gate_up_exps.weight" in self._file.entries
         for role, linear in zip(("gate", "up", "down"), (*projections, down), strict=True):
             parts = 2 if is_joined and linear is not down else 1
@@ -133,10 +136,13 @@ class _Namer:
 def name_tensors(file: GgufFile, spec: ModelSpec) -> dict[str, Readable]:
     namer = _Namer(file, spec)
     for attention in spec.attentions:
-        namer.together(attention.projections, f"blk.{attention.name.split('.')[2]}.attn_qkv")
+        namer.together(attention.projections, f"{_block_of(attention.name)}.attn_qkv")
+    for net in spec.find(DeltaNet):
+        namer.together(net.projections[:2], f"{_block_of(net.output.name)}.attn_qkv_gate")
+        namer.together(net.projections[2:], f"{_block_of(net.output.name)}.ssm_beta_alpha")
     for experts in spec.find(Experts):
         namer.experts(experts)
-        namer.linear(experts.router, f"blk.{experts.name.split('.')[2]}.ffn_gate_inp")
+        namer.linear(experts.router, f"{_block_of(experts.name)}.ffn_gate_inp")
     tables = [spec.embedding, *[spec.head] * (not spec.tied), *(each.table for each in spec.find(LayerEmbeddings))]
     for linear in (*tables, *spec.linears):
         if f"{linear.name}.weight" not in namer.named:
@@ -152,13 +158,8 @@ def name_tensors(file: GgufFile, spec: ModelSpec) -> dict[str, Readable]:
 
 def _check_all_read(file: GgufFile, spec: ModelSpec, unread: set[str]) -> None:
     """Blocks past the last only predict further tokens, and those that share keys may still have their own."""
-    sharing = {attention.name.split(".")[2] for attention in spec.attentions if attention.shares}
-    for name in sorted(unread):
-        _, index, within, *_ = [*name.split("."), "", ""]
-        is_past = (
-            index.isdecimal()
-            and int(index) >= len(spec.blocks)
-            and f"{file.architecture}.nextn_predict_layers" in file.settings
-        )
-        if not (name.startswith("rope_f") or is_past or (index in sharing and within.startswith(("attn_k", "attn_v")))):
-            raise LoadError(f"{file.path} has the tensor {name}, which sideloop's {file.architecture} does not use.")
+    unused = ["rope_f", *(f"{_block_of(a.name)}.attn_{x}" for a in spec.attentions if a.shares for x in "kv")]
+    extra_blocks = min(file.settings.get(f"{file.architecture}.nextn_predict_layers", 0), len(unread))
+    unused += [f"blk.{len(spec.blocks) + index}." for index in range(extra_blocks)]
+    if strays := [name for name in unread if not name.startswith(tuple(unused))]:
+        raise LoadError(f"{file.path} has the tensor {min(strays)}, which sideloop's {file.architecture} does not use.")

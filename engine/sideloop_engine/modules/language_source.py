@@ -14,7 +14,7 @@ from torch import Tensor
 from ..checkpoints.checkpoint import Checkpoint, read_checkpoint
 from ..checkpoints.files import ModelFiles
 from ..checkpoints.nesting import language_name
-from ..checkpoints.quantized import join_quantized, unreadable_setting
+from ..checkpoints.quantized.formats import join_quantized, unreadable_setting
 from ..errors import LoadError
 from ..families.wrappers import language_config
 from .pretrained import build_from_tensors

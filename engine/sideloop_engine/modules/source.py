@@ -18,7 +18,7 @@ from ..checkpoints.checkpoint import Checkpoint, read_checkpoint
 from ..checkpoints.embeddings import EMBEDDINGS
 from ..checkpoints.files import ModelFiles
 from ..checkpoints.nesting import is_in_tower
-from ..checkpoints.quantized import join_quantized
+from ..checkpoints.quantized.formats import join_quantized
 from ..checkpoints.tensors import HeldTensor, Readable
 from ..families.naming import by_spec_names
 from ..families.spec import ModelSpec
@@ -66,10 +66,9 @@ class FileSource:
 
     def checkpoint(self, spec: ModelSpec, earlier: Mapping[str, Readable]) -> Checkpoint:
         """`earlier` stands in for the files, which may have changed since they were read."""
-        tensors, overlay = (
-            {**by_spec_names(spec, join_quantized(self.stored.tensors, quantization_of(self.config))), **earlier},
-            _held("the state dict", self.overlay),
-        )
+        quantization = quantization_of(self.config)
+        stored = {} if quantization and earlier else join_quantized(self.stored.tensors, quantization)
+        tensors, overlay = {**by_spec_names(spec, stored), **earlier}, _held("the state dict", self.overlay)
         overlay = {
             name: t for name, t in by_spec_names(spec, overlay).items() if not (self._wraps and is_in_tower(name))
         }

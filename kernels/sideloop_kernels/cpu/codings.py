@@ -69,7 +69,7 @@ class Coded(NamedTuple):
             if coding.multipliers is None or multipliers is None:
                 return field[..., None, None]
             own = multipliers.reshape(*field.shape, -1, 1) + np.float32(coding.multipliers.start)
-            return field[..., None, None] * own
+            return np.asarray(field[..., None, None] * own)
 
         scales = widen(self.scales, coding.scale)
         values = np.array(coding.values, np.float32)[self.codes].reshape(*scales.shape, -1, coding.group)

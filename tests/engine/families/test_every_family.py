@@ -98,13 +98,17 @@ def test_a_second_turn_reuses_the_first(tiny, load):
     assert gist(second) == gist(tiny.alone.generate(history, **SCORED))
 
 
-def test_int8_stays_close_and_is_bit_identical_too(tiny, load):
-    handle = load(tiny.folder, quantization="int8", max_num_batched_tokens=23)
-    outputs = [future.result() for future in [handle.submit(prompt, **SAMPLED) for prompt in PROMPTS]]
-    handle.update_weights({"model.embed_tokens.weight": tiny.model.model.embed_tokens.weight})  # the rest is kept
-    assert gist(handle.generate(PROMPTS[-1], **SAMPLED)) == gist(outputs[-1])
-    ours, exact = (np.array(h.score([5], [PROMPT])[0].token_logprobs) for h in (handle, tiny.alone))
-    assert 0 < np.median(abs(ours - exact)) < 0.25  # logprobs spread over several nats
+def test_rounded_weights_stay_close_and_are_bit_identical_too(tiny, load):
+    errors = {}
+    for quantization in ("int8", "int4"):
+        handle = load(tiny.folder, quantization=quantization, max_num_batched_tokens=23)
+        outputs = [future.result() for future in [handle.submit(prompt, **SAMPLED) for prompt in PROMPTS]]
+        handle.update_weights({"model.embed_tokens.weight": tiny.model.model.embed_tokens.weight})  # the rest is kept
+        assert gist(handle.generate(PROMPTS[-1], **SAMPLED)) == gist(outputs[-1])
+        ours, exact = (np.array(h.score([5], [PROMPT])[0].token_logprobs) for h in (handle, tiny.alone))
+        errors[quantization] = np.median(abs(ours - exact))
+    assert 0 < errors["int8"] < 0.25  # logprobs spread over several nats
+    assert 1 < errors["int4"] / errors["int8"] < 32  # its steps are 17 times as wide
 
 
 def test_an_adapter_on_every_linear_layer(tiny, tmp_path):

@@ -155,8 +155,7 @@ def _granite(file: _Reader) -> Settings:
 
 
 def _qwen3_moe(file: _Reader) -> Settings:
-    dense = [index for index in range(file.layers) if not file.has(f"blk.{index}.ffn_gate_inp.weight")]
-    sizes = {"moe_intermediate_size": file.expert_size(), "mlp_only_layers": dense}
+    sizes = {"moe_intermediate_size": file.expert_size()}
     return {"model_type": "qwen3_moe", "norm_topk_prob": True, **sizes, **file.experts(), **file.biases()}
 
 

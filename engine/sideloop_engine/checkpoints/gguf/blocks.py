@@ -24,7 +24,8 @@ class BlockType(NamedTuple):
     def decode(self, rows: Bytes) -> Coded:
         blocks = rows.view(np.dtype(self.layout))
         fields = self.read(*(np.ascontiguousarray(blocks[name]) for name in blocks.dtype.names or ()))
-        return Coded(self.coding, *(field if field is None else field.reshape(len(rows), -1) for field in fields))
+        by_row: list[Any] = [field if field is None else field.reshape(len(rows), -1) for field in fields]
+        return Coded(self.coding, *by_row)
 
 
 def _five_bits(high: Bytes, low: Bytes) -> Bytes:

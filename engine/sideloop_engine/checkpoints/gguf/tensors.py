@@ -32,7 +32,7 @@ def matrix_of(entry: Entry, rows: range | Places, columns: Places | None = None)
         wanted = rows[own.start : own.stop]
         if isinstance(wanted, range):
             return read_rows(entry, wanted.start, wanted.stop)
-        return read_rows(entry, wanted.min(), wanted.max() + 1)[wanted - wanted.min()]
+        return np.asarray(read_rows(entry, wanted.min(), wanted.max() + 1)[wanted - wanted.min()])
 
     if block := BLOCK_TYPES.get(entry.kind):
         order = None if columns is None else np.argsort(columns)

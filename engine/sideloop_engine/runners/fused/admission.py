@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...checkpoints.nesting import is_in_tower, language_name
-from ...checkpoints.quantized import unreadable_setting
+from ...checkpoints.quantized.formats import unreadable_setting
 from ...errors import UnsupportedError
 from ...families.bodies import DeltaNet, Experts
 from ...families.config import DeclinedError

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.computed import CodedTensor, JoinedTensor, RowTensor, is_quantized, widened_from
 from ...checkpoints.tensors import DTYPES, HeldTensor, Readable, convert
 from ...errors import LoadError
-from ...families.layers import Linear, Stack
+from ...families.layers import Linear, Norm, Parameter, Stack
 from ...families.spec import ModelSpec
 from ...protocol.options import LoadOptions
 from . import int4
@@ -35,6 +36,11 @@ _CODES_PER_SLAB = 2**19
 def slice_offsets(stack: Stack) -> list[int]:
     """Where each slice starts among a matrix's outputs, which is on a pair of panels, and where the last ends."""
     return [0, *itertools.accumulate(whole_pairs(size) for linear in stack for size in linear.slices)]
+
+
+def gain_of(parameters: Mapping[Parameter, NDArray[np.float32]], norm: Norm) -> NDArray[np.float32]:
+    weight = parameters[norm.weight] if norm.weight else np.zeros(norm.size, np.float32)
+    return weight * np.float32(norm.factor) + np.float32(norm.offset)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,17 +87,22 @@ class Packer:
     ) -> None:
         """`advance` is told of each count of weights that is done, and raises to give up."""
         self._checkpoint, self._options, self._advance, self._arena = checkpoint, options, advance, Arena()
-        self._bits = int4.bits_by_slice(spec) if options.quantization == "int4" else {}
         self.unread = set(checkpoint.tensors)
         self.packed: dict[str, Readable] = {}
-        self.importance: dict[str, NDArray[np.float32]] = {}
+        self.parameters = {each: self._vector(each.name, *each.shape) for each in spec.find(Parameter)}
+        self._bits, self._importances = {}, {}
+        if options.quantization == "int4":
+            self._bits, self._importances = (
+                int4.bits_by_slice(spec),
+                int4.importances(spec, partial(gain_of, self.parameters)),
+            )
 
     def tensor(self, name: str, *shape: int) -> Readable:
         self._advance(0)
         self.unread.discard(name)
         return self._checkpoint.get(name, *shape)
 
-    def vector(self, name: str, *shape: int) -> NDArray[np.float32]:
+    def _vector(self, name: str, *shape: int) -> NDArray[np.float32]:
         values, dtype = self.tensor(name, *shape).floats(), self._options.dtype
         self.packed[name] = HeldTensor.of(_ORIGIN, torch.from_numpy(values))
         return values if dtype == "auto" else convert(convert(values, dtype), "float32")
@@ -110,7 +121,7 @@ class Packer:
 
     def _slices(self, linear: Linear, exact: bool) -> Iterator[_Slice]:
         whole = self.tensor(f"{linear.name}.weight", linear.outputs, linear.inputs)
-        bias = self.vector(f"{linear.name}.bias", linear.outputs) if linear.bias else None
+        bias = self._vector(f"{linear.name}.bias", linear.outputs) if linear.bias else None
         rounds = None if exact else self._options.quantization
         if rounds and is_quantized(whole):
             raise LoadError(f"{self._checkpoint.name!r} is quantized already. Drop quantization={rounds!r}.")
@@ -151,7 +162,7 @@ class Packer:
             step = whole_pairs(-(-_CODES_PER_SLAB // own.linear.inputs))
             yield from ((first, tensor.coded(range(first, min(first + step, rows.stop)))) for first in rows[::step])
         else:
-            importance = self.importance.get(own.linear.name, np.ones(own.linear.inputs, np.float32))
+            importance = self._importances.get(own.linear.name, np.ones(own.linear.inputs, np.float32))
             for first, slab in tensor.slabs(PAIR, rows):
                 floats = convert(convert(slab, float_form(tensor, self._options.dtype)), "float32")
                 yield first, round_to_int8(floats) if form == INT8 else rounding.round_to(form, floats, importance)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+
+from sideloop_kernels.cpu import rounding
 
 from ...checkpoints.tensors import Readable
 from ...errors import LoadError, UnsupportedError
@@ -18,7 +21,8 @@ from ...families.wrappers import unwrapped
 from ...modules.source import Source, quantization_of
 from ...protocol.options import LoadOptions
 from ...system.progress import cancellable_bar
-from .packing import PackedRows, Packer, Pieces
+from .. import compiling
+from .packing import PackedRows, Packer, Pieces, gain_of
 from .ropes import rope_table
 
 
@@ -36,8 +40,7 @@ class PackedWeights:
         return sum(matrix.panels.nbytes for matrix in itertools.chain(*stacks))
 
     def gain(self, norm: Norm) -> NDArray[np.float32]:
-        weight = self.parameters[norm.weight] if norm.weight else np.zeros(norm.size, np.float32)
-        return weight * np.float32(norm.factor) + np.float32(norm.offset)
+        return gain_of(self.parameters, norm)
 
 
 def _vocabulary_matrices(packer: Packer, spec: ModelSpec) -> dict[Stack, Pieces]:
@@ -68,6 +71,19 @@ def _expert_matrices(packer: Packer, experts: Experts) -> tuple[Pieces, ...]:
     return tuple(map(packer.matrices, zip(*(experts.expert(i).stacks for i in range(experts.count)), strict=True)))
 
 
+@contextlib.contextmanager
+def _progress(
+    spec: ModelSpec, searches: bool, check_cancelled: Callable[[], None]
+) -> Iterator[Callable[[int], object]]:
+    if not searches:
+        yield lambda _: check_cancelled()
+        return
+    compiling.compile_kernels(check_cancelled, rounding.KERNELS)
+    bar = cancellable_bar(check_cancelled)
+    with bar(desc="Rounding to int4", total=spec.num_weights, unit=" weights", unit_scale=True) as shown:
+        yield shown.update
+
+
 def read_weights(
     source: Source,
     spec: ModelSpec,
@@ -75,12 +91,10 @@ def read_weights(
     check_cancelled: Callable[[], None],
     earlier: PackedWeights | None = None,
 ) -> PackedWeights:
-    bar = cancellable_bar(check_cancelled, quiet=options.quantization != "int4" or earlier is not None)
     try:
         checkpoint = source.checkpoint(spec, earlier.tensors if earlier else {})
-        with bar(desc="Rounding to int4", total=spec.num_weights, unit=" weights", unit_scale=True) as progress:
-            packer = Packer(checkpoint, spec, options, progress.update)
-            parameters = {each: packer.vector(each.name, *each.shape) for each in spec.find(Parameter)}
+        with _progress(spec, options.quantization == "int4" and not earlier, check_cancelled) as advance:
+            packer = Packer(checkpoint, spec, options, advance)
             routers = {each.routing for each in spec.find(Experts)}  # small, and a close call changes a whole expert
             stacks = [*spec.stacks, *((each.table,) for each in spec.find(LayerEmbeddings))]
             matrices = {stack: packer.matrices([stack], exact=stack in routers) for stack in stacks}
@@ -100,4 +114,4 @@ def read_weights(
         raise UnsupportedError("fused", f"the checkpoint has {min(strays)}, which its config does not account for")
     tables = {rope: rope_table(rope, unwrapped(source.config)) for rope in spec.ropes}
     ropes = {rope: (frequencies.numpy(), scale) for rope, (frequencies, scale) in tables.items()}
-    return PackedWeights(matrices, experts, parameters, ropes, packer.packed)
+    return PackedWeights(matrices, experts, packer.parameters, ropes, packer.packed)

@@ -1,0 +1,1 @@
+"""Quantized safetensors checkpoints, in which several tensors make up each matrix."""
