@@ -40,7 +40,7 @@ _REQUEST_FLAGS: _Flags = {
     "timeout": (float, "seconds for the whole reply"),
     **{name: (f.kind, f.help) for name, f in sideloop.SAMPLING_FIELDS.items() if name not in _NOT_FOR_ONE_TEXT},
 }
-_MODEL_HELP = f"a Hugging Face Hub name or a folder (default: {sideloop.DEFAULT_MODEL})"
+_MODEL_HELP = f"a Hugging Face Hub name, a folder, a GGUF file or org/repo:Q4_K_M (default: {sideloop.DEFAULT_MODEL})"
 
 
 def _add_flags(parser: argparse.ArgumentParser, title: str, flags: _Flags) -> None:

@@ -203,7 +203,7 @@ def test_float16_is_exact_on_a_cpu_without_conversion_instructions(tmp_path):
     code = """
         import numpy as np
         from array import array
-        from sideloop_kernels.cpu import linear, matrix, memory, pointers, program, team
+        from sideloop_kernels.cpu import embedding, matrix, memory, pointers, program, team
 
         halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
         table = halves[np.isfinite(halves)].reshape(32, -1)

@@ -121,8 +121,7 @@ def test_a_batch_checkpoint_knows_its_file(path, alone, tmp_path, load):
     with Gate(again := load(moved)):  # which computes nothing
         assert [output.text for output in again.batch(prompts, **options).results()] == texts
     save_gguf(other := tmp_path / "other.gguf", MIX | {"ffn_up": "Q8_0"})
-    with pytest.raises(sideloop.SideloopError, match="model"):
-        load(other).batch(prompts, **options).results()
+    assert [output.text for output in load(other).batch(prompts, **options).results()] != texts
 
 
 @pytest.mark.slow

@@ -69,7 +69,10 @@ def test_a_model_that_cannot_fit_is_refused_with_the_option_that_would_fit(tiny_
     refused('With quantization="int8"', tiny_folder)
     assert load(tiny_folder, quantization="int8").runner == "fused"
     room(count)
-    refused("smaller model", tiny_folder, quantization="int8")
+    refused('With quantization="int4"', tiny_folder, quantization="int8")
+    assert load(tiny_folder, quantization="int4").runner == "fused"
+    room(count / 2)
+    refused("smaller model", tiny_folder, quantization="int4")
 
 
 def test_a_huge_model_is_refused_before_its_weights_are_fetched(folder):

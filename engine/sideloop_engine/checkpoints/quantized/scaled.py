@@ -26,7 +26,7 @@ def scaled_matrix(stored: Stored, layer: str, scale_name: str) -> Readable:
     weights = stored.take(f"{layer}.weight_packed" if is_packed else f"{layer}.weight")
     given = stored.rest.pop(f"{layer}.weight_shape", None)
     outputs, inputs = read_array(given).tolist() if given else (weights.shape[0], weights.shape[1] * (1 + is_packed))
-    if _ARRAY_TYPES.get(weights.dtype, np.dtype(np.uint8)).kind != "i":
+    if read_array(weights, 0, 1).dtype.kind != "i":
         return _small_floats(stored, layer, weights, scales, (outputs, inputs))
     bits = 4 if is_packed and weights.shape[1] == -(-inputs // 8) else 8
     if weights.shape != (outputs, -(-inputs * bits // 32) if is_packed else inputs):
