@@ -39,6 +39,13 @@ def starts_with_mark(path: Path) -> bool:
         return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
 
 
+def _filenames_in(folder: Path) -> list[str]:
+    """Of its subfolders, only the adapters, the templates and GGUF files."""
+    patterns = ("*", "*/adapter_config.json", "additional_chat_templates/*", "*/*.gguf")
+    paths = [path for pattern in patterns for path in folder.glob(pattern)]
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+
+
 class ModelFiles:
     """`folder` has the small files at once. Weights are fetched one by one, after the config has been accepted."""
 
@@ -64,6 +71,10 @@ class ModelFiles:
             self.folder = path.absolute()
             self.chosen = choose(self.filenames())
         elif os.path.isfile(path):
+            if path.suffix == ".gguf":
+                raise LoadError(
+                    f"{self.name!r} is a GGUF file, which serves only as a model. Pass the original's folder."
+                )
             raise LoadError(f"{self.name!r} is a file. Pass the folder that holds config.json and the weights.")
         elif not isinstance(source, str) or path.is_absolute() or self.name.startswith("."):
             raise LoadError(f"The folder {self.name!r} does not exist.")
@@ -82,14 +93,19 @@ class ModelFiles:
         cached = self._cached(revision)
         try:
             info = huggingface_hub.model_info(self.source, revision=revision, timeout=_HUB_TIMEOUT_SECONDS)
-        except Exception:
+        except Exception as error:
             if cached is None:
                 raise
-            self._on_hub, self.folder = False, cached  # make do, and let each file's reader say if it is missing
-            self.chosen = choose(self.filenames())
+            self._on_hub = False  # make do with the cache, and let each file's reader say if it is missing
+            older = [] if revision else sorted(cached.parent.iterdir(), key=os.path.getmtime, reverse=True)
+            holders = {name: folder for folder in reversed([cached, *older]) for name in _filenames_in(folder)}
+            try:
+                self.chosen = choose(sorted(holders))
+            except LoadError as refusal:
+                raise LoadError(f"{refusal} That is in the cache, since the Hub is out of reach: {error}") from error
             if not self.chosen and not any((cached / name).is_file() for name in _LANDMARKS):
                 raise
-            return cached
+            return holders.get(self.chosen or "", cached)
         self._listed = names = [file.rfilename for file in info.siblings or ()]
         if chosen := choose(names):
             self.chosen = chosen
@@ -108,6 +124,10 @@ class ModelFiles:
         return cached
 
     @property
+    def is_offline(self) -> bool:
+        return not self.is_folder and not self._on_hub
+
+    @property
     def commit(self) -> str | None:
         return None if self.is_folder else self.folder.name
 
@@ -120,10 +140,8 @@ class ModelFiles:
         return inner
 
     def filenames(self) -> list[str]:
-        """Fetched or not. Of a folder's subfolders, only the adapters, the templates and GGUF files."""
-        patterns = ("*", "*/adapter_config.json", "additional_chat_templates/*", "*/*.gguf")
-        paths = [path for pattern in patterns for path in self.folder.glob(pattern)]
-        return sorted({*self._listed, *(path.relative_to(self.folder).as_posix() for path in paths if path.is_file())})
+        """Fetched or not."""
+        return sorted({*self._listed, *_filenames_in(self.folder)})
 
     @contextmanager
     def for_transformers(self, replaced: Mapping[str, bytes | None] | None = None) -> Iterator[Path]:

@@ -10,7 +10,7 @@ from ..families.lengths import Lengths
 from ..families.wrappers import WRAPPERS
 from ..modules.devices import choose_device
 from ..modules.gguf_source import GgufSource
-from ..modules.source import Source
+from ..modules.source import Source, quantization_of
 from ..modules.stock import has_global_hook
 from ..protocol.options import LoadOptions
 from ..scheduling.memories import CacheNeeds
@@ -43,10 +43,26 @@ def place(
             reason = str(error)
     from .eager import load_eager  # transformers' model code takes seconds to import
 
-    placement = load_eager(source, options, device, probe_tokens, check_cancelled)
+    try:
+        placement = load_eager(source, options, device, probe_tokens, check_cancelled)
+    except ImportError as error:
+        if not quantization_of(source.config) or _fused_declines(source):
+            raise
+        way_out = 'With device="cpu", the fused runner needs no extra package.'
+        raise LoadError(f"{source.name!r} is quantized, and transformers says: {error} {way_out}") from error
     if device.type == "cuda" and placement.runner.name == "paged":
         return placement  # the fastest there
     return placement._replace(reason=", and ".join(filter(None, (reason, placement.reason))) or None)
+
+
+def _fused_declines(source: Source) -> bool:
+    from ..runners.fused.admission import admit
+
+    try:
+        admit(source)
+    except UnsupportedError:
+        return True
+    return False
 
 
 def _place_fused(source: Source, options: LoadOptions, check_cancelled: Callable[[], None]) -> Placement:

@@ -31,7 +31,8 @@ def check_room_to_pack(source: Source, spec: ModelSpec, options: LoadOptions) ->
             raise LoadError("The weights of {!r} need {}. {}".format(source.name, *shortage))
 
     if _holds_codes(source):
-        check(1 / 2, {})  # the least that it can be, before a long download
+        if quantization_of(source.config) and (shortage := _shortage(spec.num_weights, 1 / 2, {})):  # before a download
+            raise LoadError("The weights of {!r} need at least {}. {}".format(source.name, *shortage))
         tensors = [
             t for name, t in source.checkpoint(spec, {}).tensors.items() if len(t.shape) == 2 and not is_in_tower(name)
         ]

@@ -17,6 +17,7 @@ from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.files import ModelFiles
 from ..checkpoints.gguf.architectures import ARCHITECTURES, config_settings
 from ..checkpoints.gguf.header import Entry, GgufFile, read_gguf
+from ..checkpoints.gguf.ollama import in_llama_cpps_form
 from ..checkpoints.gguf.tensors import FLOAT_TYPES, matrix_of, read_rows
 from ..checkpoints.gguf.vocabulary import generation_settings
 from ..errors import LoadError
@@ -54,7 +55,7 @@ class GgufSource(FileSource):
 
     @classmethod
     def of(cls, files: ModelFiles, filename: str) -> GgufSource:
-        file = read_gguf(files, filename)
+        file = in_llama_cpps_form(read_gguf(files, filename))
         if file.settings.get(f"{file.architecture}.attention.causal") is False:
             raise LoadError(f"{file.path} is an embedding model, and only causal language models are supported.")
         if file.architecture not in ARCHITECTURES:

@@ -1,6 +1,7 @@
 """GGUF files: finding them, serving them, and refusing damaged ones."""
 
 import http.server
+import itertools
 import json
 import random
 import re
@@ -14,7 +15,10 @@ import pytest
 import torch
 
 import sideloop
-from sideloop_engine.checkpoints.gguf.header import read_part
+from sideloop_engine.checkpoints.gguf.architectures import config_settings
+from sideloop_engine.checkpoints.gguf.choosing import model_files
+from sideloop_engine.checkpoints.gguf.header import GgufFile, read_part
+from sideloop_engine.checkpoints.gguf.ollama import in_llama_cpps_form
 from sideloop_engine.scheduling.pacer import Pacer
 from sideloop_engine.system import hardware
 from support import Gate, assert_matches_transformers, gist, random_tokens, refused, run_python, runner_of, share
@@ -172,6 +176,90 @@ def test_a_file_is_known_by_its_content_and_a_folder_by_its_tags(path, alone, tm
     refused("quantized already. Drop quantization='int4'", path, quantization="int4")
 
 
+@pytest.mark.parametrize(
+    ("tag", "names"),
+    [
+        ("", "m-MXFP4.gguf eagle3-m-Q8_0.gguf eagle3-m-BF16.gguf model_info.json"),
+        (":Q8_0", "m-Q8_0.gguf MTP/m-Q8_0-MTP.gguf mtp-m-Q8_0.gguf ._m-Q8_0.gguf"),
+        ("", "m-Q4_K_M-imatrix.gguf m-Q4_K_S-imatrix.gguf"),
+        ("", "m-Q4_K_M_imat.gguf m-Q4_K_S_imat.gguf"),
+        ("", "m-Q5_0.gguf imatrix.gguf m.imatrix.gguf m-mmproj-F16.gguf"),
+        (":Q4_K_M", "Q4_K_M/m-00001-of-00002.gguf Q4_K_M/m-00002-of-00002.gguf Q8_0/m.gguf"),
+        (":Q4_K_XL", "m-UD-Q4_K_XL.gguf m-Q4_K_M.gguf"),
+        (":Q4_0", "m-Q4_0.gguf m-Q4_0_4_8.gguf model.safetensors"),
+        (":f16", "m.F16.gguf m.BF16.gguf"),
+    ],
+)
+def test_publishers_names(tag, names, tmp_path):
+    for name in names.split():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert model_files(f"{tmp_path}{tag}", None, None, False, lambda: None).chosen == names.split()[0]
+
+
+def test_offline_a_file_is_found_in_an_older_snapshot_and_a_stand_in_is_announced(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    older, newer, reference = (
+        tmp_path / "models--o--r" / name
+        for name in ("snapshots/a/m-Q4_K_M.gguf", "snapshots/b/m-Q2_K.gguf", "refs/main")
+    )
+    for path in (older, newer, reference):
+        path.parent.mkdir(parents=True)
+        path.write_text("b")
+
+    def found(name):
+        return (files := model_files(name, None, None, False, lambda: None)).folder / files.chosen
+
+    assert (found("o/r"), found("o/r:Q4_K_M"), found("o/r:Q2_K"), capsys.readouterr().err) == (older, older, newer, "")
+    older.unlink()
+    assert found("o/r") == newer
+    assert "is m-Q2_K.gguf, the only one" in capsys.readouterr().err
+    refused("It has Q2_K.*in the cache, since the Hub is out of reach", "o/r:Q4_K_M")
+
+
+def test_ollamas_own_conversions(path):
+    file = read_part(path)
+    tower = file.entries | {"v.blk.0.attn_q.weight": file.entries["output_norm.weight"]}
+
+    def gemma(entries, **changes):
+        own = {key.replace("llama.", "gemma3."): value for key, value in file.settings.items() if "epsilon" not in key}
+        own |= {f"gemma3.{key}": value for key, value in changes.items()} | {"general.architecture": "gemma3"}
+        own["tokenizer.ggml.tokens"] = [*own["tokenizer.ggml.tokens"], "<image_soft_token>"]
+        usual = in_llama_cpps_form(GgufFile(path, own, entries))
+        assert (usual.entries, usual.settings["tokenizer.ggml.tokens"]) == (
+            file.entries,
+            file.settings["tokenizer.ggml.tokens"],
+        )
+        return config_settings(usual)["rope_parameters"]["full_attention"]
+
+    assert gemma(file.entries, **{"rope.global.freq_base": 5e5}) == {"rope_type": "default", "rope_theta": 5e5}
+    assert gemma(tower, context_length=2**17) == {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0}
+    for architecture, entries in (("gptoss", file.entries), ("mistral3", tower)):
+        with pytest.raises(sideloop.LoadError, match=f"ollama's own form of {architecture}"):
+            in_llama_cpps_form(GgufFile(path, {"general.architecture": architecture}, entries))
+
+
+def test_biases_on_the_queries_keys_and_values_alone(tmp_path, load):
+    def edit(writer):
+        for block, (name, size) in itertools.product(range(2), (("q", 256), ("k", 128), ("v", 128))):
+            writer.add_tensor(f"blk.{block}.attn_{name}.bias", np.full(size, 0.5, np.float32))
+
+    model = save_gguf(path := tmp_path / "a.gguf", edit=edit)
+    for layer, name in itertools.product(model.model.layers, "qkv"):
+        linear = getattr(layer.self_attn, f"{name}_proj")
+        linear.bias = torch.nn.Parameter(torch.full((linear.out_features,), 0.5))
+    assert distance(load(path), model) < 0.04
+
+
+def test_an_old_tokenizer_is_announced_and_a_gguf_adapter_refused(path, tmp_path, load, capsys):
+    (old := tmp_path / "a.gguf").write_bytes(path.read_bytes().replace(b"ggml.pre", b"ggml.xyz"))
+    handle = load(old)
+    assert "does not say how to split words" in capsys.readouterr().err
+    with pytest.raises(sideloop.SideloopError, match="GGUF file, which serves only as a model"):
+        handle.generate("Hi", lora=old)
+
+
 def test_a_file_in_parts(alone, tmp_path, load):
     save_gguf(tmp_path / "Q4_K_M" / "m-Q4_K_M.gguf", split_max_tensors=8)
     first, second, third = sorted((tmp_path / "Q4_K_M").iterdir())
@@ -229,8 +317,8 @@ def test_only_the_chosen_file_is_downloaded_and_then_it_loads_offline(path, tmp_
 
 
 def test_a_file_that_cannot_fit_is_refused(path, monkeypatch):
-    monkeypatch.setattr(hardware, "obtainable_memory", lambda: 800_000)
-    refused(r"need 0\.894 MB of memory, and 0\.8 MB is free", path)
+    monkeypatch.setattr(hardware, "obtainable_memory", lambda: 300_000)
+    refused(r"need 0\.894 MB of memory, and 0\.3 MB is free", path)
     monkeypatch.setattr(hardware, "obtainable_memory", lambda: 2_000_000)
     refused('With runner="fused" on the CPU they need 0.899 MB', path, runner="paged")
 

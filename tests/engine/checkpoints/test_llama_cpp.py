@@ -101,6 +101,19 @@ def test_each_familys_file_is_the_model_that_was_converted(name, converted, load
     assert_matches_transformers(model, load(converted / f"{name}.gguf", runner="native").generate(prompt, **SCORED))
 
 
+def test_a_vision_models_file_reads_text(tools, tmp_path, load):
+    folder, prompt = save_model(tmp_path / "text", "qwen2"), random_tokens(50)
+    model = reference_model(folder)
+    edit_json(folder / "config.json", architectures=["Qwen2VLForConditionalGeneration"])
+    done = run_python(
+        _CONVERT,
+        tools.SOURCE,
+        json.dumps([[str(folder), "--outtype", "f32", "--outfile", str(path := tmp_path / "a.gguf")]]),
+    )
+    assert read_part(path).architecture == "qwen2vl", done.stderr
+    assert_matches_transformers(model, load(path, kv_cache_dtype="float32").generate(prompt, **SCORED))
+
+
 WIDE = {
     "llama": _WIDE,
     "qwen3_5_moe_text": SETTINGS["qwen3_5_moe_text"]

@@ -14,6 +14,7 @@ from sideloop_engine.checkpoints.checkpoint import read_tensors
 from sideloop_engine.checkpoints.computed import CodedTensor
 from sideloop_engine.checkpoints.files import ModelFiles
 from sideloop_engine.checkpoints.quantized.formats import join_quantized, unreadable_setting
+from sideloop_engine.checkpoints.tensors import HeldTensor
 from support import gist, random_tokens, refused, runner_of
 from tiny import edit_json, save_model
 from tiny_families import SETTINGS
@@ -37,6 +38,23 @@ def test_a_layer_has_the_values_that_its_library_packed(name):
     rounds = name in (*WIDENED, "w4a16 with zeros")  # whose scales have all of float32's bits, and so products round
     np.testing.assert_allclose(layer.floats(), expected, rtol=1e-6 * rounds)
     assert np.array_equal(layer.rows(range(3, 21)), layer.floats()[3:21])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "settings", "block"),
+    [
+        (torch.float8_e4m3fn, {"weight_block_size": [128, 128]}, (128, 128)),
+        (torch.float8_e4m3fn, {"config_groups": {"a": {"weights": {"block_structure": [128, 128]}}}}, (128, 128)),
+        (torch.int8, {"config_groups": {"a": {"weights": {"group_size": 128}}}}, (1, 128)),
+    ],
+)
+def test_the_last_block_may_be_short(dtype, settings, block):
+    codes, scales = torch.randint(-8, 8, (192, 960)).to(dtype), torch.rand(-(-192 // block[0]), 8)
+    held = {"a.weight": codes, "a.weight_scale": scales, "kv_scale": torch.ones(1)}
+    joined = join_quantized({name: HeldTensor.of("a file", tensor) for name, tensor in held.items()}, settings)
+    expected = codes.float() * scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[:192, :960]
+    assert list(joined) == ["a.weight"]
+    assert np.array_equal(joined["a.weight"].floats(), expected)
 
 
 def save_pair(root, family, settings, quantize, quantization):
@@ -134,6 +152,7 @@ def test_what_cannot_be_read_is_named(tmp_path):
     for message, damaged in damage.items():
         save_file(damaged, packed / "model.safetensors")
         refused(message, packed, runner="fused")
+    refused('device="cpu", the fused runner needs no extra package', packed, runner="paged")
     for change in ({"bits": 3}, {"checkpoint_format": "marlin"}, {"quant_method": "hqq"}):
         edit_json(packed / "config.json", quantization_config=FORMATS["gptq"] | change)
         refused("{}={!r} in a quantization_config".format(*change.popitem()), packed, runner="fused")

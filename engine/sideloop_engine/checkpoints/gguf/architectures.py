@@ -119,6 +119,8 @@ def _is_count(value: object) -> bool:
 def _llama(file: _Reader) -> Settings:
     if file.count("expert_count", 0):
         return {"model_type": "mixtral", **file.experts("num_local_experts")}
+    if file.has("blk.0.attn_q.bias") and not file.has("blk.0.attn_output.bias"):
+        return {"model_type": "qwen2"}
     return {"model_type": "llama", **file.biases()}
 
 
@@ -269,6 +271,7 @@ ARCHITECTURES: dict[str, Callable[[_Reader], Settings]] = {
     "granite": _granite,
     "granitemoe": _granite,
     "qwen2": lambda file: {"model_type": "qwen2"},
+    "qwen2vl": lambda file: {"model_type": "qwen2"},
     "qwen3": lambda file: {"model_type": "qwen3", **file.biases()},
     "qwen3moe": _qwen3_moe,
     "qwen35": _qwen3_5,

@@ -9,14 +9,19 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from ...errors import LoadError
+from ...system.progress import notify
 from ..files import ModelFiles
 from .header import PART, is_gguf
 
 _DEFAULT_TAG = "Q4_K_M"
 _TAGGED = re.compile(r"(..+):([\w.-]+)", re.DOTALL)  # not a drive letter
-_TAG = re.compile(r"(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?FP?16|FP?32|(?:MX|NV)FP4(?:_MOE)?)(?![A-Z0-9])", re.IGNORECASE)
-_BESIDE_MODELS = re.compile(r"mmproj|imatrix\.gguf$|^mtp-", re.IGNORECASE)
-_OTHER_WEIGHTS = re.compile(r"(model|pytorch_model)[^/]*\.(safetensors|bin|json)|(.*/)?adapter_config\.json")
+_TAG = re.compile(
+    r"(?:UD-)?(?:[IT]?Q\d(?:_(?:\d|K|S|M|L|XX?S|XL|NL|R\d))*|B?FP?16|FP?32|(?:MX|NV)FP4(?:_MOE)?)(?![A-Z0-9])",
+    re.IGNORECASE,
+)
+# Projectors, draft models and macOS's companion files.
+_BESIDE_MODELS = re.compile(r"mmproj|(^|/)(\._|mtp[-/]|eagle3-|dflash-|dspark-)", re.IGNORECASE)
+_OTHER_WEIGHTS = re.compile(r"(pytorch_)?model[^/]*\.(safetensors|bin)(\.index.*\.json)?|(.*/)?adapter_config\.json")
 
 
 def model_files(
@@ -46,19 +51,27 @@ def model_files(
         files = ModelFiles(
             model, revision, with_code, check_cancelled, partial(_choose, os.fspath(model), tag, gguf_file)
         )
+    if files.chosen and files.is_offline and not (tag or gguf_file or _tag_of(files.chosen).upper() == _DEFAULT_TAG):
+        notify(f"the Hub is out of reach, so {name!r} is {files.chosen}, the only one of its files in the cache.")
     files.name = name
     return files
 
 
 def _tag_of(filename: str) -> str:
-    stem = PART.sub("", PurePosixPath(filename).name)[: -len(".gguf")]
+    """From its name or its folder's. Without one there, its whole name serves."""
+    stem = PART.sub("", filename)[: -len(".gguf")]
     return str((_TAG.findall(stem) or [stem])[-1])
+
+
+def _is_model(filename: str) -> bool:
+    is_matrix = "imatrix" in filename.lower() and not _TAG.search(filename)
+    return filename.lower().endswith(".gguf") and not is_matrix and not _BESIDE_MODELS.search(filename)
 
 
 def _choose(source: str, tag: str | None, gguf_file: str | None, filenames: list[str]) -> str | None:
     if gguf_file and (gguf_file in filenames or os.path.isfile(Path(source, gguf_file).expanduser())):
         return gguf_file
-    found = [name for name in filenames if name.lower().endswith(".gguf") and not _BESIDE_MODELS.search(name)]
+    found = list(filter(_is_model, filenames))
     found = [name for name in found if (part := PART.search(name)) is None or int(part[1]) == 1] or found[:1]
     if gguf_file:
         raise LoadError(f"{source!r} has no file {gguf_file!r}. Its GGUF files are: {', '.join(found) or 'none'}.")

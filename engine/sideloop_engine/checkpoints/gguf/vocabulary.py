@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from ...errors import LoadError
+from ...system.progress import notify
 from .header import GgufFile
 from .splitting import ADDS_BOS, SPLITS, WHOLE_WORDS_FIRST
 
@@ -50,6 +51,8 @@ def tokenizer_arguments(file: GgufFile) -> dict[str, Any]:
     if kind not in ("llama", "gemma4", "gpt2") or (kind == "gpt2" and splitting not in SPLITS) or not tokens:
         named = "no tokenizer" if not tokens else f"the unknown tokenizer {splitting if kind == 'gpt2' else kind!r}"
         raise LoadError(f"{file.path} has {named}. Pass the original model's name as tokenizer=.")
+    if kind == "gpt2" and "pre" not in own:
+        notify(f"{file.path} does not say how to split words, which harms its replies. Pass the original's tokenizer=.")
     kinds = own.get("token_type") or [_NORMAL] * len(tokens)
     backend = _byte_level(own, splitting) if kind == "gpt2" else _sentencepiece(own)
     is_phi3 = any(name in str(file.settings.get("general.name")).lower() for name in ("phi-3", "phi3"))

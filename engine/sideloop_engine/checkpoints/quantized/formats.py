@@ -16,7 +16,17 @@ _FORMATS = (
     *("mxfp4-pack-quantized", "nvfp4-pack-quantized"),
 )
 # Activations and the cache are not rounded as the checkpoint planned, so their scales go unused.
-_UNUSED = ("input_scale", "input_zero_point", "input_global_scale", "activation_scale", "q_scale", "k_scale", "v_scale")
+_UNUSED = (
+    "input_scale",
+    "input_zero_point",
+    "input_global_scale",
+    "activation_scale",
+    "q_scale",
+    "k_scale",
+    "v_scale",
+    "kv_scale",
+    "output_scale",
+)
 
 
 def unreadable_setting(settings: Mapping[str, Any]) -> str | None:

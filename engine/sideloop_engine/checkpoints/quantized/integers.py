@@ -25,9 +25,7 @@ def groups_of(stored: Stored, name: str, inputs: int, count: int) -> Array:
             return groups
         if groups.max() >= 0:  # all -1 stands for none
             raise LoadError(f"{name} names a group that its layer does not have.")
-    even = -(-inputs // count)
-    sizes = [size for size in (stored.settings.get("group_size"), even) if size and -(-inputs // size) == count]
-    return np.arange(inputs) // (sizes[0] if sizes else even)
+    return np.arange(inputs) // stored.block_size(inputs, count, 1)
 
 
 def integer_matrix(

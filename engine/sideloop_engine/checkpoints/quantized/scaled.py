@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,7 +39,7 @@ def scaled_matrix(stored: Stored, layer: str, scale_name: str) -> Readable:
     def read_zeros(tensor: Readable) -> Array:
         values = read_array(tensor)
         if values.dtype == np.int8:
-            return _by_row(values, outputs).astype(np.int16) + 2 ** (bits - 1)
+            return _spread(stored, values, outputs).astype(np.int16) + (1 << bits - 1)
         return unpack_codes(values.T, bits).T[:outputs]
 
     return integer_matrix(
@@ -49,7 +48,7 @@ def scaled_matrix(stored: Stored, layer: str, scale_name: str) -> Readable:
         bits,
         groups_of(stored, f"{layer}.weight_g_idx", inputs, (*scales.shape, 1, 1)[1]),
         codes,
-        stored.once(lambda: _by_row(read_array(scales), outputs)),
+        stored.once(lambda: _spread(stored, read_array(scales), outputs)),
         stored.once(functools.partial(read_zeros, zeros)) if zeros else None,
     )
 
@@ -58,7 +57,9 @@ def _small_floats(stored: Stored, layer: str, weights: Readable, scales: Readabl
     is_fp4, divisor = weights.shape[1] < shape[1], stored.rest.pop(f"{layer}.weight_global_scale", None)
     if is_fp4 and divisor is None:
         return _mxfp4(weights, scales, range(shape[0]), shape[1])
-    grid = stored.once(lambda: _by_row(read_floats(scales) / (read_floats(divisor) if divisor else 1), shape[0]))
+    grid = stored.once(
+        lambda: _spread(stored, read_floats(scales) / (read_floats(divisor) if divisor else 1), shape[0])
+    )
 
     def compute(rows: range) -> NDArray[np.float32]:
         if is_fp4:
@@ -67,7 +68,7 @@ def _small_floats(stored: Stored, layer: str, weights: Readable, scales: Readabl
             )
         else:
             values = read_floats(weights, rows.start, rows.stop)
-        return np.asarray(values * _by_row(grid()[rows.start : rows.stop].T, shape[1]).T)
+        return np.asarray(values * _spread(stored, grid()[rows.start : rows.stop], shape[1], 1))
 
     return ComputedTensor(weights.origin, "float32", shape, compute, "NVFP4" if is_fp4 else "FP8")
 
@@ -86,11 +87,10 @@ def mxfp4_experts(stored: Stored, name: str) -> dict[str, Readable]:
     }
 
 
-def _by_row(grid: Array, count: int) -> Array:
-    """Each row of a grid of scales serves a block of rows. Where they do not divide, blocks are a power of two."""
+def _spread(stored: Stored, grid: Array, count: int, axis: int = 0) -> Array:
+    """From one for each block along an axis to one for each weight."""
     grid = grid.reshape(len(grid), -1)
-    block = count // len(grid) if count % len(grid) == 0 else 2 ** math.ceil(math.log2(count / len(grid)))
-    return grid if block == 1 else np.repeat(grid, block, axis=0)[:count]
+    return np.take(grid, np.arange(count) // stored.block_size(count, grid.shape[axis], axis), axis)
 
 
 def _mxfp4(blocks: Readable, scales: Readable, stored_rows: range, inputs: int) -> Readable:

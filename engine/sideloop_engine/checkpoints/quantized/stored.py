@@ -20,7 +20,12 @@ from ..tensors import DTYPES, Readable
 Array = NDArray[Any]
 _ARRAY_TYPES = DTYPES | {
     name: np.dtype(kind)
-    for names, kind in (("I8 int8", "i1"), ("U8 uint8 F8_E4M3 F8_E8M0", "u1"), ("I32 int32", "i4"), ("I64 int64", "i8"))
+    for names, kind in (
+        ("I8 int8", "i1"),
+        ("U8 uint8 F8_E4M3 float8_e4m3fn F8_E8M0", "u1"),
+        ("I32 int32", "i4"),
+        ("I64 int64", "i8"),
+    )
     for name in names.split()
 }
 
@@ -36,7 +41,7 @@ def read_array(tensor: Readable, first: int = 0, end: int | None = None) -> Arra
 
 def read_floats(tensor: Readable, first: int = 0, end: int | None = None) -> NDArray[np.float32]:
     values = read_array(tensor, first, end)
-    if tensor.dtype == "F8_E4M3":
+    if tensor.dtype in ("F8_E4M3", "float8_e4m3fn"):
         table = torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float().numpy()
         return np.asarray(table[values])
     return 2 * widen(values, "exponent") if values.dtype == np.uint8 else widen(values, tensor.dtype)
@@ -64,3 +69,13 @@ class Stored:
         if shape and tensor.shape != shape:
             raise LoadError(f"{name} in {tensor.origin} has the shape {tensor.shape}, and its layer implies {shape}.")
         return tensor
+
+    def block_size(self, count: int, blocks: int, axis: int) -> int:
+        """How many of `count` outputs (axis 0) or inputs (1) share a scale. The last block may be short."""
+        groups = (self.settings.get("config_groups") or {}).values()
+        schemes = [self.settings, *(group.get("weights") or {} for group in groups if isinstance(group, dict))]
+        shapes = (s.get("weight_block_size") or s.get("block_structure") or (1, s.get("group_size")) for s in schemes)
+        named = (own for shape in shapes if isinstance(own := shape[axis], int) and own > 0)
+        if (size := next((size for size in named if -(-count // size) == blocks), None)) is None and count % blocks:
+            raise LoadError(f"{count} weights have {blocks} scales, which the quantization_config does not explain.")
+        return size or count // blocks
