@@ -49,9 +49,7 @@ def test_a_float_tile_uses_the_full_width_and_stays_in_registers(processor, pane
     assert spills == 0
 
 
-@pytest.mark.parametrize(
-    "form", [INT8, Unpacked(INT8), Unpacked(BLOCK_TYPES["Q4_K"].coding)], ids=["int8", "unpacked", "Q4_K"]
-)
+@pytest.mark.parametrize("form", [INT8, Unpacked(BLOCK_TYPES["Q4_K"].coding)], ids=["int8", "Q4_K"])
 @pytest.mark.parametrize("processor", BYTE_PRODUCTS)
 def test_a_byte_tile_uses_the_dot_product_and_its_integer_sums_stay_in_registers(processor, form):
     sums, loop, spills = tallest_tile(processor, storage_number(form))

@@ -51,7 +51,7 @@ def _unpacked_bytes(coding: Coding | None) -> int:
 def _linear_kernel(storage: int, coding: Coding | None) -> Native:
     """One for each storage, so that a model compiles only what it needs."""
     tall, quad_rows, octet_rows = (max_rows(storage, panels) for panels in (2, 4, 8))
-    is_coded, unpacked_bytes = coding is not None, _unpacked_bytes(coding)
+    is_folded, unpacked_bytes = coding is not None and coding.bits < 8, _unpacked_bytes(coding)
     unpacked, stored_bytes = (storage_number(Unpacked(coding)), group_bytes(coding)) if coding else (0, 0)
 
     def linear_kernel(arguments: int, forward: int, first: int, end: int, part: int, scratch: int) -> None:
@@ -98,7 +98,7 @@ def _linear_kernel(storage: int, coding: Coding | None) -> Native:
                     multiply(unpacked, 2, end_row - row, length, x, panels, ahead, start, out)
 
         for p in range(panel, panel + half):
-            if is_coded:  # noqa: SIM102 - Numba drops only a branch on a lone constant
+            if is_folded:  # noqa: SIM102 - Numba drops only a branch on a lone constant
                 if tiles > 1:
                     unpack_for_all_tiles(p)
                     continue

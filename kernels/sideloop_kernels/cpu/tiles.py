@@ -108,12 +108,14 @@ class _Tile:
     def add_codes(self, form: Coding | Unpacked) -> None:
         b, coding = self.b, form.coding if isinstance(form, Unpacked) else form
         step = 2 if narrow_run(self.target, coding) == 2 else 1  # so short a run then needs no registers of its own
+        size = UNPACKED_FETCHES * LINE_BYTES if isinstance(form, Unpacked) else group_bytes(form)  # to prefetch
         with cgutils.for_range(b, b.udiv(self.op.depth, I64(GROUP))) as loop:
             group, count = loop.index, coding.group // 4
             record, odd = b.gep(self.op.x, [b.mul(b.lshr(group, I64(1)), self.op.x_stride)]), b.and_(group, I64(1))
             words = b.gep(record, [b.mul(odd, I64(QUADS))])
             extras = b.gep(record, [b.add(b.mul(odd, I64(GROUP_WORDS)), I64(BYTE_WORDS))])
             readers = {panel: GroupReader(b, self.target, form, self._panel(panel), group) for panel in self.panels}
+            first_line = b.udiv(b.mul(group, I64(size)), I64(LINE_BYTES))
             for half in range(QUADS // count):
                 dots = {
                     (row, panel): DotProduct(b, self.target, coding, partial(self._bits, extras, row, 3 * half))
@@ -122,7 +124,7 @@ class _Tile:
                 for first in range(half * count, (half + 1) * count, step):
                     with self._apart(group, first):
                         quads = range(first, first + step)
-                        self._prefetch_codes(form, group, quads)
+                        self._prefetch_codes(form, first_line, size, quads)
                         weights = {(panel, i): reader.quad(i) for i in quads for panel, reader in readers.items()}
                         for row, quad in itertools.product(self.rows, quads):
                             x = self._bits(words, row, quad)
@@ -148,13 +150,11 @@ class _Tile:
             return emit_multiply_add(b, raised, scale, self._word(extras, row, 2))
         return b.fmul(b.fsub(raised, constant(ROUNDER)), scale)  # rounding before the shift would lose the low bits
 
-    def _prefetch_codes(self, form: Coding | Unpacked, group: Any, quads: range) -> None:
-        b, is_unpacked = self.b, isinstance(form, Unpacked)
-        size = UNPACKED_FETCHES * LINE_BYTES if is_unpacked else group_bytes(form)
+    def _prefetch_codes(self, form: Coding | Unpacked, first_line: Any, size: int, quads: range) -> None:
+        stride = self.op.line_stride if isinstance(form, Unpacked) else None
         for line, panel in itertools.product(range(-(-size // LINE_BYTES)), self.panels):
             if line % QUADS in quads:
-                first = b.udiv(b.mul(group, I64(size)), I64(LINE_BYTES))
-                self._prefetch(panel, b.add(first, I64(line)), self.op.line_stride if is_unpacked else None)
+                self._prefetch(panel, self.b.add(first_line, I64(line)), stride)
 
     def finish(self) -> None:
         for (row, panel), total in self.sums.items():
