@@ -152,8 +152,9 @@ class _Tile:
 
     def _prefetch_codes(self, form: Coding | Unpacked, first_line: Any, size: int, quads: range) -> None:
         stride = self.op.line_stride if isinstance(form, Unpacked) else None
-        for line, panel in itertools.product(range(-(-size // LINE_BYTES)), self.panels):
-            if line % QUADS in quads:
+        count = -(-size // LINE_BYTES)
+        for line, panel in itertools.product(range(count), self.panels):
+            if line * QUADS // count in quads:  # in rising order, or the processor's own prefetcher loses the stream
                 self._prefetch(panel, self.b.add(first_line, I64(line)), stride)
 
     def finish(self) -> None:
