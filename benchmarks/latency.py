@@ -24,7 +24,6 @@ import transformers
 import sideloop
 from footprint import save_tiny_model
 from sideloop_engine.loading.loader import load_model
-from sideloop_engine.loading.placing import place
 from sideloop_engine.protocol.options import LoadOptions
 from sideloop_engine.serving.core import EngineCore
 from sideloop_engine.serving.mailbox import Mailbox
@@ -65,7 +64,7 @@ def timed(call: Callable[[], object]) -> float:
 def bridge(tiny: sideloop.Handle, folder: Path) -> None:
     """The time to the first text from an idle engine, beside the same work done on the caller's own thread."""
     prompt, params = [5, 6, 7], sideloop.SamplingParams(allowed_token_ids=[100], max_tokens=1)
-    model = load_model(folder, LoadOptions(num_threads=1), place, lambda: None)
+    model = load_model(folder, LoadOptions(num_threads=1), lambda: None)
     core = EngineCore(model.current, lambda name, target: None, model.vocabulary)
 
     async def unbridged() -> None:

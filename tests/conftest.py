@@ -1,5 +1,7 @@
+import os
 import shutil
 import signal
+import tempfile
 
 import hypothesis
 import pytest
@@ -21,6 +23,13 @@ hypothesis.settings.load_profile("seeded")
 transformers.utils.logging.disable_progress_bar()
 # A shell starts a background job with Ctrl-C ignored, and the processes that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure(config):
+    """A prepared cache for this run alone, which its workers and their processes share."""
+    if not hasattr(config, "workerinput"):
+        os.environ["SIDELOOP_CACHE"] = folder = tempfile.mkdtemp(prefix="sideloop-cache-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 def pytest_addoption(parser):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -57,7 +56,7 @@ class Handle(HasStarter):
         self.takes_images = model.tower is not None
         self._host = Host(model)
         super().__init__(Starter(self._host))
-        self._user_tokenizer: dict[None, Any] = {}
+        self._user_tokenizer: Any = None
 
     @property
     def runner(self) -> str:
@@ -203,9 +202,9 @@ class Handle(HasStarter):
     @property
     def tokenizer(self) -> Any:
         """A transformers tokenizer that is yours to use and change. The engine has its own."""
-        if not self._user_tokenizer:
-            self._user_tokenizer.setdefault(None, copy.deepcopy(self._host.model().tokenizer))
-        return self._user_tokenizer[None]
+        if self._user_tokenizer is None:
+            self._user_tokenizer = self._host.model().users_tokenizer.get()
+        return self._user_tokenizer
 
     def close(self) -> None:
         """Fail unfinished requests with ClosedError, end the threads and free the memory."""

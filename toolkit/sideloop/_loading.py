@@ -12,7 +12,7 @@ from sideloop_engine.protocol.options import LOAD_OPTIONS, LoadOptions, parse_op
 from sideloop_engine.protocol.settings import summary
 
 from . import _rerun
-from ._bridge.background import BackgroundTask, CheckCancelled
+from ._bridge.background import BackgroundTask, CheckCancelled, run_apart
 from ._bridge.off_loop import import_backends
 from ._handle import Handle
 
@@ -27,12 +27,12 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 def _load(model: object, options: LoadOptions, check_cancelled: CheckCancelled) -> LoadedModel:
     from sideloop_engine.loading.loader import load_model
 
-    if options.pipeline_parallel_size == 1:
-        from sideloop_engine.loading.placing import place
-    else:
-        from sideloop_engine.pipeline.loading import place
     import_backends()
-    return load_model(model, options, place, check_cancelled)
+    if options.pipeline_parallel_size == 1:
+        return load_model(model, options, check_cancelled, run_apart)
+    from sideloop_engine.pipeline.loading import place
+
+    return load_model(model, options, check_cancelled, run_apart, place)
 
 
 def _on_callers_gpu(model: object, options: LoadOptions) -> LoadOptions:

@@ -30,7 +30,6 @@ _MAX_BODY_BYTES_WITH_IMAGES = 64 * 2**20
 class _Routes:
     def __init__(self, handle: sideloop.Handle, names: list[str]) -> None:
         self._handle, self._names, self._metrics, self._created = handle, names, Metrics(handle), int(time.time())
-        self._tokenizer: Any = None if handle.closed else handle.tokenizer  # now, since copying it would stall the loop
 
     def _select(self, model: str | None) -> tuple[str, str | None]:
         """The name to report, and the adapter. A client's text never reaches `lora=` unless it is a loaded name."""
@@ -84,7 +83,9 @@ class _Routes:
         settings["prompt_logprobs"] = body.logprobs if body.echo else None
         if only_prompt or "max_tokens" not in body.model_fields_set:
             settings["max_tokens"] = 1 if only_prompt else 16
-        make = partial(TextChoice, bool(body.echo), only_prompt, lambda tokens: self._tokenizer.decode(tokens))
+        if body.echo:  # its first use would stall the loop
+            await anyio.to_thread.run_sync(lambda: self._handle.tokenizer)
+        make = partial(TextChoice, bool(body.echo), only_prompt, lambda tokens: self._handle.tokenizer.decode(tokens))
         streams = await self._start(prompts, settings)
         return await Reply("text_completion", model, body, streams, make, self._metrics).respond(request)
 
@@ -107,7 +108,7 @@ class _Routes:
             packed = body.encoding_format == "base64"
             embedding = base64.b64encode(row.astype("<f4").tobytes()).decode() if packed else row.tolist()
             rows.append(dumps({"object": "embedding", "index": index, "embedding": embedding}))
-        count = sum(len(self._tokenizer.encode(t, verbose=False) if isinstance(t, str) else t) for t in texts)
+        count = sum(len(self._handle.tokenizer.encode(t, verbose=False) if isinstance(t, str) else t) for t in texts)
         usage = dumps({"prompt_tokens": count, "total_tokens": count})
         return f'{{"object":"list","model":{dumps(model)},"data":[{",".join(rows)}],"usage":{usage}}}'
 

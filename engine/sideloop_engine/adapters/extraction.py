@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..checkpoints.checkpoint import find_weights, read_tensors, weight_files
+from ..checkpoints.checkpoint import read_tensors
 from ..checkpoints.embeddings import EMBEDDINGS
 from ..checkpoints.files import ModelFiles
 from ..checkpoints.nesting import is_in_tower, language_name, nested_name
@@ -18,34 +18,12 @@ from ..errors import LoadError
 from ..modules import live
 from ..modules.peft_layers import active_factors, inseparable_layer, is_merged, peft_layers
 from ..protocol.adapter import MAX_RANK, Factors
-from ..protocol.checks import brief
+from .finding import CONFIG_FILE, STEMS, find_adapter, has_weights, weight_filenames
 from .settings import AdapterSettings
 
-CONFIG_FILE = "adapter_config.json"
-_STEMS = ("adapter_model.safetensors", "adapter_model.bin")
 _TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 
 Shapes = Mapping[str, tuple[int, int]]  # each module that can be adapted, with its inputs and outputs
-
-
-def find_adapter(files: ModelFiles) -> ModelFiles | None:
-    """The files themselves, or their one subfolder: PEFT saves an adapter there unless it is named "default"."""
-    names = files.filenames()
-    if CONFIG_FILE in names:
-        return files
-    folders = [name.removesuffix(f"/{CONFIG_FILE}") for name in names if name.endswith(f"/{CONFIG_FILE}")]
-    if len(folders) > 1:
-        raise LoadError(f"{files.name!r} has several adapters, in the subfolders {brief(folders)}. Pass one of those.")
-    return files.within(folders[0]) if folders else None
-
-
-def has_weights(files: ModelFiles) -> bool:
-    return bool(find_weights(files, _STEMS) or _shards(files))
-
-
-def _shards(files: ModelFiles) -> list[str]:
-    """transformers gives an adapter's index of shards the name of a model's."""
-    return [name for name in files.filenames() if re.fullmatch(r"adapter_model.*-\d{5}-of-\d{5}\.safetensors", name)]
 
 
 def read_files(given: ModelFiles, shapes: Shapes, has_embeddings: Callable[[Readable], bool]) -> Factors:
@@ -53,11 +31,10 @@ def read_files(given: ModelFiles, shapes: Shapes, has_embeddings: Callable[[Read
         raise LoadError(f"{given.name!r} has no {CONFIG_FILE}, so it is not a PEFT adapter.")
     settings = AdapterSettings(files.name, files.read_json(CONFIG_FILE) or {})
     if not has_weights(files):
-        raise LoadError(f"{files.name!r} lacks {_STEMS[0]}.")
+        raise LoadError(f"{files.name!r} lacks {STEMS[0]}.")
     path = f"The adapter {files.name!r}"
     halves: dict[str, dict[str, Tensor]] = {}
-    filenames = weight_files(files, _STEMS) if find_weights(files, _STEMS) else _shards(files)
-    for name, stored in read_tensors(files, filenames).items():
+    for name, stored in read_tensors(files, weight_filenames(files)).items():
         if EMBEDDINGS.search(name):  # PEFT's `save_embedding_layers`
             if not has_embeddings(stored):
                 raise LoadError(

@@ -6,17 +6,14 @@ import hashlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
-
-from torch import nn
 
 from ..checkpoints.files import ModelFiles
 from ..checkpoints.tensors import Readable
 from ..errors import LoadError, OverloadedError
 from ..protocol.adapter import Adaptable, Adapter, Factors
 from ..protocol.checks import brief
-from . import extraction
 
 
 def make_adapter(
@@ -65,6 +62,10 @@ class AdapterStore:
         return adapter
 
     def load(self, source: object, name: str | None, check_cancelled: Callable[[], None]) -> Adapter:
+        from torch import nn
+
+        from . import extraction
+
         shapes = self._shapes()
         if not isinstance(source, str | os.PathLike | nn.Module):
             raise LoadError(f"An adapter is a PEFT folder, a Hub name or a PEFT model, not {brief(source)}.")
@@ -90,9 +91,11 @@ class AdapterStore:
 
     def read(self, files: ModelFiles) -> Adapter:
         """An adapter that does not count towards the limit."""
+        from . import extraction  # imports torch
+
         return make_adapter(self._runner(), extraction.read_files(files, self._shapes(), self._has_embeddings))
 
-    def _shapes(self) -> extraction.Shapes:
+    def _shapes(self) -> Mapping[str, tuple[int, int]]:
         if not (shapes := self._runner().adaptable):
             raise LoadError(
                 f"The {self._runner().name} runner lacks LoRA for this model. Load the PeftModel itself instead."

@@ -16,8 +16,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from ..errors import LoadError
 from .files import ModelFiles
 from .tensors import DTYPES, HeldTensor, Readable, StoredDoubles, StoredTensor
@@ -67,7 +65,7 @@ class Checkpoint:
 
 
 def read_checkpoint(files: ModelFiles) -> Checkpoint:
-    return Checkpoint(files.name, read_tensors(files, weight_files(files, _STEMS)))
+    return Checkpoint(files.name, read_tensors(files, weight_files(files)))
 
 
 def read_tensors(files: ModelFiles, filenames: list[str]) -> dict[str, Readable]:
@@ -98,7 +96,7 @@ def find_weights(files: ModelFiles, stems: tuple[str, ...] = _STEMS) -> list[Wei
     return sorted(found, key=lambda file: file.variant != "")
 
 
-def weight_files(files: ModelFiles, stems: tuple[str, ...]) -> list[str]:
+def weight_files(files: ModelFiles, stems: tuple[str, ...] = _STEMS) -> list[str]:
     if not (found := find_weights(files, stems)):
         raise LoadError(f"{files.name!r} has no weights: it lacks {' and '.join(stems)}, and an index of shards.")
     if found[0].variant and len(variants := sorted({file.variant for file in found})) > 1:
@@ -134,6 +132,8 @@ def _read_header(path: Path) -> dict[str, Readable]:
 
 
 def _read_pickle(path: Path) -> dict[str, Readable]:
+    import torch
+
     try:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         return {name: HeldTensor.of(str(path), tensor) for name, tensor in content.items()}

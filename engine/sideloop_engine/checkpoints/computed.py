@@ -6,15 +6,17 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from sideloop_kernels.cpu.codings import Coded, Coding
 
-from .tensors import DTYPES, Readable, convert
+from .tensors import DTYPES, Readable, as_torch, convert
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,8 +31,15 @@ class RowTensor(Readable):
         return np.ascontiguousarray(values).reshape(-1).view(np.uint8)[start % row_bytes :][:length]
 
     def mapped(self, maps: dict[str, Any]) -> torch.Tensor:
-        values = np.concatenate([slab for _, slab in self.slabs(1)])
-        return torch.from_numpy(values).view(getattr(torch, self.dtype))
+        return as_torch(np.concatenate([slab for _, slab in self.slabs(1)]), self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayTensor(RowTensor):
+    values: NDArray[Any]
+
+    def rows(self, rows: range) -> NDArray[Any]:
+        return self.values[rows.start : rows.stop]
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,11 +6,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    import torch
 
 # NumPy has no bfloat16, so uint16 carries its bits.
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -30,6 +32,12 @@ def convert(values: NDArray[Any], dtype: str) -> NDArray[Any]:
         return wide.astype(DTYPES[dtype])
     bits = wide.view(np.uint32)
     return np.where(np.isnan(wide), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+
+
+def as_torch(values: NDArray[Any], dtype: str) -> torch.Tensor:
+    import torch
+
+    return torch.from_numpy(values).view(getattr(torch, dtype))
 
 
 @dataclass(frozen=True)
@@ -70,11 +78,11 @@ class StoredTensor(Readable):
 
     def mapped(self, maps: dict[str, Any]) -> torch.Tensor:
         if self.dtype not in DTYPES:  # such as the position ids that old checkpoints hold
-            return torch.empty(0, device="cpu")
+            return as_torch(np.empty(0, np.float32), "float32")
         if self.origin not in maps:
             maps[self.origin] = np.memmap(self.origin, np.uint8, "c")
         values = np.frombuffer(maps[self.origin], DTYPES[self.dtype], math.prod(self.shape), self.offset)
-        return torch.from_numpy(values).view(getattr(torch, self.dtype)).view(self.shape)
+        return as_torch(values, self.dtype).view(self.shape)
 
 
 class StoredDoubles(StoredTensor):
@@ -87,7 +95,7 @@ class StoredDoubles(StoredTensor):
 
     def mapped(self, maps: dict[str, Any]) -> torch.Tensor:
         content = bytearray(self.read(0, 4 * math.prod(self.shape)))
-        return torch.from_numpy(np.frombuffer(content, np.float32)).view(self.shape)
+        return as_torch(np.frombuffer(content, np.float32), "float32").view(self.shape)
 
 
 @dataclass(frozen=True)
@@ -98,13 +106,15 @@ class HeldTensor(Readable):
 
     @classmethod
     def of(cls, origin: str, tensor: torch.Tensor) -> HeldTensor:
-        dtype = "float32" if tensor.dtype == torch.float64 else str(tensor.dtype).removeprefix("torch.")
+        dtype = str(tensor.dtype).removeprefix("torch.").replace("float64", "float32")
         return cls(origin, dtype, tuple(tensor.shape), tensor.detach())
 
     def mapped(self, maps: dict[str, Any]) -> torch.Tensor:
         return self.tensor
 
     def read(self, start: int, length: int) -> NDArray[np.uint8]:
+        import torch
+
         row_bytes = max(1, getattr(torch, self.dtype).itemsize * math.prod(self.shape[1:]))
         rows = slice(start // row_bytes, -(-(start + length) // row_bytes))
         values = torch.atleast_1d(self.tensor)[rows].to("cpu", getattr(torch, self.dtype))

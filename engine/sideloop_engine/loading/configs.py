@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import json
-import os
 import re
-from collections.abc import Callable
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ..checkpoints.files import ModelFiles, untrusted_code
 from ..checkpoints.gguf.header import GgufFile
@@ -22,6 +19,7 @@ from ..params import SAMPLING_FIELDS, SamplingParams
 from ..protocol.checks import brief
 from ..protocol.options import LoadOptions
 from ..serving.request import RequestRules
+from ..text.tokenizer import ChatTokenizer
 
 _INHERITED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_", "llama_4_")
@@ -65,11 +63,11 @@ def _with_rope_merged(config: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def read_tokenizer(source: Source, options: LoadOptions, check_cancelled: Callable[[], None]) -> Any:
-    """A tokenizer that nobody else holds, with padding and truncation off."""
+def read_tokenizer(source: Source, options: LoadOptions, files: ModelFiles | None) -> Any:
+    """A tokenizer that nobody else holds, with padding and truncation off. `files` are those that the options name."""
     given = options.tokenizer
-    if isinstance(given, str | os.PathLike):
-        tokenizer = _stored_tokenizer(ModelFiles(given, None, options.trust_remote_code, check_cancelled), options)
+    if files is not None:
+        tokenizer = _stored_tokenizer(files, options)
     elif given is not None:
         tokenizer = copy.deepcopy(given)
     elif isinstance(source, GgufSource):
@@ -85,12 +83,21 @@ def read_tokenizer(source: Source, options: LoadOptions, check_cancelled: Callab
         )
     # Given no files at all, transformers makes up a tokenizer with nothing but special tokens.
     if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
-        raise _no_tokenizer(os.fspath(given) if isinstance(given, str | os.PathLike) else source.name)
+        raise _no_tokenizer((files or source).name)
     tokenizer.chat_template = without_marks(tokenizer.chat_template)
     backend.no_padding()
     backend.no_truncation()
     backend.encode_special_tokens = False
     return tokenizer
+
+
+def chat_tokenizer(tokenizer: Any) -> ChatTokenizer:
+    rendering = tokenizer.apply_chat_template
+    is_usual = getattr(rendering, "__func__", None) is PreTrainedTokenizerBase.apply_chat_template
+    special_tokens = dict(tokenizer.special_tokens_map)
+    return ChatTokenizer(
+        tokenizer.backend_tokenizer, tokenizer.chat_template, special_tokens, None if is_usual else rendering
+    )
 
 
 def gguf_tokenizer(file: GgufFile) -> Any:
@@ -128,13 +135,6 @@ def without_marks(template: Any) -> Any:
     if isinstance(template, dict):
         return {name: without_marks(text) for name, text in template.items()}
     return template.removeprefix("\ufeff") if isinstance(template, str) else template
-
-
-def with_end_of_turn(rules: RequestRules, markers: list[int]) -> RequestRules:
-    """Configs often name only the end of a document, which a chat model does not write."""
-    if not markers or not rules.eos_token_ids.isdisjoint(markers) or markers[0] >= rules.vocab_size:
-        return rules
-    return dataclasses.replace(rules, eos_token_ids=rules.eos_token_ids | {markers[0]})
 
 
 def read_rules(source: Source, tokenizer: Any, vocab_size: int, context_length: int) -> RequestRules:

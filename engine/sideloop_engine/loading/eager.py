@@ -25,7 +25,7 @@ from ..runners.paged.backend import PagedBackend, admit
 from ..scheduling.memories import CacheNeeds
 from ..vision.families import SUPPORTED
 from .room import check_room_to_copy
-from .sizing import Placement, choose_sizes, memory_of, schedule_for
+from .sizing import Memory, Placement, choose_sizes, schedule_for
 
 _NATIVE_SEATS = 8  # its sequences take turns, so more would only make each wait longer
 
@@ -137,3 +137,10 @@ def check_is_causal(name: str, config: Any, trust_remote_code: bool) -> None:
     classes = [getattr(transformers, architecture, built_in) for architecture in config.architectures or ()]
     if classes and not any(kind is built_in or kind.can_generate() for kind in classes):
         raise LoadError(f"{name!r} is a {config.architectures[0]}, which is not a causal language model.")
+
+
+def memory_of(device: torch.device) -> Memory:
+    if device.type != "cuda":
+        return Memory.of_host()
+    free, total = torch.cuda.mem_get_info(device)
+    return Memory(total, free, default_cache_bytes=total)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from ..errors import LoadError, UnsupportedError
-from ..modules.source import Source
 from ..protocol.options import LoadOptions
 from ..runners.current import CurrentRunner
 from ..system.progress import notify
+
+if TYPE_CHECKING:
+    from ..modules.source import Source
 
 _COSTS = {
     "paged": "That is several times slower, and more so beside a busy thread.",
@@ -25,23 +25,30 @@ def announce(name: str, current: CurrentRunner) -> None:
     notify(f"{name!r} runs on {runner}, since {current.reason}. {_COSTS[runner]}")
 
 
-def _outline(config: Any) -> list[object]:
+def outline_of(config: Any) -> list[object]:
     keys = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
     return [getattr(config.get_text_config(decoder=True), key, None) for key in keys]
 
 
 class Handover:
     def __init__(
-        self, current: CurrentRunner, source: Source, options: LoadOptions, context_length: int, probe_tokens: list[int]
+        self,
+        current: CurrentRunner,
+        outline: list[object],
+        options: LoadOptions,
+        context_length: int,
+        probe_tokens: list[int],
     ) -> None:
-        self._current, self._outline, self._probe_tokens = current, _outline(source.config), probe_tokens
+        self._current, self._outline, self._probe_tokens = current, outline, probe_tokens
         self._options = dataclasses.replace(options, tokenizer=None, max_model_len=context_length)
 
     def __call__(self, source: Source, error: UnsupportedError, check_cancelled: Callable[[], None]) -> None:
         """Raises `error` again if the source is another model, or if no other runner is left that can take over."""
+        import torch
+
         from .eager import load_eager
 
-        if self._current.runner.name != "fused" or _outline(source.config) != self._outline:
+        if self._current.runner.name != "fused" or outline_of(source.config) != self._outline:
             raise error
         try:
             placement = load_eager(source, self._options, torch.device("cpu"), self._probe_tokens, check_cancelled)

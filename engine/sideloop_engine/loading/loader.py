@@ -4,46 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
-
-from ..adapters.extraction import CONFIG_FILE, find_adapter, has_weights
-from ..adapters.settings import AdapterSettings
 from ..adapters.store import AdapterStore
-from ..checkpoints.checkpoint import find_weights
-from ..checkpoints.files import ModelFiles
-from ..checkpoints.gguf.choosing import model_files
-from ..errors import InvalidRequestError, LoadError, UnsupportedError
-from ..modules import live
-from ..modules.snapshot import Snapshot
-from ..modules.source import LiveSource, Source
+from ..errors import InvalidRequestError
 from ..protocol.adapter import Adapter
-from ..protocol.checks import brief
 from ..protocol.options import LoadOptions
 from ..runners.base import Runner
 from ..runners.current import CurrentRunner
-from ..runners.eager.probing import probe_tokens
 from ..scheduling.scheduler import SchedulerConfig
 from ..serving.request import Request, RequestRules
+from ..system.deferred import Deferred, RunApart, run_here
 from ..text.detokenizer import Vocabulary
 from ..text.encoder import PromptEncoder
+from ..text.tokenizer import ChatTokenizer
 from ..vision.images import ImagePolicy
-from .configs import describe_behaviour, read_rules, read_tokenizer, with_end_of_turn
+from ..vision.layout import ImageExpander
 from .fallback import Handover, announce
-from .sizing import Placement
-from .towers import TowerLoader, open_files
+from .finding import Found, find_files
+from .summary import OpenedModel
 from .updates import WeightUpdater
 
 if TYPE_CHECKING:
     from ..structure.constraint import Compiler
     from ..vision.tower import Tower
-
-Place = Callable[[Source, LoadOptions, list[int], Callable[[], None]], Placement]  # in this process, or in stages
+    from .reading import Place
 
 
 @dataclass(frozen=True)
@@ -55,11 +42,13 @@ class LoadedModel:
     adapters: AdapterStore
     default_adapter: Adapter | None  # of an adapter folder that was loaded as the model
     rules: RequestRules
-    tokenizer: Any
+    tokenizer: ChatTokenizer
+    users_tokenizer: Deferred[Any]
     prompts: PromptEncoder
     vocabulary: Vocabulary
     images: ImagePolicy
-    tower: Tower | None
+    tower: Deferred[Tower] | None
+    why_unprepared: str | None  # why the prepared cache lacks it
     _compilers: list[Compiler] = dataclasses.field(default_factory=list)
 
     @property
@@ -100,51 +89,65 @@ class LoadedModel:
         from ..structure.constraint import Compiler
 
         if not self._compilers:
-            self._compilers.append(Compiler(self.tokenizer, self.rules.vocab_size, self.rules.eos_token_ids))
+            self._compilers.append(Compiler(self.tokenizer.backend, self.rules.vocab_size, self.rules.eos_token_ids))
         return self._compilers[0]
 
 
-def load_model(model: object, options: LoadOptions, place: Place, check_cancelled: Callable[[], None]) -> LoadedModel:
+def load_model(
+    model: object,
+    options: LoadOptions,
+    check_cancelled: Callable[[], None],
+    run_apart: RunApart = run_here,
+    place_in_stages: Place | None = None,
+) -> LoadedModel:
     """`check_cancelled` is called often, and raises to give up."""
     check_cancelled()
-    source, adapter_files = _open(model, options, check_cancelled)
-    if adapter_files and options.tokenizer is None and adapter_files.read_json("tokenizer_config.json"):
-        options = dataclasses.replace(options, tokenizer=adapter_files.folder)
-    snapshot = Snapshot(source)
-    tokenizer = read_tokenizer(source, options, check_cancelled)
-    read_rules(source, tokenizer, 1, 1)  # so that a bad generation config is refused before a long download
-    vision = TowerLoader(source, tokenizer, options)
-    tokens = probe_tokens(tokenizer, getattr(source.config.get_text_config(decoder=True), "vocab_size", None))
-    try:
-        runner, scheduling, sizes, vocab_size, reason = place(source, options, tokens, check_cancelled)
-    except UnsupportedError as error:
-        way_out = "" if options.runner == "auto" else " Drop runner= to let another try."
-        raise LoadError(f"{source.name!r} is not supported: {error}.{way_out}") from error.__cause__
-    rules = read_rules(source, tokenizer, vocab_size, sizes.context_length)
-    behaviour = [*describe_behaviour(source, tokenizer, rules), *_precision(options)]
-    vision.open(runner)
+    found = find_files(model, options, check_cancelled)
+    if found.tokenizer and options.tokenizer is None:
+        options = dataclasses.replace(options, tokenizer=found.tokenizer.folder)
+    cache = opened = None
+    if found.model and options.cache and options.allows_fused and place_in_stages is None:
+        from .prepared.cache import ModelCache  # imports Numba
+        from .prepared.reopening import reopen
+
+        cache = ModelCache(found.model, found.tokenizer, options)
+        opened = reopen(cache, found.model, options, run_apart, check_cancelled)
+    if opened is None:
+        from .reading import read_model  # imports torch and transformers
+
+        opened = read_model(model, found, options, cache, place_in_stages, check_cancelled)
+    return _assemble(opened, found, options, cache.obstacle if cache else None)
+
+
+def _assemble(opened: OpenedModel, found: Found, options: LoadOptions, why_unprepared: str | None) -> LoadedModel:
+    profile, (runner, scheduling, sizes, _, reason), tokenizer, users_tokenizer, snapshot, tower = opened
+    vision, length, expander = profile.vision, sizes.context_length, None
     images = ImagePolicy(vision.refusal, options.allowed_media_domains)
-    expander = vision.tower.expander if vision.tower else None
-    prompts = PromptEncoder(tokenizer, sizes.context_length, sizes.how_to_lengthen, images, expander, vision.required)
-    rules = with_end_of_turn(rules, prompts.end_of_turn())  # not in `behaviour`, so that stored batches know the model
+    if tower and vision.marks:
+        expander = ImageExpander(vision.marks, lambda width, height: tower.get().family.expand(width, height))
+    prompts = PromptEncoder(tokenizer, length, sizes.how_to_lengthen, images, expander, vision.required)
+    # After the fingerprint was taken, so that stored batches know the model.
+    rules = _with_end_of_turn(dataclasses.replace(profile.rules, context_length=length), prompts.end_of_turn())
     current = CurrentRunner(runner, scheduling, reason)
     may_hand_over = runner.name == "fused" and not (options.needs_fused or runner.depth > 1 or vision.required)
-    hand_over = Handover(current, source, options, sizes.context_length, tokens) if may_hand_over else None
-    updater = WeightUpdater(snapshot, current, [*behaviour, *vision.description], hand_over)
+    hand_over = Handover(current, profile.outline, options, length, profile.probe_tokens) if may_hand_over else None
+    updater = WeightUpdater(snapshot, current, profile.identity, hand_over)
     adapters = AdapterStore(lambda: current.runner, options.max_loras, updater.has_embeddings)
     loaded = LoadedModel(
-        name=(adapter_files or source).name,
+        name=(found.adapter or found.model or snapshot.get().source).name,
         adapters=adapters,
-        default_adapter=adapters.read(adapter_files) if adapter_files else None,
+        default_adapter=adapters.read(found.adapter) if found.adapter else None,
         options=options,
         current=current,
         updater=updater,
         rules=rules,
         tokenizer=tokenizer,
+        users_tokenizer=users_tokenizer,
         prompts=prompts,
-        vocabulary=Vocabulary(tokenizer.backend_tokenizer, rules.eos_token_ids),
+        vocabulary=Vocabulary(tokenizer.backend, rules.eos_token_ids),
         images=images,
-        tower=vision.tower,
+        tower=tower,
+        why_unprepared=why_unprepared,
     )
     with contextlib.suppress(InvalidRequestError):  # the first constraint will say so
         loaded.compiler()
@@ -153,50 +156,8 @@ def load_model(model: object, options: LoadOptions, place: Place, check_cancelle
     return loaded
 
 
-def _precision(options: LoadOptions) -> list[str]:
-    """Part of a stored batch's fingerprint, which must stay as it is while the later options are unset."""
-    rounded_cache = "a float16 cache" if options.kv_cache_dtype == "float16" else None
-    return [options.dtype, *filter(None, (options.quantization, rounded_cache))]
-
-
-def _open(model: object, options: LoadOptions, check_cancelled: Callable[[], None]) -> tuple[Source, ModelFiles | None]:
-    """The model's source, and the files of the adapter that named it, if one did."""
-    if isinstance(model, str | os.PathLike):
-        trust = options.trust_remote_code
-        files = model_files(model, options.gguf_file, options.revision, trust, check_cancelled)
-        if files.chosen:
-            return open_files(files, trust), None
-        is_whole = files.read_json("config.json") is not None and bool(find_weights(files))
-        adapter_files = None if is_whole and CONFIG_FILE not in files.filenames() else find_adapter(files)
-        if is_whole and adapter_files and not has_weights(adapter_files):
-            warnings.warn(
-                f"{files.name!r} has an {CONFIG_FILE} but no adapter's weights, so it is left out.", stacklevel=1
-            )
-            adapter_files = None
-        if adapter_files:
-            files = _base_of(adapter_files, is_whole, trust)
-        return open_files(files, trust), adapter_files
-    if not isinstance(model, nn.Module):
-        raise LoadError(
-            f"model must be a Hub name or a folder, a GGUF file or a transformers model, not {brief(model)}."
-        )
-    for option in ("revision", "gguf_file"):
-        if (value := getattr(options, option)) is not None:
-            raise LoadError(f"{option}={value!r} applies to Hub models, and this one is in memory.")
-    live.check_servable(inner := live.unwrap(model))
-    return LiveSource(inner), None
-
-
-def _base_of(files: ModelFiles, is_whole: bool, trust_remote_code: bool) -> ModelFiles:
-    """As transformers finds it. A Hub repository's own weights tend to have the adapter merged in, a folder's not."""
-    adapter = files.read_json(CONFIG_FILE) or {}
-    AdapterSettings(files.name, adapter)  # refused before a long download
-    name, way_out = adapter.get("base_model_name_or_path"), "Load the base model, and pass the adapter as lora=."
-    if is_whole and (files.is_folder or name in (None, files.name)):
-        return files
-    if not name or not isinstance(name, str):
-        raise LoadError(f"The {CONFIG_FILE} of {files.name!r} names no base_model_name_or_path. {way_out}")
-    try:
-        return ModelFiles(name, adapter.get("revision"), trust_remote_code, files.check_cancelled)
-    except LoadError as error:
-        raise LoadError(f"The base model of {files.name!r} is missing. {error} {way_out}") from error
+def _with_end_of_turn(rules: RequestRules, markers: list[int]) -> RequestRules:
+    """Configs often name only the end of a document, which a chat model does not write."""
+    if not markers or not rules.eos_token_ids.isdisjoint(markers) or markers[0] >= rules.vocab_size:
+        return rules
+    return dataclasses.replace(rules, eos_token_ids=rules.eos_token_ids | {markers[0]})

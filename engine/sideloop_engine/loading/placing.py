@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
 
 from ..errors import LoadError, UnsupportedError
 from ..families.lengths import Lengths
 from ..families.wrappers import WRAPPERS
 from ..modules.devices import choose_device
 from ..modules.gguf_source import GgufSource
-from ..modules.source import Source, quantization_of
+from ..modules.source import FileSource, Source, quantization_of
 from ..modules.stock import has_global_hook
 from ..protocol.options import LoadOptions
 from ..scheduling.memories import CacheNeeds
 from .room import check_room_to_pack
-from .sizing import Memory, Placement, choose_sizes, schedule_for
+from .sizing import Memory, Placement, choose_sizes
 
-_MAX_PASSES = 8
+if TYPE_CHECKING:
+    from .prepared.cache import ModelCache
 
 
 def place(
-    source: Source, options: LoadOptions, probe_tokens: list[int], check_cancelled: Callable[[], None]
+    source: Source,
+    options: LoadOptions,
+    probe_tokens: list[int],
+    check_cancelled: Callable[[], None],
+    cache: ModelCache | None = None,
 ) -> Placement:
     asked = options.fused_option
-    if asked and (options.runner not in ("auto", "fused") or options.device not in ("auto", "cpu")):
+    if asked and not options.allows_fused:
         other = f"device={options.device!r}" if options.runner in ("auto", "fused") else f"runner={options.runner!r}"
         raise LoadError(f"{asked} needs the fused runner, on the CPU. Drop it, or {other}.")
     device = choose_device(source, options)
@@ -34,7 +40,7 @@ def place(
     reason = None if options.runner == "auto" else f"runner={options.runner!r} was asked for"
     if options.needs_fused or (options.runner == "auto" and (device.type == "cpu" or beats_mps)):
         try:
-            return _place_fused(source, options.with_defaults(), check_cancelled)
+            return _place_fused(source, options, check_cancelled, cache)
         except UnsupportedError as error:
             if asked:
                 raise LoadError(f"{asked} needs the fused runner, and {error}. Drop the option.") from None
@@ -65,39 +71,27 @@ def _fused_declines(source: Source) -> bool:
     return False
 
 
-def _place_fused(source: Source, options: LoadOptions, check_cancelled: Callable[[], None]) -> Placement:
+def _place_fused(
+    source: Source, options: LoadOptions, check_cancelled: Callable[[], None], cache: ModelCache | None
+) -> Placement:
     from ..runners.fused.admission import admit
-    from ..runners.fused.cache import cache_needs
-    from ..runners.fused.runner import FusedRunner
-    from ..runners.fused.weights import read_weights
+    from ..runners.fused.reading import read_weights
+    from .fused import FusedSetup
 
-    spec = admit(source)
-    if options.kv_cache_dtype == "auto" and (options.quantization == "int4" or isinstance(source, GgufSource)):
-        options = dataclasses.replace(options, kv_cache_dtype="float16")
-    if source.model is not None and has_global_hook() and not options.needs_fused:
+    spec, is_live = admit(source), source.model is not None
+    if is_live and has_global_hook() and not options.needs_fused:
         raise UnsupportedError("fused", "a forward hook is registered for all modules")
-    lengths = spec.lengths.held_steady("fused", options)
-    needs = cache_needs(spec, lengths.choose(options), options.fused_cache_dtype)
-    _check_cache_fits(source, options, lengths, needs)
+    setup = FusedSetup(spec, options, is_gguf=isinstance(source, GgufSource))
+    _check_cache_fits(source, setup.options, setup.lengths, setup.needs)
     check_room_to_pack(source, spec, options)
-    weights = read_weights(source, spec, options, check_cancelled)
-    sizes = choose_sizes(options, lengths, needs, weights.num_bytes, Memory.of_host())
-    if source.model is not None and needs.window and not (options.needs_fused or options.max_model_len):
-        # It may be handed over to a runner that keeps every token, and the context must then stay as it is.
-        plain = choose_sizes(options, lengths, needs.without_window(), weights.num_bytes, Memory.of_host())
-        if plain.context_length < sizes.context_length:
-            sizes = dataclasses.replace(
-                sizes, context_length=plain.context_length, how_to_lengthen=plain.how_to_lengthen
-            )
-    limits = dataclasses.replace(
-        schedule_for(options, sizes),
-        speculative=options.speculative is not False,
-        max_passes=_MAX_PASSES if source.stage.of == 1 else 1,
-        window=needs.window,
-        only_window=bool(needs.window and not needs.bytes_per_token),
-    )
-    runner = FusedRunner(spec, weights, limits, options, check_cancelled, nested=source.config.model_type in WRAPPERS)
-    return Placement(runner, limits, sizes, spec.vocab_size)
+    pack = partial(read_weights, source, spec, options, check_cancelled)
+    if cache and isinstance(source, FileSource):
+        source.stored  # noqa: B018 - downloads them
+        weights, is_mapped = cache.weights_or(pack, spec, check_cancelled)
+    else:
+        weights, is_mapped = pack(), False
+    is_nested = source.config.model_type in WRAPPERS
+    return setup.start(weights, check_cancelled, is_nested=is_nested, is_mapped=is_mapped, is_live=is_live)
 
 
 def _check_cache_fits(source: Source, options: LoadOptions, lengths: Lengths, needs: CacheNeeds) -> None:

@@ -63,7 +63,7 @@ def _holds_codes(source: Source) -> bool:
 
 def _packed_bytes(tensor: Readable, options: LoadOptions) -> float:
     """For each weight."""
-    from ..runners.fused.packing import float_form
+    from ..runners.fused.packing import float_form  # imports Numba
 
     if isinstance(tensor, CodedTensor):
         return tensor.coding.span_bytes / tensor.coding.span

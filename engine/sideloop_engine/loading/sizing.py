@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-
 from ..errors import LoadError
 from ..families.lengths import Lengths
 from ..protocol.options import LoadOptions
@@ -29,13 +27,6 @@ class Memory:
     @classmethod
     def of_host(cls) -> Memory:
         return cls(hardware.total_memory(), hardware.available_memory(), 2 * 2**30)
-
-
-def memory_of(device: torch.device) -> Memory:
-    if device.type != "cuda":
-        return Memory.of_host()
-    free, total = torch.cuda.mem_get_info(device)
-    return Memory(total, free, default_cache_bytes=total)
 
 
 @dataclass(frozen=True)

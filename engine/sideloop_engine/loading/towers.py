@@ -15,6 +15,7 @@ from ..protocol.options import LoadOptions
 from ..runners.base import Runner
 from ..vision.families import SUPPORTED, VISION_FAMILIES
 from .configs import read_config, without_marks
+from .summary import Vision
 
 if TYPE_CHECKING:
     from ..modules.language_source import LanguageSource
@@ -68,6 +69,9 @@ class TowerLoader:
             self.description = self.tower.description
         elif self._kind in _OPTIONAL:
             self._open_optional(runner, cast(FileSource, self._source))
+
+    def outcome(self) -> Vision:
+        return Vision(self.tower.marks if self.tower else None, self.refusal, self.required)
 
     def _open_optional(self, runner: Runner, source: FileSource) -> None:
         if runner.name != "fused" or runner.depth > 1:

@@ -7,74 +7,89 @@ import json
 import os
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
-
-from ..adapters.extraction import fitted
 from ..adapters.store import make_adapter
 from ..checkpoints import embeddings
 from ..checkpoints.tensors import HeldTensor, Readable
 from ..errors import LoadError, UnsupportedError
-from ..modules import live
-from ..modules.peft_layers import active_factors, inseparable_layer, is_merged, peft_layers
-from ..modules.snapshot import Snapshot, settings_of
-from ..modules.source import LiveSource, Source, digest_of
-from ..modules.stock import has_global_hook
+from ..protocol.adapter import Adapter
 from ..protocol.checks import brief
 from ..runners.base import Runner
 from ..runners.current import CurrentRunner
+from ..system.deferred import Deferred
 from .fallback import Handover
+from .summary import Identity
+
+if TYPE_CHECKING:
+    from ..modules.snapshot import Snapshot
+    from ..modules.source import Source
 
 
 class WeightUpdater:
-    """Any thread may call any method. `update` takes a lock, so it belongs on a thread of its own."""
+    """Any thread may call any method. `update` takes a lock, so it belongs on a thread of its own.
+
+    A model from the prepared cache has no snapshot until its first update, and until then nothing here imports torch.
+    """
 
     def __init__(
-        self, snapshot: Snapshot, current: CurrentRunner, description: list[Any], hand_over: Handover | None
+        self, snapshot: Deferred[Snapshot], current: CurrentRunner, identity: Identity, hand_over: Handover | None
     ) -> None:
         """`snapshot` is from before the runner read the weights, so a change meanwhile shows."""
         self.revision = 0  # the engine drops its cached prefixes when this moves
-        self._snapshot, self._current, self._description, self._hand_over = snapshot, current, description, hand_over
-        source = snapshot.source
-        self._stored = "" if isinstance(source, LiveSource) else source.stored.fingerprint(description)
-        self._stored_embeddings = {} if isinstance(source, LiveSource) else embeddings.sketch_all(source.stored.tensors)
-        self._take_adapter(source)
+        self.own_adapter: Adapter | None = None
+        self.why_no_base: str | None = None
+        self._snapshot, self._current, self._identity, self._hand_over = snapshot, current, identity, hand_over
         self._locks: dict[int, threading.Lock] = {}  # by process id
+        if snapshot.value:
+            self._take_adapter(snapshot.value.source)
 
     @property
     def _runner(self) -> Runner:
         return self._current.runner
 
     def is_stale(self) -> bool:
-        return self._snapshot.is_stale()
+        return (snapshot := self._snapshot.value) is not None and snapshot.is_stale()
 
     @property
     def is_hooked(self) -> bool:
-        return self._snapshot.is_hooked or (has_global_hook() and self._runner.name != "fused")
+        if (snapshot := self._snapshot.value) is None:
+            return False
+        from ..modules.stock import has_global_hook
+
+        return snapshot.is_hooked or (has_global_hook() and self._runner.name != "fused")
 
     def has_embeddings(self, tensor: Readable) -> bool:
         """Whether this is the model's own matrix of embeddings, or its head."""
-        source = self._snapshot.source
+        source = self._snapshot.get().source
         held = {name: HeldTensor.of("the model", value) for name, value in source.users_tensors().items()}
-        own = (self._stored_embeddings if source.model is None else {}) | embeddings.sketch_all(held)
+        own = (self._identity.embeddings if source.model is None else {}) | embeddings.sketch_all(held)
         return embeddings.is_among(tensor, own.values())
 
     def fingerprint(self) -> str:
-        source = self._snapshot.source
-        if not (tensors := source.users_tensors()):
-            return self._stored
-        base = self._stored if source.model is None else [self._description, _portable(settings_of(source.model))]
+        description, stored, _ = self._identity
+        if (snapshot := self._snapshot.value) is None or not (tensors := snapshot.source.users_tensors()):
+            return stored
+        from ..modules.snapshot import settings_of
+        from ..modules.source import digest_of
+
+        model = snapshot.source.model
+        base = stored if model is None else [description, _portable(settings_of(model))]
         return hashlib.sha256(json.dumps([base, digest_of(tensors)], sort_keys=True).encode()).hexdigest()
 
     def refresh(self, check_cancelled: Callable[[], None]) -> None:
         with self._lock():
             if self.is_stale():  # another caller may have got here first
-                self._bind(self._snapshot.source, check_cancelled)
+                self._bind(self._snapshot.get().source, check_cancelled)
 
     def update(self, given: object, check_cancelled: Callable[[], None]) -> None:
+        from torch import nn
+
+        from ..modules import live
+        from ..modules.source import LiveSource
+
         with self._lock():
-            source = self._snapshot.source
+            source = self._snapshot.get().source
             if isinstance(given, nn.Module):
                 source = LiveSource(live.unwrap(given))
             elif isinstance(given, Mapping):
@@ -89,6 +104,9 @@ class WeightUpdater:
 
     def _take_adapter(self, source: Source) -> None:
         """A live model's plain LoRA layers are served as the default adapter, so that a request can do without."""
+        from ..adapters.extraction import fitted
+        from ..modules.peft_layers import active_factors, inseparable_layer, is_merged, peft_layers
+
         model, adapter, obstacle = source.model, None, None
         if model is not None and peft_layers(model):
             obstacle = inseparable_layer(model) if self._runner.adaptable else "its runner lacks LoRA"
@@ -101,11 +119,14 @@ class WeightUpdater:
         return self._locks.setdefault(os.getpid(), threading.Lock())
 
     def _bind(self, source: Source, check_cancelled: Callable[[], None]) -> None:
+        from ..modules import live
+        from ..modules.snapshot import Snapshot
+
         if source.model is not None:
             live.check_servable(source.model)
         snapshot = Snapshot(source)
         check_cancelled()
-        if not self._runner.shares_weights or snapshot.wiring != self._snapshot.wiring:
+        if not self._runner.shares_weights or snapshot.wiring != self._snapshot.get().wiring:
             try:
                 self._rebind(source, check_cancelled)
             except UnsupportedError as error:
@@ -113,7 +134,7 @@ class WeightUpdater:
         self._take_adapter(source)
         # In this order: whoever finds the snapshot fresh must get the new weights, and no old prefix.
         self.revision += 1
-        self._snapshot = snapshot
+        self._snapshot = Deferred.ready(snapshot)
 
     def _rebind(self, source: Source, check_cancelled: Callable[[], None]) -> None:
         try:

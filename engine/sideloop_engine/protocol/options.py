@@ -126,6 +126,7 @@ class LoadOptions:
     mm_processor_kwargs: dict[str, Any] | None = setting(dict[str, Any], _mapping, "settings of the image processor")
     kv_cache_dtype: str = setting(str, _cache_dtype, "auto, float32, or float16 to halve the KV cache", "auto")
     gguf_file: str | None = setting(str, _filename, "the GGUF file to load from a repository or a folder")
+    cache: bool = setting(bool, _check.flag, "keep the prepared model on disk, for a quick start (default: on)", True)
 
     @property
     def fused_option(self) -> str | None:
@@ -137,6 +138,10 @@ class LoadOptions:
     @property
     def needs_fused(self) -> bool:
         return self.runner == "fused" or self.fused_option is not None
+
+    @property
+    def allows_fused(self) -> bool:
+        return self.runner in ("auto", "fused") and self.device in ("auto", "cpu")
 
     @property
     def fused_cache_dtype(self) -> str:

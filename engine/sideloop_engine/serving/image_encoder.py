@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import EngineError
 from ..runners.base import Spawn
+from ..system.deferred import Deferred
 from ..vision.layout import PlacedImage
 from .mailbox import Ending, Mailbox
 
@@ -53,12 +54,15 @@ class ImageEncoder:
         self._stopped = True
         self._inbox.put(None)
 
-    def run(self, tower: Tower, spawn: Spawn) -> None:
-        tower.start(spawn)
+    def run(self, deferred: Deferred[Tower], spawn: Spawn) -> None:
+        tower = None
         try:
             while not self._stopped:
                 self._read_inbox(wait=not self._waiting)
-                self._encode_next(tower)
+                if tower is None and self._waiting:  # whoever placed an image in a prompt has made the tower
+                    (tower := deferred.get()).start(spawn)
+                if tower is not None:
+                    self._encode_next(tower)
         finally:
             self._waiting.clear()
             self._cache.clear()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from tokenizers import Tokenizer
 
 from ..errors import InvalidRequestError
 from .grammars import answer_grammar, whole_grammar
@@ -23,8 +24,8 @@ _LIMITS = LLParserLimits(
 class Compiler:
     """Any thread may use it. Making one takes a moment, which grows with the vocabulary."""
 
-    def __init__(self, tokenizer: Any, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
-        self._backend, self.vocab_size, self.eos_token_ids = tokenizer.backend_tokenizer, vocab_size, eos_token_ids
+    def __init__(self, backend: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
+        self._backend, self.vocab_size, self.eos_token_ids = backend, vocab_size, eos_token_ids
         size = max(vocab_size, max(self._backend.get_vocab().values()) + 1)
         try:
             self.tokenizer = LLTokenizer(self._backend.to_str(), size, sorted(eos_token_ids) or None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -60,7 +61,6 @@ def _with_parameters(label: str, function: Mapping[str, Any]) -> Mapping[str, An
 
 def _describe_function(label: str, function: Any) -> dict[str, Any]:
     import pydantic
-    from transformers.utils import chat_template_utils
 
     function = inspect.unwrap(function)
     name = getattr(function, "__name__", "<lambda>")
@@ -72,13 +72,27 @@ def _describe_function(label: str, function: Any) -> dict[str, Any]:
             raise TypeError("every parameter must be one that can be passed by name")
     except Exception as error:
         raise InvalidRequestError(f"{label}: the parameters of {name} have no JSON schema. {error}") from error
-    summary, explanations, _ = chat_template_utils.parse_google_format_docstring(inspect.getdoc(function) or "")
+    summary, explanations = _read_docstring(inspect.getdoc(function) or "")
     parameters.pop("additionalProperties", None)
     for argument, schema in parameters.get("properties", {}).items():
         schema.pop("title", None)
-        if explanations and argument in explanations:
+        if argument in explanations:
             schema["description"] = explanations[argument]
-    return {"name": name, "description": summary or "", "parameters": {"type": "object", **parameters}}
+    return {"name": name, "description": summary, "parameters": {"type": "object", **parameters}}
+
+
+def _read_docstring(docstring: str) -> tuple[str, dict[str, str]]:
+    """In Google's style: what the function does, and what each argument is."""
+    summary, *sections = re.split(r"(Args|Returns|Raises):", docstring)
+    explanations: dict[str, list[str]] = {}
+    lines: list[str] = []
+    indent = len(docstring)
+    for line in dict(zip(sections[::2], sections[1::2], strict=True)).get("Args", "").splitlines():
+        entry = re.fullmatch(r"(\s*)(\w+)\s*(?:\([^()]*\))?:(.*)", line)
+        if entry and len(entry[1]) <= indent:  # a deeper line goes on with the entry before it
+            indent, line, lines = len(entry[1]), entry[3], explanations.setdefault(entry[2], [])
+        lines.append(line.strip())
+    return summary.strip(), {name: " ".join(filter(None, own)) for name, own in explanations.items()}
 
 
 def choose_tools(tools: list[dict[str, Any]], choice: Any, tool_format: ToolFormat) -> Tools:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 from collections.abc import Iterator
@@ -64,3 +65,11 @@ def obtainable_memory() -> int:
     if total_memory() < psutil.virtual_memory().total:  # a container's limit
         return available_memory()
     return int(psutil.swap_memory().free) + (available_memory() if sys.platform == "linux" else total_memory())
+
+
+def has_nvidia_driver() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True

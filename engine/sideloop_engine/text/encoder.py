@@ -20,6 +20,7 @@ from ..vision.picture import Picture
 from .messages import Message, attach, image_parts, normalize_messages, text_of
 from .prompt import Prompt
 from .template import ChatTemplate
+from .tokenizer import ChatTokenizer
 from .tokenizing import Encode, tokenize
 
 _FORMS = "a string, a list of messages, a list of token ids or {'prompt_token_ids': [...]}"
@@ -30,23 +31,20 @@ _CUT_SLACK = 64  # cutting a text in mid-word can add a few tokens
 class PromptEncoder:
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: ChatTokenizer,
         context_length: int,
         how_to_lengthen: str,
         images: ImagePolicy,
         expander: ImageExpander | None,
         always_as_processor: bool = True,
     ) -> None:
-        """`tokenizer` is a transformers tokenizer that nobody else holds.
-
-        A chat with images is written as an image processor would write it, and `always_as_processor` any other too.
-        """
-        self._backend = backend = tokenizer.backend_tokenizer
+        """A chat with images is written as an image processor would, and with `always_as_processor` any other too."""
+        self._backend = backend = tokenizer.backend
         self._context_length, self._how_to_lengthen = context_length, how_to_lengthen
         # The template gets a function that does not hold `self`, so that no cycle keeps the tokenizer alive.
         self._encode: Encode = partial(tokenize, backend)
         self._images, self._expander = images, expander
-        placeholder = expander.family.placeholder if expander else None
+        placeholder = expander.marks.placeholder if expander else None
         self._template = ChatTemplate(tokenizer, self._encode, placeholder) if tokenizer.chat_template else None
         self._image_template, self._always_as_processor = self._template, bool(expander) and always_as_processor
         if self._template and expander and not always_as_processor:
@@ -113,7 +111,8 @@ class PromptEncoder:
         return self._with_images(self._from_text(prompt, bool(pictures)), pictures)
 
     def end_of_turn(self) -> list[int]:
-        return list(map(self._backend.token_to_id, self._template.end_of_turn())) if self._template else []
+        markers = self._template.end_of_turn() if self._template else []
+        return [token for token in map(self._backend.token_to_id, markers) if token is not None]
 
     def _with_images(self, prompt: Prompt, pictures: Sequence[Picture]) -> Prompt:
         if not pictures or self._expander is None:
@@ -134,7 +133,7 @@ class PromptEncoder:
     def _with_margins(self, text: str, written: Callable[[str], str] = str) -> str:
         """Before tokenizing, since a margin may join the text beside it. `written` gives a control token's spelling."""
         assert self._expander is not None
-        marker, margin = written(self._expander.family.marker), self._expander.family.margin
+        marker, margin = written(self._expander.marks.marker), self._expander.marks.margin
         return text.replace(marker, margin + marker + margin)
 
     def _from_text(self, text: str, has_images: bool) -> Prompt:

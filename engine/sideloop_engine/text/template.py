@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import difflib
-import inspect
 import json
 import re
 import secrets
@@ -22,6 +21,7 @@ from ..structure.reasoning import CLOSE, OPEN, Thinking
 from ..structure.tool_calls import ToolFormat
 from .earlier_turns import EarlierTurns
 from .messages import parts_of, text_of
+from .tokenizer import RESERVED_NAMES, ChatTokenizer
 from .tokenizing import Encode, TurnCache, clean_cuts, tokenize
 
 IGNORES_TOOLS = "This model's chat template ignores 'tools', so it would never see them. Use another model."
@@ -40,17 +40,16 @@ def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, encode: Encode, image_placeholder: str | None = None) -> None:
+    def __init__(self, tokenizer: ChatTokenizer, encode: Encode, image_placeholder: str | None = None) -> None:
         self._tokenizer, self._encode, self._placeholder = tokenizer, encode, image_placeholder or ""
         self._secret = f"x{secrets.token_hex(12)}x"  # plain letters and digits, which pass through any filter
-        self._reserved = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {"tools", "documents"}
         self._words = set(re.findall(r"\w+", str(tokenizer.chat_template)))
         self.takes_tools = "tools" in self._words
         self._strict: tuple[Tokenizer, dict[int | None, int]] | None = None
 
         self._takes_parts = bool(image_placeholder) and self._shows_images()
 
-        added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
+        added = tokenizer.backend.get_added_tokens_decoder().values()
         sample = self._sample_conversation()
         # Some models' turn markers are added tokens that are not flagged as special.
         written = sample + self._sample_tool_use() + self._placeholder
@@ -63,7 +62,8 @@ class ChatTemplate:
 
         opening = sample.partition(self._secret)[0]
         markers = {*self._control_pattern.findall(opening), *re.findall(r"\[[A-Z_]+\]|<\|\w+\|>", opening)}
-        self._opening_pattern = _any_of(markers - ({tokenizer.eos_token} - {tokenizer.bos_token}))
+        end, start = map(tokenizer.special_tokens.get, ("eos_token", "bos_token"))
+        self._opening_pattern = _any_of(markers - ({end} - {start}))
         self._thinks = CLOSE in str(tokenizer.chat_template) or any(token.content == CLOSE for token in added)
         self._thinks |= sample.rstrip().endswith(OPEN)
         self._earlier = EarlierTurns(tokenizer.chat_template, self._secret, lambda some: self._apply(some, False, {}))
@@ -156,7 +156,7 @@ class ChatTemplate:
 
     def _written_reply(self, later: list[dict[str, Any]]) -> str:
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": self._secret}, *later]
-        return str(self._tokenizer.apply_chat_template(self._shaped(turns), tokenize=False))
+        return self._tokenizer.render(self._shaped(turns))
 
     def encode_as_text(self, text: str) -> list[int]:
         return self._encode_strictly(text) if self._control_pattern.search(text) else self._encode(text)
@@ -166,7 +166,7 @@ class ChatTemplate:
         for name in map(str, variables):
             if name == "tools" and name not in self._words:
                 raise InvalidRequestError(IGNORES_TOOLS)
-            if name in self._reserved or (name == "documents" and name not in self._words):
+            if name in RESERVED_NAMES or (name == "documents" and name not in self._words):
                 raise InvalidRequestError(f"chat_template_kwargs cannot set {name!r}: the template does not take it.")
             if name not in self._words and (close := difflib.get_close_matches(name, self._words, 1, cutoff=0.85)):
                 raise InvalidRequestError(f"The chat template has no variable {name!r}. Did you mean {close[0]!r}?")
@@ -194,19 +194,16 @@ class ChatTemplate:
     def _shows_images(self) -> bool:
         turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": self._secret}]}
         with contextlib.suppress(Exception):
-            text = str(self._tokenizer.apply_chat_template([turn], tokenize=False))
+            text = self._tokenizer.render([turn])
             return self._secret in text and f"'{self._secret}'" not in text
         return False
 
     def _apply(self, messages: list[dict[str, Any]], continue_final: bool, variables: Mapping[str, Any]) -> str:
-        return str(
-            self._tokenizer.apply_chat_template(
-                self._shaped(messages),
-                tokenize=False,
-                add_generation_prompt=not continue_final,
-                continue_final_message=continue_final,
-                **variables,
-            )
+        return self._tokenizer.render(
+            self._shaped(messages),
+            add_generation_prompt=not continue_final,
+            continue_final_message=continue_final,
+            **variables,
         )
 
     def _sample_conversation(self) -> str:
@@ -244,7 +241,7 @@ class ChatTemplate:
     def _encode_strictly(self, source: str) -> list[int]:
         """Encode with a tokenizer that knows control tokens only by secret names. It is built when first needed."""
         if self._strict is None:
-            original = self._tokenizer.backend_tokenizer
+            original = self._tokenizer.backend
             definition = json.loads(original.to_str())
             true_ids = {}
             for token in definition["added_tokens"]:

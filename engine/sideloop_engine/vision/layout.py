@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import InvalidRequestError
 from ..protocol.plan import ImageSpan, RopePosition
-from .families import VisionFamily
+from .families import Expansion
 from .picture import Picture
 
 if TYPE_CHECKING:
@@ -30,30 +30,41 @@ class PlacedImage:
         return sum(map(len, self.runs))
 
 
-@dataclass(frozen=True)
-class ImageExpander:
-    family: VisionFamily
+class ImageMarks(NamedTuple):
+    """What a prompt needs to know of a `VisionFamily` before it has any image."""
+
+    marker: str
+    placeholder: str
+    margin: str
+    axes: tuple[int, ...]
+    two_way: bool
     marker_id: int
     token_id: int  # of the positions that take embeddings
+
+
+@dataclass(frozen=True)
+class ImageExpander:
+    marks: ImageMarks
+    expansion: Callable[[int, int], Expansion]  # for a width and a height
 
     def expand(
         self, tokens: Sequence[int], pictures: Sequence[Picture], encode: Callable[[str], list[int]]
     ) -> tuple[list[int], tuple[PlacedImage, ...]]:
         """Expand each marker."""
-        if (found := tokens.count(self.marker_id)) != len(pictures):
+        if (found := tokens.count(self.marks.marker_id)) != len(pictures):
             raise InvalidRequestError(
-                f"There are {len(pictures)} images, and the prompt has {found} of {self.family.marker}. Raw text "
+                f"There are {len(pictures)} images, and the prompt has {found} of {self.marks.marker}. Raw text "
                 "and token ids need one for each image, and a chat template may show only a user's images."
             )
         expanded: list[int] = []
         placed: list[PlacedImage] = []
         for token in tokens:
-            if token != self.marker_id:
+            if token != self.marks.marker_id:
                 expanded.append(token)
                 continue
             picture = pictures[len(placed)]
             try:
-                text, grid = self.family.expand(*picture.size)
+                text, grid = self.expansion(*picture.size)
             except ValueError as error:
                 raise InvalidRequestError(
                     "The model cannot take an image of {:,} by {:,}: {}.".format(*picture.size, error)
@@ -62,10 +73,8 @@ class ImageExpander:
             for value, group in itertools.groupby(encode(text)):
                 start = len(expanded)
                 expanded += group
-                runs += [range(start, len(expanded))] * (value == self.token_id)
-            placed.append(
-                PlacedImage(picture, picture.digest, tuple(runs), grid, self.family.axes, self.family.two_way)
-            )
+                runs += [range(start, len(expanded))] * (value == self.marks.token_id)
+            placed.append(PlacedImage(picture, picture.digest, tuple(runs), grid, self.marks.axes, self.marks.two_way))
         return expanded, tuple(placed)
 
 

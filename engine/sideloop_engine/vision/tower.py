@@ -23,7 +23,7 @@ from ..runners.eager.context import DeviceContext, hook_layers, set_own_thread_c
 from ..runners.eager.starvation import Starvation
 from ..system import hardware
 from .families import VISION_FAMILIES
-from .layout import ImageExpander
+from .layout import ImageMarks
 from .picture import Picture
 from .slicing import Slicing
 
@@ -38,10 +38,11 @@ class Tower:
         token = tokenizer.convert_ids_to_tokens(config.image_token_id)
         if not _is_one_token(tokenizer, token):
             raise LoadError(f"The tokenizer of {source.name!r} lacks the image token, {config.image_token_id}.")
-        self._family = family = VISION_FAMILIES[config.model_type](config, self._processor, token)
+        self.family = family = VISION_FAMILIES[config.model_type](config, self._processor, token)
         if not _is_one_token(tokenizer, family.marker):
             raise LoadError(f"The tokenizer of {source.name!r} lacks {family.marker}.")
-        self.expander = ImageExpander(family, tokenizer.convert_tokens_to_ids(family.marker), config.image_token_id)
+        ids = tokenizer.convert_tokens_to_ids(family.marker), config.image_token_id
+        self.marks = ImageMarks(family.marker, family.placeholder, family.margin, family.axes, family.two_way, *ids)
         self.description = [*stored, options.mm_processor_kwargs]
 
     def load(self, source: LanguageSource, device: torch.device) -> None:
@@ -86,7 +87,7 @@ class Tower:
                     for name, value in inputs.items()
                     if name.startswith(("pixel_", "image_grid"))
                 }
-                for piece in self._family.pieces(tensors):
+                for piece in self.family.pieces(tensors):
                     features = self._model.get_image_features(**piece, return_dict=True).pooler_output
                     rows += [part.reshape(-1, part.shape[-1]).float().cpu() for part in features]
                 embeddings: NDArray[Any] = torch.cat(rows).numpy()

@@ -35,14 +35,18 @@ class Matrix:
         self.inputs, self.width = inputs, whole_pairs(outputs)
         self.coding = form if isinstance(form, Coding) else None
         if isinstance(form, Coding):
-            self.storage, spans = storage_number(form), -(-inputs // form.span)
+            spans = -(-inputs // form.span)
             self.depth = spans * form.span
             self.panels = arena.zeros((self.width // LANES, spans, form.span_bytes * LANES), np.uint8)
         else:
-            self.storage, self.depth = _STORAGE[form], whole_vectors(inputs)
+            self.depth = whole_vectors(inputs)
             self.panels = arena.zeros((self.width // LANES, self.depth, LANES), form)
         self.bias = np.zeros(self.width, np.float32)
         self.order: NDArray[np.int64] | None = None  # [experts, depth]: the input that each depth of codes is for
+
+    @property
+    def storage(self) -> int:
+        return storage_number(self.coding) if self.coding else _STORAGE[self.panels.dtype]
 
     def fill(self, first: int, rows: NDArray[Any] | Coded) -> None:
         """Pack `rows` as the outputs from `first`, which must start a panel."""

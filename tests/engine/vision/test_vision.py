@@ -96,7 +96,7 @@ class Watch:
     def __init__(self, handle, monkeypatch):
         self.encoded, self.held, self.go = [], threading.Event(), threading.Event()
         self.go.set()
-        tower = handle._host.model().tower
+        tower = handle._host.model().tower.get()
         features, encode = tower._model.get_image_features, tower.encode
 
         def slowly(*arguments, **keywords):
@@ -158,7 +158,7 @@ def test_encoding_holds_up_nobody_and_can_be_stopped(qwen, load, monkeypatch):
 
 def test_a_large_image_is_encoded_in_slices_with_the_same_result(qwen, load, monkeypatch):
     tower, picture = (
-        (handle := load(qwen.folder))._host.model().tower,
+        (handle := load(qwen.folder))._host.model().tower.get(),
         sideloop.Picture((48, 48), noise(48, 48).tobytes()),
     )
     handle.generate("Hi", images=picture, max_tokens=1)
@@ -199,7 +199,7 @@ def test_a_conversation_drops_old_turns_to_stay_within_the_limits_on_images(seer
 
 def test_a_tower_that_fails_fails_its_request_alone(seer, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(seer._host.model().tower._model, "get_image_features", lambda **_: 1 / 0)
+        patch.setattr(seer._host.model().tower.get()._model, "get_image_features", lambda **_: 1 / 0)
         with pytest.raises(sideloop.EngineError, match="on an image with ZeroDivisionError"):
             seer.generate("Hi", images=noise(seed=20))
     assert seer.generate("Hi", images=noise(seed=20), max_tokens=1).finished

@@ -17,7 +17,7 @@ from sideloop_engine.errors import LoadError, SideloopError
 from sideloop_engine.serving.mailbox import Ending
 from sideloop_engine.system.latch import Latch
 
-from .threads import start_for_caller
+from .threads import role, start_for_caller
 from .waiting import refuse_on_own_thread, wait, wait_async
 
 T = TypeVar("T")
@@ -89,6 +89,13 @@ class BackgroundTask(Generic[T]):
         self._abandoned = True
         self._done.listeners.add(self._outcome.clear)
         self._outcome.clear()
+
+
+def run_apart(work: Callable[[], T]) -> T:
+    """For the part of a load that was put off until a feature needed it. Our own threads cannot wait, so they work."""
+    if role.hand_off is not None:
+        return work()
+    return BackgroundTask(lambda _: work(), "The rest of the model could not be loaded.").result()
 
 
 def _as_load_error(error: BaseException, failure: str) -> BaseException:

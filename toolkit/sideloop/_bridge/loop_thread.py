@@ -22,6 +22,7 @@ from .threads import Thread, role
 
 if TYPE_CHECKING:
     from sideloop_engine.loading.loader import LoadedModel
+    from sideloop_engine.system.deferred import Deferred
     from sideloop_engine.vision.tower import Tower
 
 CLOSED = Ending(error_type=ClosedError, message="The handle is closed. Call sideloop.load for a new one.")
@@ -91,7 +92,7 @@ class LoopThread:
         if (first := self.engine.ending.value) and first.error_type is EngineError:  # nobody may have been waiting
             _logger.error("%s", first.message)
 
-    def _encode_images(self, tower: Tower) -> None:
+    def _encode_images(self, tower: Deferred[Tower]) -> None:
         role.hand_off = self.dispatcher.post
         try:
             self.engine.image_encoder.run(tower, self._spawn)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import math
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -21,7 +23,7 @@ from sideloop_engine.protocol.schemas import is_pydantic
 from sideloop_engine.serving.request import Request
 from sideloop_engine.text.prompt import Prompt
 
-from .._bridge.background import BackgroundTask
+from .._bridge.background import BackgroundTask, run_apart
 from .settings import PROMPT_KEYWORDS, sampling_params
 
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 
 ADAPTER_NOT_LOADED = "The adapter could not be loaded."
 _CUTTING_SHORT = ("stop", "stop_token_ids", "min_tokens", "ignore_eos")
+_PROCESSING = "sideloop_engine.serving.logits_processors"
 
 Given = Mapping[str, Any]
 
@@ -47,6 +50,8 @@ def json_type(given: Given) -> type | None:
 def generation(prompt: object, model: LoadedModel, request_id: str, given: Given) -> Request:
     encoded = encode(model, prompt, given)
     request = model.rules.make_request(request_id, encoded, sampling_params(given), given.get("priority", 0))
+    if request.logits_processors and _PROCESSING not in sys.modules:  # or the engine's thread would import torch
+        run_apart(partial(importlib.import_module, _PROCESSING))
     kind, tools = next((kind for kind in CONSTRAINTS if kind in given), None), encoded.tools
     must_call = tools is not None and tools.choice != "auto"
     if kind is None and not must_call:

@@ -13,7 +13,7 @@ from sideloop_engine.serving.mailbox import Mailbox
 from sideloop_engine.system.latch import Latch, Listeners
 
 from .._bridge.background import BackgroundTask
-from .._bridge.off_loop import as_it_is_now
+from .._bridge.off_loop import as_it_is_now, off_the_loop
 from .._bridge.waiting import wait, wait_async
 from .._calls.starting import Prepared
 from ._arguments import EngineArgs
@@ -211,7 +211,7 @@ class AsyncLLMEngine(_Engine):
         self._abort(ids)
 
     async def get_tokenizer(self) -> Any:
-        return self.handle.tokenizer
+        return await off_the_loop(lambda: self.handle.tokenizer)
 
     async def get_model_config(self) -> Any:
         return self.model_config

@@ -18,8 +18,8 @@ from ...families.bodies import MLP, Attention, Body, Branch, DeltaNet, Experts, 
 from ...families.layers import Rope
 from .cache import Cache, delta_heads
 from .layout import Array, Layout, slices_of
-from .packing import slice_offsets
 from .passes import MAX_PARTIALS
+from .weights import slice_offsets
 
 
 def heads_of(attention: Attention) -> Heads:

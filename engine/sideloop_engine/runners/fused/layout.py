@@ -19,8 +19,7 @@ from sideloop_kernels.cpu.vectors import LANES
 
 from ...families.layers import Norm, Stack
 from ...families.spec import ModelSpec
-from .packing import Pieces, slice_offsets
-from .weights import PackedWeights
+from .weights import PackedWeights, Pieces, slice_offsets
 
 Array = NDArray[np.float32]
 T = TypeVar("T")

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from sideloop_kernels.cpu import rounding
@@ -19,42 +17,18 @@ from sideloop_kernels.cpu.memory import Arena
 from sideloop_kernels.cpu.quantize import round_to_int8
 
 from ...checkpoints.checkpoint import Checkpoint
-from ...checkpoints.computed import CodedTensor, JoinedTensor, RowTensor, is_quantized, widened_from
-from ...checkpoints.tensors import DTYPES, HeldTensor, Readable, convert
+from ...checkpoints.computed import ArrayTensor, CodedTensor, JoinedTensor, is_quantized, widened_from
+from ...checkpoints.tensors import DTYPES, Readable, convert
 from ...errors import LoadError
-from ...families.layers import Linear, Norm, Parameter, Stack
+from ...families.layers import Linear, Parameter, Stack
 from ...families.spec import ModelSpec
 from ...protocol.options import LoadOptions
 from . import int4
+from .weights import PackedRows, Pieces, gain_of
 
-Pieces = tuple[Matrix, ...]  # side by side. There are several where a stack's layers are stored in different ways
 Form = Coding | str  # or the name of a type of float
 _ORIGIN = "the loaded model"
 _CODES_PER_SLAB = 2**19
-
-
-def slice_offsets(stack: Stack) -> list[int]:
-    """Where each slice starts among a matrix's outputs, which is on a pair of panels, and where the last ends."""
-    return [0, *itertools.accumulate(whole_pairs(size) for linear in stack for size in linear.slices)]
-
-
-def gain_of(parameters: Mapping[Parameter, NDArray[np.float32]], norm: Norm) -> NDArray[np.float32]:
-    weight = parameters[norm.weight] if norm.weight else np.zeros(norm.size, np.float32)
-    return weight * np.float32(norm.factor) + np.float32(norm.offset)
-
-
-@dataclass(frozen=True, eq=False)
-class PackedRows(RowTensor):
-    """One slice's part of a matrix. In codes it can be copied, but not read."""
-
-    matrix: Matrix
-    offset: int
-    order: NDArray[np.int64] | None
-
-    def rows(self, rows: range) -> NDArray[Any]:
-        if self.matrix.coding:
-            raise LoadError("A layer's experts are quantized alike, so update either all of them or none.")
-        return self.matrix.rows(self.offset + rows.start, self.offset + rows.stop)
 
 
 class _Slice(NamedTuple):
@@ -104,7 +78,7 @@ class Packer:
 
     def _vector(self, name: str, *shape: int) -> NDArray[np.float32]:
         values, dtype = self.tensor(name, *shape).floats(), self._options.dtype
-        self.packed[name] = HeldTensor.of(_ORIGIN, torch.from_numpy(values))
+        self.packed[name] = ArrayTensor(_ORIGIN, "float32", shape, values)
         return values if dtype == "auto" else convert(convert(values, dtype), "float32")
 
     def matrices(self, stacks: Sequence[Stack], *, exact: bool = False) -> Pieces:

@@ -4,32 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from sideloop_kernels.cpu.attention import Heads
 from sideloop_kernels.cpu.lora import PackedAdapter
 from sideloop_kernels.cpu.team import Team, TeamStoppedError
 
 from ...checkpoints.nesting import language_name, nested_name
+from ...checkpoints.tensors import as_torch
 from ...errors import LoadError, UnsupportedError
 from ...families.spec import ModelSpec, difference
-from ...modules.source import Source
 from ...protocol.adapter import Factors
 from ...protocol.options import LoadOptions
 from ...protocol.plan import ChunkResult, Plan
 from ...scheduling.scheduler import SchedulerConfig
 from ...system import hardware
 from ..base import RunnerDefaults, Spawn
-from .admission import admit
 from .bodies import heads_of
 from .cache import Cache
 from .forward import Step, build_step
 from .layout import adapter_slots
 from .passes import PackedPlan
-from .weights import PackedWeights, read_weights
+from .weights import PackedWeights
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ...modules.source import Source
 
 _TASKS_PER_THREAD = 12  # of attention, for them to end together
 
@@ -58,7 +61,7 @@ class FusedRunner(RunnerDefaults):
         heads = list(map(heads_of, spec.attentions)) or [Heads(1, 1, 1)]  # a stage may have no attention
         self._rows_per_span = min(each.rows_per_span for each in heads)
         self._enough_spans = -(-_TASKS_PER_THREAD * (self._num_threads - 1) // min(each.kv_count for each in heads))
-        row = torch.empty(spec.hidden_size, dtype=torch.float32, device="cpu")
+        row = as_torch(np.empty(spec.hidden_size, np.float32), "float32") if spec.stage.of > 1 else None
         self.takes, self.gives = None if spec.stage.is_first else row, None if spec.stage.is_last else row
         self._weights: PackedWeights | None = weights
         self._cache: Cache | None = None
@@ -91,7 +94,7 @@ class FusedRunner(RunnerDefaults):
         if incoming is not None:
             step.residual[:rows] = incoming.numpy()
         results = self._execute(plan)
-        return (results, None) if self.gives is None else ([], torch.from_numpy(step.residual[:rows].copy()))
+        return (results, None) if self.gives is None else ([], as_torch(step.residual[:rows].copy(), "float32"))
 
     def _execute(self, plan: Plan) -> Sequence[ChunkResult]:
         if self._team is None:
@@ -118,7 +121,10 @@ class FusedRunner(RunnerDefaults):
         for linear in self._spec.linears:
             if all(pairs := [next(modules) for _ in linear.slices]):
                 up = np.concatenate([pair[1][:size] for pair, size in zip(pairs, linear.slices, strict=True)])
-                factors[linear.name] = torch.from_numpy(pairs[0][0][:, : linear.inputs].copy()), torch.from_numpy(up)
+                factors[linear.name] = (
+                    as_torch(pairs[0][0][:, : linear.inputs].copy(), "float32"),
+                    as_torch(up, "float32"),
+                )
         return factors
 
     def sleep(self) -> None:
@@ -127,6 +133,9 @@ class FusedRunner(RunnerDefaults):
         self._built = self._cache = None
 
     def rebind(self, source: Source, check_cancelled: Callable[[], None]) -> None:
+        from .admission import admit  # these import torch and transformers
+        from .reading import read_weights
+
         spec = admit(source)
         if spec != self._spec:
             change = difference(self._spec, spec)

@@ -1,0 +1,56 @@
+"""Sizing the cache for the fused runner and starting it, whether its weights were just packed or are mapped."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from ..families.spec import ModelSpec
+from ..protocol.options import LoadOptions
+from ..runners.fused.cache import cache_needs
+from ..runners.fused.runner import FusedRunner
+from ..runners.fused.weights import PackedWeights
+from .sizing import Memory, Placement, choose_sizes, schedule_for
+
+_MAX_PASSES = 8
+
+
+class FusedSetup:
+    """Raises if the options do not suit the model, which takes no weights to tell."""
+
+    def __init__(self, spec: ModelSpec, options: LoadOptions, *, is_gguf: bool) -> None:
+        if options.kv_cache_dtype == "auto" and (options.quantization == "int4" or is_gguf):
+            options = dataclasses.replace(options, kv_cache_dtype="float16")
+        self.spec, self.options = spec, options.with_defaults()
+        self.lengths = spec.lengths.held_steady("fused", options)
+        self.needs = cache_needs(spec, self.lengths.choose(options), options.fused_cache_dtype)
+
+    def start(
+        self,
+        weights: PackedWeights,
+        check_cancelled: Callable[[], None],
+        *,
+        is_nested: bool,
+        is_mapped: bool,
+        is_live: bool = False,
+    ) -> Placement:
+        options, lengths, needs, memory = self.options, self.lengths, self.needs, Memory.of_host()
+        if is_mapped:  # the system counts a file's pages as free
+            memory = dataclasses.replace(memory, free=max(memory.free - weights.num_bytes, memory.free // 8))
+        sizes = choose_sizes(options, lengths, needs, weights.num_bytes, memory)
+        if is_live and needs.window and not (options.needs_fused or options.max_model_len):
+            # It may be handed over to a runner that keeps every token, and the context must then stay as it is.
+            plain = choose_sizes(options, lengths, needs.without_window(), weights.num_bytes, memory)
+            if plain.context_length < sizes.context_length:
+                sizes = dataclasses.replace(
+                    sizes, context_length=plain.context_length, how_to_lengthen=plain.how_to_lengthen
+                )
+        limits = dataclasses.replace(
+            schedule_for(options, sizes),
+            speculative=options.speculative is not False,
+            max_passes=_MAX_PASSES if self.spec.stage.of == 1 else 1,
+            window=needs.window,
+            only_window=bool(needs.window and not needs.bytes_per_token),
+        )
+        runner = FusedRunner(self.spec, weights, limits, options, check_cancelled, nested=is_nested)
+        return Placement(runner, limits, sizes, self.spec.vocab_size)

@@ -1,0 +1,91 @@
+"""Opening a model through transformers, which is the authority on configs and tokenizers."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from ..checkpoints import embeddings
+from ..errors import LoadError, UnsupportedError
+from ..modules import live
+from ..modules.snapshot import Snapshot
+from ..modules.source import FileSource, LiveSource, Source
+from ..protocol.checks import brief
+from ..protocol.options import LoadOptions
+from ..runners.eager.probing import probe_tokens
+from ..system.deferred import Deferred
+from . import placing
+from .configs import chat_tokenizer, describe_behaviour, read_rules, read_tokenizer
+from .fallback import outline_of
+from .finding import Found
+from .sizing import Placement
+from .summary import Identity, OpenedModel, Profile
+from .towers import TowerLoader, open_files
+
+if TYPE_CHECKING:
+    from .prepared.cache import ModelCache
+
+Place = Callable[[Source, LoadOptions, list[int], Callable[[], None]], Placement]
+
+
+def read_model(
+    model: object,
+    found: Found,
+    options: LoadOptions,
+    cache: ModelCache | None,
+    place: Place | None,
+    check_cancelled: Callable[[], None],
+) -> OpenedModel:
+    source = open_files(found.model, options.trust_remote_code) if found.model else _live_source(model, options)
+    snapshot = Snapshot(source)
+    tokenizer = read_tokenizer(source, options, found.tokenizer)
+    read_rules(source, tokenizer, 1, 1)  # so that a bad generation config is refused before a long download
+    vision = TowerLoader(source, tokenizer, options)
+    tokens = probe_tokens(tokenizer, getattr(source.config.get_text_config(decoder=True), "vocab_size", None))
+    try:
+        placement = (place or partial(placing.place, cache=cache))(source, options, tokens, check_cancelled)
+    except UnsupportedError as error:
+        way_out = "" if options.runner == "auto" else " Drop runner= to let another try."
+        raise LoadError(f"{source.name!r} is not supported: {error}.{way_out}") from error.__cause__
+    rules = read_rules(source, tokenizer, placement.vocab_size, placement.sizes.context_length)
+    description = [*describe_behaviour(source, tokenizer, rules), *_precision(options)]
+    vision.open(placement.runner)
+    identity = Identity(description := description + vision.description, "", {})
+    if isinstance(source, FileSource):
+        stored = source.stored
+        identity = Identity(description, stored.fingerprint(description), embeddings.sketch_all(stored.tensors))
+    profile = Profile(rules, identity, vision.outcome(), outline_of(source.config), tokens)
+    if cache and placement.runner.name == "fused" and isinstance(source, FileSource):
+        from .prepared.standing_in import summarise
+
+        cache.keep_summary(partial(summarise, profile, source, tokenizer))
+    return OpenedModel(
+        profile,
+        placement,
+        chat_tokenizer(tokenizer),
+        Deferred(partial(copy.deepcopy, tokenizer)),
+        Deferred.ready(snapshot),
+        Deferred.ready(vision.tower) if vision.tower else None,
+    )
+
+
+def _live_source(model: object, options: LoadOptions) -> LiveSource:
+    if not isinstance(model, nn.Module):
+        raise LoadError(
+            f"model must be a Hub name or a folder, a GGUF file or a transformers model, not {brief(model)}."
+        )
+    for option in ("revision", "gguf_file"):
+        if (value := getattr(options, option)) is not None:
+            raise LoadError(f"{option}={value!r} applies to Hub models, and this one is in memory.")
+    live.check_servable(inner := live.unwrap(model))
+    return LiveSource(inner)
+
+
+def _precision(options: LoadOptions) -> list[str]:
+    """Part of a stored batch's fingerprint, which must stay as it is while the later options are unset."""
+    rounded_cache = "a float16 cache" if options.kv_cache_dtype == "float16" else None
+    return [options.dtype, *filter(None, (options.quantization, rounded_cache))]
