@@ -1,0 +1,112 @@
+"""The commands that listen on a port."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+from functools import partial
+
+import sideloop
+
+from .command import Action, Commands, add_command
+from .flags import LOAD_FLAGS, MODEL_HELP, add_flags, flag_values, json_value, load_model
+
+
+def _chat(arguments: argparse.Namespace) -> None:
+    from ..chat import serve
+
+    with load_model(arguments) as handle:
+        serve(handle, arguments.host, arguments.port, arguments.auth)
+
+
+def _service(module: str, extra: str, arguments: argparse.Namespace) -> None:
+    try:
+        service = importlib.import_module(f"..services.{module}", __package__)
+    except (ImportError, NotImplementedError) as error:  # grpcio raises the latter without grpcio-tools
+        raise sideloop.SideloopError(f"{error}. Install sideloop with its [{extra}] extra.") from None
+    with load_model(arguments) as handle:
+        service.serve(handle, arguments.host, arguments.port)
+
+
+def _fastapi(arguments: argparse.Namespace) -> None:
+    from ..services.fastapi_app import serve
+
+    serve(arguments.model, arguments.host, arguments.port, **flag_values(arguments, LOAD_FLAGS))
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    from ..server import serve
+
+    with load_model(arguments) as handle:
+        for name, source in arguments.lora_modules:
+            handle.load_lora(name, source)
+        options = {"served_model_name": arguments.served_model_name, "api_key": arguments.api_key}
+        serve(handle, arguments.host, arguments.port, **options)
+
+
+def _lora_module(text: str) -> tuple[str, str]:
+    name, _, source = text.partition("=")
+    if text.startswith("{"):
+        name, source = json_value(text).get("name"), json_value(text).get("path")
+    if not name or not source:
+        raise argparse.ArgumentTypeError("expected NAME=PATH")
+    return name, source
+
+
+def _port(text: str) -> int:
+    if not text.isdigit() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
+def _login(text: str) -> tuple[str, str]:
+    user, _, password = text.partition(":")
+    if not user or not password:
+        raise argparse.ArgumentTypeError("expected USER:PASSWORD")
+    return user, password
+
+
+def _add_server(
+    commands: Commands, name: str, action: Action, summary: str, port: int | None, *, example: str
+) -> argparse.ArgumentParser:
+    parser = add_command(commands, name, action, summary, example=example)
+    parser.add_argument("model", nargs="?", default=sideloop.DEFAULT_MODEL, help=MODEL_HELP)
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    parser.add_argument("--port", type=_port, default=port, help=f"default: {port or 'the first free one from 7860'}")
+    add_flags(parser, "model options", LOAD_FLAGS)
+    return parser
+
+
+def _add_serve(commands: Commands) -> None:
+    example = f"sideloop serve {sideloop.DEFAULT_MODEL} --port 8001 --api-key secret"
+    parser = _add_server(commands, "serve", _serve, "serve an OpenAI-compatible API", 8000, example=example)
+    parser.add_argument("--served-model-name", nargs="+", metavar="NAME", help="what clients call the model")
+    parser.add_argument(
+        "--api-key", default=os.environ.get("SIDELOOP_API_KEY"), help="required of clients (or set SIDELOOP_API_KEY)"
+    )
+    parser.add_argument(
+        "--lora-modules",
+        nargs="+",
+        type=_lora_module,
+        default=[],
+        metavar="NAME=PATH",
+        help="adapters to serve as models",
+    )
+    for flag in ("--enable-lora", "--enforce-eager", "--enable-auto-tool-choice", "--disable-log-requests"):
+        parser.add_argument(flag, action="store_true", help="accepted for vLLM's scripts, and not needed")
+
+
+def add_commands(commands: Commands) -> None:
+    chat = _add_server(commands, "chat", _chat, "serve a chat page", None, example="sideloop chat --auth ada:secret")
+    chat.add_argument(
+        "--auth", type=_login, action="append", metavar="USER:PASSWORD", help="require a login; may be repeated"
+    )
+    _add_serve(commands)
+    services: list[tuple[str, Action, str, int]] = [
+        ("flask", partial(_service, "flask_app", "flask"), "serve a threaded Flask app", 5000),
+        ("fastapi", _fastapi, "serve a FastAPI app", 8000),
+        ("grpc", partial(_service, "grpc_server", "grpc"), "serve a synchronous gRPC service", 50051),
+    ]
+    for name, action, summary, port in services:
+        _add_server(commands, name, action, summary, port, example=f"sideloop {name} --port {port + 1}")
