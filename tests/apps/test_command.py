@@ -1,13 +1,20 @@
 """The `sideloop` command, from the checkout and from an installed package."""
 
+import argparse
+import io
 import os
+import shlex
 import subprocess
 import sys
 import sysconfig
 
 import pytest
 
-from support import ROOT, SMOL
+from sideloop_apps import cli
+from sideloop_apps.cli import run
+from support import ROOT, SMOL, run_python
+
+(COMMANDS,) = [action.choices for action in cli._parser()._actions if isinstance(action, argparse._SubParsersAction)]
 
 
 def sideloop(*arguments, **options):
@@ -30,6 +37,96 @@ def test_an_error_is_one_line(tmp_path):
     done = sideloop("run", "Hi", "--model", tmp_path / "nowhere", text=True)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "nowhere" in done.stderr
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_has_an_example_that_it_accepts(name):
+    lines = COMMANDS[name].format_help().partition("\nexample:\n")[2].splitlines()
+    assert lines
+    for line in lines:
+        words = shlex.split(line.partition(" > ")[0], comments=True)
+        arguments = words[words.index("sideloop") + 1 :]
+        assert arguments[0] == name
+        cli._parser().parse_args(arguments)
+
+
+def test_help_and_a_piped_run_import_no_terminal_library(tiny, tiny_folder, tmp_path):
+    code = """
+        import contextlib, io, sys
+        from sideloop_apps.cli import main
+
+        with contextlib.suppress(SystemExit), contextlib.redirect_stdout(io.StringIO()):
+            main(["--help"])
+        assert not {"rich", "prompt_toolkit", "torch"} & sys.modules.keys()
+        main(["run", *sys.argv[1:]])
+        assert not {"rich", "prompt_toolkit"} & sys.modules.keys()
+    """
+    (first := tmp_path / "a.txt").write_bytes("café\r\n".encode("utf-16"))
+    (second := tmp_path / "b.txt").write_bytes("bar".encode("utf-8-sig"))
+    done = run_python(code, tiny_folder, "--file", first, "--max-tokens", 9, "Hi", "--file", second)
+    expected = tiny.generate(f"{first}:\ncafé\n\n{second}:\nbar\n\nHi", max_tokens=9).text
+    assert (done.returncode, done.stdout) == (0, expected + "\n"), done.stderr
+
+
+@pytest.fixture
+def understood(monkeypatch, tmp_path):
+    """The model and the prompt that `run` finds in a line. None is the default model, or a chat."""
+    for name in ["weights/model.safetensors", "docs/config.json", "hub/models--bigscience--bloom/refs"]:
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+
+    def understood(line, piped=None, redirected=False):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped or b"")))
+        monkeypatch.setattr(
+            run, "_is_terminal", lambda stream: piped is None if stream is sys.stdin else not redirected
+        )
+        return run._model_and_prompt(cli._parser().parse_args(["run", *shlex.split(line)]))
+
+    return understood
+
+
+@pytest.mark.parametrize(
+    "word", [SMOL, "org/repo:Q4_K_M", "bigscience/bloom", "weights", "./typo", "/no/such", "a.gguf"]
+)
+def test_one_positional_that_names_a_model(understood, word):
+    assert understood(word) == (word, None)
+    assert understood(word, piped=b"Hi") == (word, "Hi")
+    assert understood(word, piped=b"") == understood(word, redirected=True) == (None, word)
+    assert understood(f"{word} -m other") == ("other", word)
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    ["Hi", "what is 1/2?", "1/2", "and/or", "TCP/IP", "HTTP/2", "docs", "/usr/bin", "what is a.gguf", "é" * 999],
+)
+def test_one_positional_that_is_a_prompt(understood, prompt):
+    assert understood(shlex.quote(prompt)) == understood(shlex.quote(prompt), piped=b"unread") == (None, prompt)
+
+
+def test_flags_go_anywhere_among_the_positionals(understood):
+    for line in ["--raw name Hi", "name --seed 1 Hi", "name Hi --raw", "Hi -m name", "-m name --stop x Hi"]:
+        assert understood(line) == ("name", "Hi")
+    assert understood("--seed 1 -- -x") == (None, "-x")
+    assert understood("name -", piped=b"Hi") == understood("-m name", piped=b"Hi") == ("name", "Hi")
+
+
+@pytest.mark.parametrize("line", ["run", "run a b -m c", "run a b c"])
+def test_run_refuses_what_it_cannot_understand(line, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO()))
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(line.split())
+    assert "error:" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("content", [None, b"\x89PNG"])
+def test_a_bad_file_is_one_line(content, tmp_path, capsys):
+    if content:
+        (tmp_path / "notes").write_bytes(content)
+    assert cli.main(["run", "Hi", "--file", str(tmp_path / "notes")]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "notes" in line
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

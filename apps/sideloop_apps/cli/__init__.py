@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import sideloop
 
+from ..terminal.text import printable
 from . import bench, run, servers, worker
 
 
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (sideloop.SideloopError, OSError) as error:
-        print(f"sideloop: {error}", file=sys.stderr)
+        print(f"sideloop: {printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

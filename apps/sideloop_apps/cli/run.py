@@ -1,61 +1,133 @@
-"""`sideloop run`."""
+"""`sideloop run`: one reply, or a chat."""
 
 from __future__ import annotations
 
 import argparse
 import io
 import sys
+from pathlib import Path
+from typing import TextIO
 
 import sideloop
 
+from ..terminal.settings import REPLY_SETTINGS, is_constrained
+from ..terminal.text import decode
 from .command import Commands, add_command
 from .flags import LOAD_FLAGS, MODEL_HELP, Flags, add_flags, flag_values, load_model
+from .model_names import HUB_NAME, names_a_model
 
-_NOT_FOR_ONE_TEXT = ("n", "logprobs", "prompt_logprobs", "logit_bias", "logits_processors")
-_REQUEST_FLAGS: Flags = {
-    "system": (str, "a system prompt"),
-    "timeout": (float, "seconds for the whole reply"),
-    **{name: (f.kind, f.help) for name, f in sideloop.SAMPLING_FIELDS.items() if name not in _NOT_FOR_ONE_TEXT},
-}
+_REQUEST_FLAGS: Flags = {"system": (str, "a system prompt"), **REPLY_SETTINGS}
+_EXAMPLE = f"""\
+sideloop run
+sideloop run {sideloop.DEFAULT_MODEL}
+sideloop run "Why is the sky blue?"
+sideloop run {sideloop.DEFAULT_MODEL} "Sum this up." --file notes.txt
+echo "Name a colour." | sideloop run > reply.txt"""
+
+
+def _is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty()
+
+
+def _can_chat() -> bool:
+    return _is_terminal(sys.stdin) and _is_terminal(sys.stdout)
+
+
+def _standard_input() -> str:
+    return decode(sys.stdin.buffer.read(), "Standard input") if sys.stdin else ""
+
+
+def _piped() -> str:
+    return "" if _is_terminal(sys.stdin) else _standard_input()
+
+
+def _prompt(argument: str) -> str:
+    return _standard_input() if argument == "-" else argument
+
+
+def _file_text(name: str) -> str:
+    if name == "-":
+        return _standard_input()
+    return f"{name}:\n{decode(Path(name).read_bytes(), name).rstrip()}"
+
+
+def _model_and_prompt(arguments: argparse.Namespace) -> tuple[str | None, str | None]:
+    """Standard input is left unread where there is a prompt, since it may belong to a shell's loop."""
+    model, first, second = arguments.model, arguments.first, arguments.second
+    if second is not None:
+        if model is not None:
+            arguments.usage_error("with --model, give only the prompt, in quotes")
+        return first, _prompt(second)
+    if first is None:
+        return model, _piped() or None
+    if model is None and names_a_model(first):
+        if _can_chat():
+            return first, None
+        if piped := _piped():
+            return first, piped
+    elif model is None and _can_chat() and HUB_NAME.fullmatch(first):
+        print(f"sideloop: {first} is taken as the prompt. If it is a model, put -m before it.", file=sys.stderr)
+    return model, _prompt(first)
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    prompt = arguments.prompt
-    if prompt == "-":
-        prompt = _decode(sys.stdin.buffer.read())
+    files = [_file_text(name) for name in arguments.file]
+    model, prompt = _model_and_prompt(arguments)
+    arguments.model = sideloop.DEFAULT_MODEL if model is None else model
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a legacy console cannot show every character
+    if prompt is None and _can_chat():
+        _chat(arguments, files)
+    elif prompt is None and not files:
+        arguments.usage_error("give a prompt, or pipe one in. A chat needs a terminal for both input and output")
+    else:
+        _reply(arguments, "\n\n".join(filter(None, [*files, prompt])))
+
+
+def _chat(arguments: argparse.Namespace, files: list[str]) -> None:
+    from ..terminal.chat import Chat
+
+    if arguments.raw:
+        arguments.usage_error("--raw needs a prompt to continue")
     with load_model(arguments) as handle:
-        stream = handle.stream(
-            prompt, raw=arguments.raw, images=arguments.image, **flag_values(arguments, _REQUEST_FLAGS)
-        )
-        try:
-            for text in stream:
-                print(text, end="", flush=True)
-        finally:
-            print(flush=True)
-        if stream.result().finish_reason == "length" and arguments.max_tokens is None:
-            print("sideloop: the reply reached its length limit. See --max-tokens.", file=sys.stderr)
+        Chat(handle, arguments.system, flag_values(arguments, REPLY_SETTINGS), files, arguments.image or ()).run()
 
 
-def _decode(content: bytes) -> str:
-    """Read piped text as editors and shells on any system write it."""
-    encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    try:
-        return content.decode(encoding).replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise sideloop.InvalidRequestError(
-            f"Standard input is not UTF-8 text: byte {error.start} is invalid. Convert it to UTF-8."
-        ) from None
+def _reply(arguments: argparse.Namespace, prompt: str) -> None:
+    settings = flag_values(arguments, _REQUEST_FLAGS)
+    with load_model(arguments) as handle:
+        stream = handle.stream(prompt, raw=arguments.raw, images=arguments.image, **settings)
+        if _is_terminal(sys.stdout):
+            from ..terminal.reply import open_console, show_reply
+
+            show_reply(open_console(), stream, verbatim=arguments.raw or is_constrained(settings))
+        else:
+            try:
+                for text in stream:
+                    print(text, end="", flush=True)
+            finally:
+                print(flush=True)
+        finish_reason = stream.result().finish_reason
+    if finish_reason == "abort":
+        raise KeyboardInterrupt  # which show_reply has held back
+    if finish_reason == "length" and arguments.max_tokens is None:
+        print("sideloop: the reply reached its length limit. See --max-tokens.", file=sys.stderr)
 
 
 def add_commands(commands: Commands) -> None:
-    run = add_command(
-        commands, "run", _run, "stream one reply to the terminal", example='sideloop run "Why is the sky blue?"'
-    )
-    run.add_argument("prompt", help="the prompt, or - to read it from standard input")
-    run.add_argument("-m", "--model", default=sideloop.DEFAULT_MODEL, help=MODEL_HELP)
+    run = add_command(commands, "run", _run, "chat in the terminal, or stream one reply", example=_EXAMPLE)
+    run.usage = "%(prog)s [options] [MODEL] [PROMPT]"
+    for name, metavar, description in [
+        ("first", "MODEL", MODEL_HELP),
+        ("second", "PROMPT", "the prompt, or - for standard input (default: what is piped in, or else a chat)"),
+    ]:
+        # Not nargs="?", with which argparse takes no flag between the two.
+        run.add_argument(name, metavar=metavar, help=description).required = False
+    run.add_argument("-m", "--model", help="the model, where MODEL could be taken for a prompt")
     run.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
+    run.add_argument(
+        "--file", action="append", default=[], metavar="PATH", help="a text file to add, or -; may be repeated"
+    )
     run.add_argument("--image", action="append", metavar="PATH", help="for a vision model; may be repeated")
     add_flags(run, "reply options", _REQUEST_FLAGS, repeat_lists=True)
     add_flags(run, "model options", LOAD_FLAGS)
