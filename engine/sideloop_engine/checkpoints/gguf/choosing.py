@@ -10,8 +10,9 @@ from pathlib import Path, PurePosixPath
 
 from ...errors import LoadError
 from ...system.progress import notify
+from ..filenames import PART
 from ..files import ModelFiles
-from .header import PART, is_gguf
+from .header import is_gguf
 
 _DEFAULT_TAG = "Q4_K_M"
 _TAGGED = re.compile(r"(..+):([\w.-]+)", re.DOTALL)  # not a drive letter
@@ -30,6 +31,10 @@ def model_files(
     revision: str | None,
     with_code: bool,
     check_cancelled: Callable[[], None],
+    *,
+    update: bool = False,
+    fetch_chosen: bool = True,
+    before_download: Callable[[], None] = lambda: None,
 ) -> ModelFiles:
     """Their `chosen` is the GGUF file, if that is what the model is."""
     name, tag = os.fspath(model), None
@@ -49,7 +54,15 @@ def model_files(
         )
     else:
         files = ModelFiles(
-            model, revision, with_code, check_cancelled, partial(_choose, os.fspath(model), tag, gguf_file)
+            model,
+            revision,
+            with_code,
+            check_cancelled,
+            partial(_choose, os.fspath(model), tag, gguf_file),
+            is_named=lambda chosen: chosen == gguf_file or _is_tagged(chosen, tag or ""),
+            update=update,
+            fetch_chosen=fetch_chosen,
+            before_download=before_download,
         )
     if files.chosen and files.is_offline and not (tag or gguf_file or _tag_of(files.chosen).upper() == _DEFAULT_TAG):
         notify(f"the Hub is out of reach, so {name!r} is {files.chosen}, the only one of its files in the cache.")
@@ -61,6 +74,10 @@ def _tag_of(filename: str) -> str:
     """From its name or its folder's. Without one there, its whole name serves."""
     stem = PART.sub("", filename)[: -len(".gguf")]
     return str((_TAG.findall(stem) or [stem])[-1])
+
+
+def _is_tagged(filename: str, tag: str) -> bool:
+    return tag.lower() in (_tag_of(filename).lower(), filename.lower())
 
 
 def _is_model(filename: str) -> bool:
@@ -80,7 +97,7 @@ def _choose(source: str, tag: str | None, gguf_file: str | None, filenames: list
     if not tag and len(found) == 1:
         return found[0]
     wanted = (tag or _DEFAULT_TAG).lower()
-    matches = [name for name in found if wanted in (_tag_of(name).lower(), name.lower())]
+    matches = [name for name in found if _is_tagged(name, wanted)]
     matches = matches or [name for name in found if _tag_of(name).lower() == f"ud-{wanted}"]
     if len({PART.sub("", PurePosixPath(name).name).lower() for name in matches}) > 1:
         raise LoadError(f"{source!r} has several {wanted.upper()} files. Pass one as gguf_file=: {', '.join(matches)}.")
