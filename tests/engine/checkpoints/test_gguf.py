@@ -1,12 +1,10 @@
 """GGUF files: finding them, serving them, and refusing damaged ones."""
 
-import http.server
 import itertools
 import json
 import random
 import re
 import struct
-import threading
 
 import gguf
 import numpy as np
@@ -15,6 +13,7 @@ import pytest
 import torch
 
 import sideloop
+from mock_hub import MockHub
 from sideloop_engine.checkpoints.gguf.architectures import config_settings
 from sideloop_engine.checkpoints.gguf.choosing import model_files
 from sideloop_engine.checkpoints.gguf.header import GgufFile, read_part
@@ -275,45 +274,26 @@ def test_only_the_chosen_file_is_downloaded_and_then_it_loads_offline(path, tmp_
     for name in ("m-Q4_K_M.gguf", "m-Q4_K_S.gguf", "mmproj-F16.gguf", "config.json"):
         (tmp_path / "repo" / name).write_bytes(path.read_bytes())
     files = {p.relative_to(tmp_path / "repo").as_posix(): p.read_bytes() for p in (tmp_path / "repo").rglob("*.*")}
-    fetched = []
-
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            name = self.path.split("/resolve/")[-1].partition("/")[2]
-            listing = {"id": "org/m", "sha": "a" * 40, "siblings": [{"rfilename": name} for name in files]}
-            body = json.dumps(listing).encode() if self.path.startswith("/api/") else files[name]
-            self.send_response(200)
-            for key, value in {"Content-Length": len(body), "ETag": hash(name), "X-Repo-Commit": "a" * 40}.items():
-                self.send_header(key, str(value))
-            self.end_headers()
-            return name, body
-
-        def do_GET(self):
-            name, body = self.do_HEAD()
-            fetched.extend({name} & files.keys())
-            self.wfile.write(body)
-
     code = """
         import huggingface_hub.constants, sideloop
         for huggingface_hub.constants.HF_HUB_OFFLINE in (False, True):
-            for name, options in (("org/m", {}), ("org/m:q8_0", {}), ("org/m", {"gguf_file": "m-Q4_K_M.gguf"})):
-                with sideloop.load(name, **options) as handle:
+            for tag, options in (("", {}), (":q8_0", {}), ("", {"gguf_file": "m-Q4_K_M.gguf"})):
+                with sideloop.load("org/model" + tag, **options) as handle:
                     print(handle.generate("Hi", max_tokens=3, logprobs=0).logprobs)
             try:
-                sideloop.load("org/m:Q9")
+                sideloop.load("org/model:Q9")
             except sideloop.LoadError as error:
                 print(error)
     """
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever).start()
-        done = run_python(code, env={"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)})
-        hub.shutdown()
+    with MockHub() as hub:
+        hub.publish(files)
+        done = run_python(code, env={"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path)})
     assert done.returncode == 0, done.stderr
     default, tagged, named, wrong, *offline = done.stdout.splitlines()
     assert default == named != tagged
     assert offline[:3] == [default, tagged, named]
     assert "It has Q4_K_M, Q4_K_S, Q8_0" in wrong
-    assert fetched == ["m-Q4_K_M.gguf", *(f"Q8_0/m-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2))]
+    assert hub.downloaded() == ["m-Q4_K_M.gguf", *(f"Q8_0/m-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2))]
 
 
 def test_a_file_that_cannot_fit_is_refused(path, monkeypatch):

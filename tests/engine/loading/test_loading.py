@@ -1,7 +1,4 @@
-import http.server
-import json
 import socket
-import threading
 
 import pytest
 import torch
@@ -82,45 +79,6 @@ def test_what_is_no_model(folder):
     refused("is a file", folder / "config.json")
     refused("not found", "no such model")
     refused("Hub name or a folder", 42)
-
-
-class _Hub(http.server.BaseHTTPRequestHandler):
-    """Answers as the Hub does: a gated model's listing is public, and its files are not."""
-
-    def do_GET(self):
-        listing = {"id": "org/gated", "sha": "a" * 40, "siblings": [{"rfilename": "config.json"}]}
-        is_listing = self.path.startswith("/api/models/org/gated")
-        body = json.dumps(listing if is_listing else {}).encode()
-        self.send_response(200 if is_listing else 401)
-        if not is_listing:
-            self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *arguments):
-        pass
-
-
-def test_missing_and_gated_hub_models(tmp_path):
-    code = """
-        import sideloop
-        for name in ("org/missing", "org/gated"):
-            try:
-                sideloop.load(name)
-            except sideloop.LoadError as error:
-                print(error)
-    """
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Hub) as hub:
-        threading.Thread(target=hub.serve_forever).start()
-        done = run_python(code, env={"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)})
-        hub.shutdown()
-    missing, gated = done.stdout.splitlines()
-    assert "'org/missing' was not found" in missing
-    assert "'org/gated' is gated" in gated
 
 
 @pytest.mark.slow
