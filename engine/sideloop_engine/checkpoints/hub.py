@@ -10,8 +10,15 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from urllib.parse import quote
 
-from huggingface_hub import constants, errors, hf_hub_download, hf_hub_url, snapshot_download, utils
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
+from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
+from huggingface_hub.utils import (  # type: ignore[attr-defined]  # its exports are computed
+    build_hf_headers,
+    hf_raise_for_status,
+    http_backoff,
+    http_stream_backoff,
+    httpx,
+    validate_repo_id,
+)
 
 from ..errors import LoadError
 from ..system.progress import cancellable_bar
@@ -28,12 +35,12 @@ _SERVER_ERRORS = (500, 502, 503, 504)
 
 def list_files(name: str, revision: str | None, check_cancelled: Callable[[], None]) -> tuple[str, Listing]:
     """The revision's commit, and its files. Not `model_info`, which is never retried."""
-    utils.validate_repo_id(name)
+    validate_repo_id(name)
     url = f"{constants.ENDPOINT}/api/models/{name}" + (f"/revision/{quote(revision, safe='')}" if revision else "")
 
     def ask() -> tuple[str, Listing]:
-        options = {"params": {"blobs": True}, "headers": build_hf_headers(), "timeout": _REQUEST_SECONDS}
-        response = utils.http_backoff("GET", url, max_retries=3, retry_on_exceptions=_DROPPED, **options)
+        get = partial(http_backoff, "GET", max_retries=3, retry_on_exceptions=_DROPPED, timeout=_REQUEST_SECONDS)
+        response = get(url, params={"blobs": True}, headers=build_hf_headers())
         hf_raise_for_status(response)
         info = response.json()
         if not re.fullmatch("[0-9a-f]{40}", info["sha"]):  # it becomes a path
@@ -59,12 +66,13 @@ def download(name: str, snapshot: Snapshot, filename: str, check_cancelled: Call
     def fetch() -> None:
         try:
             attempt()
-        except errors.HfHubHTTPError as error:
-            if error.response.status_code not in _SERVER_ERRORS:
+        except (errors.HfHubHTTPError, *_DROPPED) as error:
+            if isinstance(error, errors.HfHubHTTPError) and error.response.status_code not in _SERVER_ERRORS:
                 raise
-            # The library retries these on a file's metadata but not on its content, so have it wait for the content.
+            # A download retries these at only some of its steps, so have the library wait until the file is served.
             url = hf_hub_url(name, filename, revision=snapshot.commit)
-            with utils.http_stream_backoff("GET", url, headers=build_hf_headers(), timeout=_REQUEST_SECONDS):
+            get_hf_file_metadata(url, retry_on_errors=True)
+            with http_stream_backoff("GET", url, headers=build_hf_headers(), timeout=_REQUEST_SECONDS):
                 thread.on_progress()
             attempt()
 

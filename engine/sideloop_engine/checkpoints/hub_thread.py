@@ -27,7 +27,7 @@ class HubThread:
         self._check_cancelled, self._patience_seconds = check_cancelled, patience_seconds
         self._last_progress = time.monotonic()
         self._is_abandoned = False
-        self._xet_sessions = _xet.XetSessionHolder()
+        self._xet_sessions: Any = _xet.XetSessionHolder()
 
     def run(self, call: Callable[[], _T], is_worth_waiting: Callable[[], bool] = lambda: False) -> _T:
         self._check_cancelled()
@@ -57,7 +57,7 @@ class HubThread:
             raise _AbandonedError
 
     def xet_session(self) -> Any:
-        session = self._xet_sessions.get()  # type: ignore[no-untyped-call]
+        session = self._xet_sessions.get()
         self.on_progress()  # an abort that came earlier has missed it
         return session
 

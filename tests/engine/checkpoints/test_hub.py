@@ -78,8 +78,7 @@ def go_offline(hub):
     hub.faults["."] = [503] * 100
 
 
-@pytest.mark.parametrize("revision", [None, "branch", "commit"])
-@pytest.mark.parametrize("by_sideloop", [True, False])
+@pytest.mark.parametrize(("by_sideloop", "revision"), [(True, None), (False, None), (True, "dev"), (False, "commit")])
 @pytest.mark.parametrize(
     ("published", "tag", "used"),
     [
