@@ -29,6 +29,7 @@ MODELS = {
     "yarn rope": ("qwen2", rope("yarn", factor=4.0, **ORIGINAL)),
     "mistral": ("mistral", {"sliding_window": None}),
     "mistral window": ("mistral", {"sliding_window": 19}),
+    "mistral wide window": ("mistral", {"sliding_window": 67}),
     "qwen2": ("qwen2", {"sliding_window": 5}),  # which use_sliding_window leaves off
     "qwen2 window": ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 24, "tie_word_embeddings": True, "dtype": torch.bfloat16}),
@@ -93,6 +94,8 @@ def test_logits_are_bit_identical_batched_chunked_and_cached(solo, options, load
     assert outputs[-1].num_cached_tokens >= 64
 
 
+# Only a sequence that is shorter than its window grows, and so is sure to crowd out another.
+@pytest.mark.parametrize("solo", ["llama", "mistral wide window"], indirect=True)
 @pytest.mark.parametrize("caching", [True, False])
 def test_logits_are_bit_identical_after_preemption(solo, caching, load):
     folder, expected = solo

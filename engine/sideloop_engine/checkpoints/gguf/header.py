@@ -8,7 +8,6 @@ from __future__ import annotations
 import itertools
 import math
 import mmap
-import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import LoadError
+from ..filenames import PART
 from ..files import ModelFiles
 
-PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _MAGIC = b"GGUF"
 _MOST_HEADER_BYTES, _MOST_ITEMS, _MOST_ENTRIES = 2**27, 2**22, 2**17
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))

@@ -15,8 +15,8 @@ import sideloop_kernels
 from sideloop_kernels.cpu.target import HOST
 
 from ...checkpoints.checkpoint import find_weights, weight_files
+from ...checkpoints.filenames import parts_of
 from ...checkpoints.files import ModelFiles
-from ...checkpoints.gguf.header import PART
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "gguf")
 _BESIDE_WEIGHTS = re.compile(r"token|vocab|merges|template|config|tekken|\.(model|jinja|py|bpe|codes|spm)$")
@@ -54,9 +54,7 @@ def weight_stamps(files: ModelFiles) -> Stamps:
     """Of all that the spec and the packed weights come from."""
     if not files.chosen:
         return _stamps(files, ["config.json", *weight_files(files), find_weights(files)[0].name])
-    whole = PART.sub("", files.chosen)
-    parts = [name for name in files.filenames() if PART.sub("", name) == whole] if whole != files.chosen else []
-    return _stamps(files, [files.chosen, *parts])
+    return _stamps(files, parts_of(files.chosen))
 
 
 def text_stamps(files: ModelFiles) -> Stamps:
