@@ -228,7 +228,7 @@ def test_the_disk_cache_is_reused_and_rebuilds_itself(tmp_path):
         import sys
         sys.path.insert(0, sys.argv[1])
         from sideloop_kernels.cpu.rowwise import activate_kernel as kernel
-        print(kernel.needs_compiling(), bool(kernel.address), kernel._compiled.cache_hits)
+        print(kernel.needs_compiling(), bool(kernel.address), int(kernel._compiled.was_on_disk))
     """
 
     def start():

@@ -22,6 +22,7 @@ from ..text.encoder import PromptEncoder
 from ..text.tokenizer import ChatTokenizer
 from ..vision.images import ImagePolicy
 from ..vision.layout import ImageExpander
+from .early_compiling import EarlyCompiler
 from .fallback import Handover, announce
 from .finding import Found, find_files
 from .summary import OpenedModel
@@ -85,7 +86,7 @@ class LoadedModel:
             raise InvalidRequestError("This model's image tokens see ahead, so they have no prompt_logprobs. Drop it.")
 
     def compiler(self) -> Compiler:
-        """Made at load, since llguidance holds the GIL while it indexes the vocabulary, and would stall every loop."""
+        """llguidance holds the GIL while it indexes the vocabulary, so only a load that must be quick puts this off."""
         from ..structure.constraint import Compiler
 
         if not self._compilers:
@@ -102,7 +103,19 @@ def load_model(
 ) -> LoadedModel:
     """`check_cancelled` is called often, and raises to give up."""
     check_cancelled()
-    found = find_files(model, options, check_cancelled)
+    with EarlyCompiler(model, options) as compiler:
+        found = find_files(model, options, check_cancelled, before_download=compiler.start)
+        return load_found(model, found, options, check_cancelled, run_apart, place_in_stages)
+
+
+def load_found(
+    model: object,
+    found: Found,
+    options: LoadOptions,
+    check_cancelled: Callable[[], None],
+    run_apart: RunApart = run_here,
+    place_in_stages: Place | None = None,
+) -> LoadedModel:
     if found.tokenizer and options.tokenizer is None:
         options = dataclasses.replace(options, tokenizer=found.tokenizer.folder)
     cache = opened = None
@@ -149,8 +162,9 @@ def _assemble(opened: OpenedModel, found: Found, options: LoadOptions, why_unpre
         tower=tower,
         why_unprepared=why_unprepared,
     )
-    with contextlib.suppress(InvalidRequestError):  # the first constraint will say so
-        loaded.compiler()
+    if snapshot.value is not None:  # not from the cache
+        with contextlib.suppress(InvalidRequestError):  # the first constraint will say so
+            loaded.compiler()
     if reason and options.runner == "auto":
         announce(loaded.name, current)
     return loaded

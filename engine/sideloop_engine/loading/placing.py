@@ -34,11 +34,10 @@ def place(
         other = f"device={options.device!r}" if options.runner in ("auto", "fused") else f"runner={options.runner!r}"
         raise LoadError(f"{asked} needs the fused runner, on the CPU. Drop it, or {other}.")
     device = choose_device(source, options)
-    beats_mps = device.type == "mps" and options.device == "auto" and source.model is None
     if options.runner == "fused" and options.device not in ("auto", "cpu"):
         raise UnsupportedError("fused", f"it runs on the CPU, and device is {options.device!r}")
     reason = None if options.runner == "auto" else f"runner={options.runner!r} was asked for"
-    if options.needs_fused or (options.runner == "auto" and (device.type == "cpu" or beats_mps)):
+    if tries_fused(source, options, device.type):
         try:
             return _place_fused(source, options, check_cancelled, cache)
         except UnsupportedError as error:
@@ -59,6 +58,11 @@ def place(
     if device.type == "cuda" and placement.runner.name == "paged":
         return placement  # the fastest there
     return placement._replace(reason=", and ".join(filter(None, (reason, placement.reason))) or None)
+
+
+def tries_fused(source: Source, options: LoadOptions, device_type: str) -> bool:
+    beats_mps = device_type == "mps" and options.device == "auto" and source.model is None
+    return options.needs_fused or (options.runner == "auto" and (device_type == "cpu" or beats_mps))
 
 
 def _fused_declines(source: Source) -> bool:

@@ -19,8 +19,8 @@ from ..protocol.options import LoadOptions
 from ..system import hardware
 from ..system.progress import notify, size_text
 
-_ROUNDED_BYTES = {"int8": 1 + 2 / 32, "int4": 0.65}  # for a weight, with its share of the scales
-_SMALLER = {'dtype="bfloat16"': 2.0} | {f'quantization="{name}"': size for name, size in _ROUNDED_BYTES.items()}
+ROUNDED_BYTES = {"int8": 1 + 2 / 32, "int4": 0.65}  # for a weight, with its share of the scales
+_SMALLER = {'dtype="bfloat16"': 2.0} | {f'quantization="{name}"': size for name, size in ROUNDED_BYTES.items()}
 
 
 def check_room_to_pack(source: Source, spec: ModelSpec, options: LoadOptions) -> None:
@@ -30,7 +30,7 @@ def check_room_to_pack(source: Source, spec: ModelSpec, options: LoadOptions) ->
                 raise UnsupportedError("fused", f"a copy of its weights needs {shortage[0]}")
             raise LoadError("The weights of {!r} need {}. {}".format(source.name, *shortage))
 
-    if _holds_codes(source):
+    if holds_codes(source):
         if quantization_of(source.config) and (shortage := _shortage(spec.num_weights, 1 / 2, {})):  # before a download
             raise LoadError("The weights of {!r} need at least {}. {}".format(source.name, *shortage))
         tensors = [
@@ -42,20 +42,20 @@ def check_room_to_pack(source: Source, spec: ModelSpec, options: LoadOptions) ->
         average = sum(math.prod(p.shape) * _packed_bytes(p, options) for p in parts) / sum(
             math.prod(p.shape) for p in parts
         )
-        check(average, {"a Q4_K_M file": _ROUNDED_BYTES["int4"]})
+        check(average, {"a Q4_K_M file": ROUNDED_BYTES["int4"]})
         if kinds := sorted({kind for part in parts if (kind := widened_from(part))}):
             notify(
                 f"the kernels lack {' and '.join(kinds)}, so those weights of {source.name!r} become floats. "
                 f"It takes {size_text(average * spec.num_weights)} of memory."
             )
         return
-    check(_ROUNDED_BYTES.get(options.quantization or "", 2))
+    check(ROUNDED_BYTES.get(options.quantization or "", 2))
     if not options.quantization and options.dtype in ("auto", "float32"):
         stored = source.stored.main_dtype() if isinstance(source, FileSource) else str(source.model.dtype)
         check(2 if stored.endswith("16") else 4)
 
 
-def _holds_codes(source: Source) -> bool:
+def holds_codes(source: Source) -> bool:
     if isinstance(source, GgufSource):
         return any(entry.kind not in FLOAT_TYPES for entry in source.file.entries.values())
     return quantization_of(source.config) is not None
@@ -84,7 +84,7 @@ def check_room_to_copy(source: FileSource, device: torch.device, dtype: torch.dt
         shortage := _shortage(count, dtype.itemsize, smaller)
     ):
         raise LoadError("The weights of {!r} need {}. {}".format(source.name, *shortage))
-    if _holds_codes(source):
+    if holds_codes(source):
         notify(
             f"off the fused runner, the weights of {source.name!r} become {str(dtype).removeprefix('torch.')}. "
             f"It takes {size_text(count * dtype.itemsize)} of memory."

@@ -70,6 +70,12 @@ class TowerLoader:
         elif self._kind in _OPTIONAL:
             self._open_optional(runner, cast(FileSource, self._source))
 
+    @property
+    def may_join_on_fused(self) -> bool:
+        """Before `open`, which is when an optional tower is tried."""
+        names = ("preprocessor_config.json", "processor_config.json")
+        return self._kind in _OPTIONAL and any(map(self._source.read_json, names))
+
     def outcome(self) -> Vision:
         return Vision(self.tower.marks if self.tower else None, self.refusal, self.required)
 

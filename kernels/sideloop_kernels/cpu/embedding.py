@@ -51,7 +51,7 @@ def embed_kernel(arguments: int, forward: int, first: int, end: int, part: int, 
 
 
 @functools.cache
-def _coded_kernel(storage: int, coding: Coding) -> Native:
+def coded_kernel(storage: int, coding: Coding) -> Native:
     factors, zero, has_offset, group = num_factors(coding), HOST.zero(coding), bool(coding.offset), coding.group
 
     def embed_kernel(arguments: int, forward: int, first: int, end: int, part: int, scratch: int) -> None:
@@ -87,4 +87,4 @@ def embed(table: Matrix, out: NDArray[np.float32], scale: float = 1.0, given_sca
     if table.coding is None:
         return Phase(embed_kernel, arguments, ROWS, items_per_task=4)
     scratch_floats = table.depth // GROUP * group_bytes(Unpacked(table.coding)) // 4
-    return Phase(_coded_kernel(table.storage, table.coding), arguments, ROWS, 4, scratch_floats=scratch_floats)
+    return Phase(coded_kernel(table.storage, table.coding), arguments, ROWS, 4, scratch_floats=scratch_floats)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import llvmlite.binding
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic, overload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -60,6 +64,22 @@ def _host_digest() -> str:
     return _digest(f"{sys.version} {numba.__version__} {host_cpu()} {host_features()}".encode())
 
 
+class _LoadingContext:
+    """Numba's own first imports all that it could compile, SciPy too, which takes longer than the rest of a start."""
+
+    def refresh(self) -> None:
+        rtsys.initialize(cpu_target.target_context)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(cpu_target.target_context, name)
+
+
+class _Code(NamedTuple):
+    address: int
+    owner: object
+    was_on_disk: bool
+
+
 class Native:
     """A function of 64-bit integers, compiled to a C function on first use."""
 
@@ -72,24 +92,34 @@ class Native:
 
     @property
     def address(self) -> int:
-        return int(self._compiled.address)
+        return self._compiled.address
 
     def releasing_gil(self) -> Callable[..., None]:
         """The function as ctypes calls it, which is without the GIL."""
-        return cast(Callable[..., None], self._compiled.ctypes)
+        return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * self._function.__code__.co_argcount)(self.address)
 
     def needs_compiling(self) -> bool:
         return "_compiled" not in vars(self) and not self._cache_files(f"{_source_digest()}_{_host_digest()}")
 
-    def _cache_files(self, digests: str = "") -> list[Path]:
+    def cache_folder(self) -> Path | None:
         try:
-            return list(Path(FunctionCache(self._function).cache_path).glob(f"{self._prefix}{digests}*.nb[ic]"))
-        except (RuntimeError, OSError):  # no writable folder
-            return []
+            return Path(FunctionCache(self._function).cache_path)
+        except (RuntimeError, OSError):  # none is writable
+            return None
+
+    def _cache_files(self, digests: str = "") -> list[Path]:
+        return list(folder.glob(f"{self._prefix}{digests}*.nb[ic]")) if (folder := self.cache_folder()) else []
 
     @functools.cached_property
-    def _compiled(self) -> Any:
+    def _compiled(self) -> _Code:
         signature = numba.void(*[numba.int64] * self._function.__code__.co_argcount)
+        with contextlib.suppress(Exception), global_compiler_lock:  # compiling deals with whatever is wrong
+            if found := FunctionCache(self._function).load_overload(signature, _LoadingContext()):
+                return _Code(found.library.get_pointer_to_function(found.fndesc.llvm_cfunc_wrapper_name), found, True)
+        function = self._compile(signature)
+        return _Code(function.address, function, False)
+
+    def _compile(self, signature: Any) -> Any:
         _remove([path for path in self._cache_files() if _source_digest() not in path.name])
         for _ in range(2):
             try:

@@ -48,7 +48,7 @@ def _unpacked_bytes(coding: Coding | None) -> int:
 
 
 @functools.cache
-def _linear_kernel(storage: int, coding: Coding | None) -> Native:
+def kernel_for(storage: int, coding: Coding | None) -> Native:
     """One for each storage, so that a model compiles only what it needs."""
     tall, quad_rows, octet_rows = (max_rows(storage, panels) for panels in (2, 4, 8))
     is_folded, unpacked_bytes = coding is not None and coding.bits < 8, _unpacked_bytes(coding)
@@ -151,4 +151,4 @@ def linear(
     )
     items = (over, _ROWS_PER_TASK) if groups is None else (GROUPS, 1)
     scratch_floats = 2 * _unpacked_bytes(coding) // 4
-    return [*before, Phase(_linear_kernel(matrix.storage, coding), arguments, *items, parts, scratch_floats)]
+    return [*before, Phase(kernel_for(matrix.storage, coding), arguments, *items, parts, scratch_floats)]

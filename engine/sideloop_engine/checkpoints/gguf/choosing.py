@@ -76,11 +76,22 @@ def _tag_of(filename: str) -> str:
     return str((_TAG.findall(stem) or [stem])[-1])
 
 
+def full_name(files: ModelFiles) -> str:
+    """What loads these same files from any folder."""
+    if files.is_folder:
+        return str((files.folder / (files.chosen or "")).resolve())
+    return tagged_name(files.source, files.chosen) if files.chosen else files.source
+
+
+def tagged_name(repository: str, filename: str) -> str:
+    return f"{repository}:{_tag_of(filename)}"
+
+
 def _is_tagged(filename: str, tag: str) -> bool:
     return tag.lower() in (_tag_of(filename).lower(), filename.lower())
 
 
-def _is_model(filename: str) -> bool:
+def is_model(filename: str) -> bool:
     is_matrix = "imatrix" in filename.lower() and not _TAG.search(filename)
     return filename.lower().endswith(".gguf") and not is_matrix and not _BESIDE_MODELS.search(filename)
 
@@ -88,7 +99,7 @@ def _is_model(filename: str) -> bool:
 def _choose(source: str, tag: str | None, gguf_file: str | None, filenames: list[str]) -> str | None:
     if gguf_file and (gguf_file in filenames or os.path.isfile(Path(source, gguf_file).expanduser())):
         return gguf_file
-    found = list(filter(_is_model, filenames))
+    found = list(filter(is_model, filenames))
     found = [name for name in found if (part := PART.search(name)) is None or int(part[1]) == 1] or found[:1]
     if gguf_file:
         raise LoadError(f"{source!r} has no file {gguf_file!r}. Its GGUF files are: {', '.join(found) or 'none'}.")

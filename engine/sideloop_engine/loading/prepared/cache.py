@@ -11,6 +11,7 @@ from sideloop_kernels.cpu.matrix import Matrix
 from ...checkpoints.computed import ArrayTensor, JoinedTensor
 from ...checkpoints.embeddings import Sketch
 from ...checkpoints.files import ModelFiles
+from ...checkpoints.gguf.choosing import full_name
 from ...checkpoints.tensors import Readable
 from ...errors import LoadError
 from ...families import bodies, layers, spec
@@ -48,10 +49,10 @@ class ModelCache:
 
     def __init__(self, files: ModelFiles, tokenizer_files: ModelFiles | None, options: LoadOptions) -> None:
         self._files, self._tokenizer_files, self._store = files, tokenizer_files, Store()
-        self._precision = options.quantization or options.dtype
+        self._model, self._precision = full_name(files), options.quantization or options.dtype
         choices = files.chosen, options.revision, options.dtype, options.quantization
-        self._key = keys.digest(keys.software(), keys.location(files), choices)
-        tokenizer = tokenizer_files and keys.location(tokenizer_files)
+        self._key = keys.digest(keys.software(), self._model, choices)
+        tokenizer = tokenizer_files and full_name(tokenizer_files)
         variant = keys.digest(tokenizer, options.kv_cache_dtype, options.mm_processor_kwargs, options.trust_remote_code)
         self._weights_name, self._summary_name = f"{self._key}.{WEIGHTS}", f"{self._key}.{variant}.summary"
         self._has_summary = options.tokenizer is None or tokenizer_files is not None
@@ -78,8 +79,7 @@ class ModelCache:
 
     def _label(self, name: str) -> Label:
         stamps = self._stamps[:1] if name == self._weights_name else self._stamps
-        files = self._files
-        return Label(keys.location(files) if files.is_folder else files.name, self._precision, keys.digest(stamps))
+        return Label(self._model, self._precision, keys.digest(stamps))
 
     def _find(self, name: str) -> Entry | None:
         entry = self._store.open(name)

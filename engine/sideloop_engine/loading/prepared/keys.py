@@ -46,10 +46,6 @@ def software() -> str:
     return digest(source.hexdigest(), list(map(_version, _LIBRARIES)), HOST.machine, sorted(HOST.features))
 
 
-def location(files: ModelFiles) -> str:
-    return str((files.folder / (files.chosen or "")).resolve()) if files.is_folder else files.source
-
-
 def weight_stamps(files: ModelFiles) -> Stamps:
     """Of all that the spec and the packed weights come from."""
     if not files.chosen:

@@ -1,0 +1,1 @@
+"""Models as things on disk: fetching, listing and describing them without serving them."""
