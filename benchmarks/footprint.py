@@ -14,6 +14,16 @@ _FIRST_TOKEN = {
 import sys, sideloop
 print(next(sideloop.load(sys.argv[1]).stream("Why is the sky blue?")), flush=True)
 """,
+    "sideloop without its cache": """
+import sys, sideloop
+print(next(sideloop.load(sys.argv[1], cache=False).stream("Why is the sky blue?")), flush=True)
+""",
+    "llama-cpp-python": """
+import os, sys, llama_cpp
+model = llama_cpp.Llama(sys.argv[1], n_ctx=2048, n_threads=len(os.sched_getaffinity(0)), verbose=False)
+turn = [{"role": "user", "content": "Why is the sky blue?"}]
+print(next(model.create_chat_completion(turn, stream=True)), flush=True)
+""",
     "transformers": """
 import sys, torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -24,12 +34,12 @@ inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_
 print(tokenizer.decode(model.generate(**inputs, max_new_tokens=1)[0, -1]), flush=True)
 """,
 }
-STARTERS = tuple(_FIRST_TOKEN)
+STARTERS = ("sideloop", "transformers")
 
 # VmHWM, because the peak that getrusage reports starts from the parent's.
 _PEAK_MEMORY = """
 import re, sys, sideloop
-handle = sideloop.load(sys.argv[1], quantization=sys.argv[2] or None)
+handle = sideloop.load(sys.argv[1], quantization=sys.argv[2] or None, cache=False)
 handle.generate(list(range(1000, 1016)), max_tokens=64, ignore_eos=True)
 print(1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
 """

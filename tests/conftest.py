@@ -14,6 +14,7 @@ from hang_guard import (  # noqa: F401
     pytest_timeout_cancel_timer,
     pytest_timeout_set_timer,
 )
+from mock_hub import hub  # noqa: F401
 from sideloop_engine.protocol.options import parse_options
 from support import SMOL, eventually, is_idle, our_threads, share, shared_handles
 from tiny import save_model

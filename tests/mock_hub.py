@@ -6,8 +6,16 @@ import json
 import re
 import struct
 import threading
+import time
 from contextlib import suppress
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+from support import eventually, our_threads
 
 REPO = "org/model"
 _CHUNK_BYTES = 2**16
@@ -139,3 +147,32 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, *arguments):
         pass
+
+
+def has_no_call_left():
+    return all(thread.name != "sideloop-hub" for thread in our_threads())
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with MockHub() as hub:
+        settings = {
+            "ENDPOINT": hub.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_XET": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "DOWNLOAD_CHUNK_SIZE": 1024,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
+        monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
+        impatient = SimpleNamespace(**vars(time) | {"sleep": lambda _: None})
+        for module in (huggingface_hub.utils._http, huggingface_hub.file_download):
+            monkeypatch.setattr(module, "time", impatient)
+        yield hub
+        hub.release.set()
+        eventually(has_no_call_left)  # while the settings still point here

@@ -117,6 +117,11 @@ def runner_of(handle):
     return handle._host.model().runner
 
 
+def is_from_cache(handle):
+    """Ask before any update: only such a load has no snapshot of its source."""
+    return handle._host.model().updater._snapshot.value is None
+
+
 class Gate:
     """Holds the engine inside each step until the test lets it go, and records the plans.
 

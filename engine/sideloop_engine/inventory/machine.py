@@ -50,9 +50,8 @@ def _gpus() -> str:
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() * torch.cuda.is_available()))
     found = [f"{card.name} ({size_text(card.total_memory)}, capability {card.major}.{card.minor})" for card in cards]
     found += ["Apple's, through mps"] * torch.backends.mps.is_available()
-    build = (
-        f"CUDA {torch.version.cuda}" if torch.version.cuda else f"ROCm {hip}" if (hip := torch.version.hip) else None
-    )
+    cuda, hip = torch.version.cuda, torch.version.hip
+    build = f"for CUDA {cuda}" if cuda else f"for ROCm {hip}" if hip else "without CUDA"
     unused = ", but there is an NVIDIA driver" if not found and hardware.has_nvidia_driver() else ""
     return f"{', '.join(found) or 'none'} (torch is built {build}{unused})"
 

@@ -62,7 +62,7 @@ def read_model(
     if cache and placement.runner.name == "fused" and isinstance(source, FileSource):
         from .prepared.standing_in import summarise
 
-        cache.keep_summary(partial(summarise, profile, source, tokenizer))
+        cache.keep_summary(partial(summarise, profile, source, tokenizer, vision))
     return OpenedModel(
         profile,
         placement,

@@ -46,6 +46,11 @@ class Profile(NamedTuple):
     probe_tokens: list[int]
 
 
+class TowerFiles(NamedTuple):
+    configs: dict[str, dict[str, Any]]  # by filename
+    tensors: dict[str, tuple[str, NDArray[Any]]]  # each with its dtype
+
+
 class Summary(NamedTuple):
     """With the packed weights, this stands in for the model's files."""
 
@@ -56,6 +61,7 @@ class Summary(NamedTuple):
     tokenizer_name: str
     config: dict[str, Any]
     tensors: dict[str, Readable]  # their shapes alone
+    tower: TowerFiles | None
     gpu_support: str | None  # "cuda" or "hip", if this build of torch has either
 
 

@@ -45,6 +45,7 @@ class TowerLoader:
         self._config = getattr(source, "whole_config", source.config)
         self._kind = self._config.model_type if isinstance(source, FileSource) else None
         self.tower: Tower | None = None
+        self.language: LanguageSource | None = None  # what the tower is read from
         self.refusal: str | None = None  # why there is no tower
         self.description: list[Any] = []  # for the model's fingerprint
         self.required = self._kind in _REQUIRED  # otherwise a tower changes nothing for a prompt without images
@@ -65,7 +66,8 @@ class TowerLoader:
         if self.tower is not None:
             if runner.name == "native":
                 raise LoadError(f"{self._source.name!r} is not supported: the native runner lacks images.")
-            self.tower.load(cast("LanguageSource", self._source), torch.device(runner.device))
+            language = cast("LanguageSource", self._source)
+            self.tower.load(language, language.tower_tensors(), torch.device(runner.device))
             self.description = self.tower.description
         elif self._kind in _OPTIONAL:
             self._open_optional(runner, cast(FileSource, self._source))
@@ -87,7 +89,7 @@ class TowerLoader:
         try:
             language = LanguageSource.of(source.files, source.config, source.trust_remote_code)
             tower = self._prepare(language)
-            tower.load(language, torch.device("cpu"))
+            tower.load(language, language.tower_tensors(), torch.device("cpu"))
         except LoadError as error:  # a model that was tuned on text is often saved without its processor
             return self._refuse(f"this copy of the model reads only text: {str(error).rstrip('.')}")
         self.tower = tower
@@ -97,6 +99,7 @@ class TowerLoader:
     def _prepare(self, source: LanguageSource) -> Tower:
         from ..vision.tower import Tower
 
+        self.language = source
         return Tower(source, self._tokenizer, self._options)
 
     def _refuse(self, reason: str) -> None:

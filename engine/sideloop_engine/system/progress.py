@@ -25,6 +25,7 @@ def cancellable_bar(check_cancelled: Callable[[], None], *, quiet: bool = False)
 
         def __init__(self, *args: Any, **options: Any) -> None:
             options["disable"] = quiet or are_progress_bars_disabled()
+            options["desc"] = (options.get("desc") or "").rpartition("/")[2]  # without the Hub's commit
             super().__init__(*args, **options)
 
         def update(self, n: float | None = 1) -> bool | None:

@@ -34,18 +34,18 @@ class Tower:
     def __init__(self, source: LanguageSource, tokenizer: Any, options: LoadOptions) -> None:
         # Before transformers reads them, since it does not say where a damaged one is wrong.
         stored = [source.read_json(f"{kind}_config.json") for kind in ("preprocessor", "processor")]
-        self._processor, self._options, config = _read_processor(source, options), options, source.whole_config
+        self.processor, self._options, config = _read_processor(source, options), options, source.whole_config
         token = tokenizer.convert_ids_to_tokens(config.image_token_id)
         if not _is_one_token(tokenizer, token):
             raise LoadError(f"The tokenizer of {source.name!r} lacks the image token, {config.image_token_id}.")
-        self.family = family = VISION_FAMILIES[config.model_type](config, self._processor, token)
+        self.family = family = VISION_FAMILIES[config.model_type](config, self.processor, token)
         if not _is_one_token(tokenizer, family.marker):
             raise LoadError(f"The tokenizer of {source.name!r} lacks {family.marker}.")
         ids = tokenizer.convert_tokens_to_ids(family.marker), config.image_token_id
         self.marks = ImageMarks(family.marker, family.placeholder, family.margin, family.axes, family.two_way, *ids)
         self.description = [*stored, options.mm_processor_kwargs]
 
-    def load(self, source: LanguageSource, device: torch.device) -> None:
+    def load(self, source: LanguageSource, tensors: dict[str, torch.Tensor], device: torch.device) -> None:
         # On a CPU, 16-bit products are slow, whatever the language model's weights are rounded to.
         dtype = choose_dtypes(source, device, LoadOptions() if device.type == "cpu" else self._options)[-1]
         assert dtype is not None
@@ -57,7 +57,7 @@ class Tower:
         if getattr(text, "layer_types", None):
             text.layer_types = []
         maker = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
-        model = build_from_tensors(maker, source.files, config, dtype, source.tower_tensors())
+        model = build_from_tensors(maker, source.files, config, dtype, tensors)
         self._model = make_copy(model, {}, (), device, None, cast_to=dtype, private=True).module
         hook_layers(self._model)
         self._context, self._dtype = DeviceContext(device), dtype
@@ -78,7 +78,7 @@ class Tower:
             if self._options.adapt_switch_interval:
                 self._starvation.look()
 
-        rows, inputs = [], self._processor(images=[picture.to_pil()], return_tensors="pt")
+        rows, inputs = [], self.processor(images=[picture.to_pil()], return_tensors="pt")
         slicing = Slicing(between_layers) if self._context.device.type == "cpu" else contextlib.nullcontext()
         try:
             with self._context.running(between_layers), slicing:

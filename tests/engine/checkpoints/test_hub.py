@@ -5,21 +5,19 @@ import random
 import shutil
 import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 import transformers
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 
-from mock_hub import REPO, MockHub
+from mock_hub import REPO, has_no_call_left
 from sideloop import LoadError
 from sideloop_engine.checkpoints import hub as hub_requests
 from sideloop_engine.checkpoints.files import ModelFiles
 from sideloop_engine.checkpoints.gguf.choosing import model_files
-from support import DEADLINE, eventually, our_threads, refused, run_python
+from support import DEADLINE, eventually, refused, run_python
 
 WEIGHTS = "model.safetensors"
 TOKENIZER = {name: name.encode() for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")}
@@ -35,35 +33,6 @@ LISTING, CONTENT = rf"GET /api/models/{REPO}(/revision/\w+)?$", f"GET .*/{WEIGHT
 
 class Cancelled(BaseException):
     pass
-
-
-def has_no_call_left():
-    return all(thread.name != "sideloop-hub" for thread in our_threads())
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with MockHub() as hub:
-        settings = {
-            "ENDPOINT": hub.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "hub"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_XET": False,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-            "DOWNLOAD_CHUNK_SIZE": 1024,
-        }
-        for name, value in settings.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
-        monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
-        impatient = SimpleNamespace(**vars(time) | {"sleep": lambda _: None})
-        for module in (huggingface_hub.utils._http, huggingface_hub.file_download):
-            monkeypatch.setattr(module, "time", impatient)
-        yield hub
-        hub.release.set()
-        eventually(has_no_call_left)  # while the settings still point here
 
 
 def opened(tag="", revision=None, gguf_file=None, check_cancelled=lambda: None, **options):

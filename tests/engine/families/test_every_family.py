@@ -9,7 +9,16 @@ import torch
 import sideloop
 from sideloop_engine.families.registry import families
 from sideloop_engine.scheduling.pacer import Pacer
-from support import Gate, assert_matches_transformers, gist, random_tokens, reference_model, refused, runner_of
+from support import (
+    Gate,
+    assert_matches_transformers,
+    gist,
+    is_from_cache,
+    random_tokens,
+    reference_model,
+    refused,
+    runner_of,
+)
 from tiny import VOCAB_SIZE, save_model
 from tiny_families import SETTINGS, VARIANTS
 from tiny_lora import adapt, assert_serves
@@ -34,7 +43,7 @@ class Tiny:
         family, settings = MODELS[name]
         self.name, self.folder = name, save_model(folder, family, **copy.deepcopy(settings))
         self.model = reference_model(folder, attn_implementation="eager")
-        self.alone = sideloop.load(folder, num_threads=1, enable_prefix_caching=False, speculative=False)
+        self.alone = sideloop.load(folder, num_threads=1, enable_prefix_caching=False, speculative=False, cache=False)
         self.expected = gist(self.alone.generate(PROMPT, **SCORED))
 
 
@@ -55,6 +64,17 @@ def test_replies_scores_and_embeddings_match_transformers(tiny):
     expected = logits[0, 29:-1].log_softmax(-1).gather(1, tokens[0, 30:, None]).flatten()
     assert handle.score(PROMPT[:30], [PROMPT[30:]])[0].token_logprobs == pytest.approx(expected.tolist(), abs=1e-3)
     assert handle.generate(PROMPT, choices=["the", "dog"]).text in ("the", "dog")
+
+
+def test_the_prepared_cache_stands_in_for_the_files(tiny, load):
+    _, handle = load(tiny.folder), load(tiny.folder)
+    assert is_from_cache(handle)
+    assert gist(handle.generate(PROMPT, **SCORED)) == tiny.expected
+    assert handle._starter.fingerprint() == tiny.alone._starter.fingerprint()
+    name, weight = [pair for pair in tiny.model.state_dict().items() if pair[1].dim() == 2][1]
+    for each in (handle, plain := load(tiny.folder, cache=False)):
+        each.update_weights({name: -weight})
+    assert gist(handle.generate(PROMPT, **SCORED)) == gist(plain.generate(PROMPT, **SCORED)) != tiny.expected
 
 
 def test_results_are_bit_identical_however_the_work_is_cut(tiny, load, monkeypatch):

@@ -214,7 +214,7 @@ def test_of_a_batch_that_was_stored_without_that_end_only_the_rows_that_ran_on_a
         return [output.token_ids for output in results], handle.stats().generated_tokens
 
     with monkeypatch.context() as patch:
-        patch.setattr("sideloop_engine.loading.loader.with_end_of_turn", lambda rules, markers: rules)
+        patch.setattr("sideloop_engine.loading.loader._with_end_of_turn", lambda rules, markers: rules)
         assert run(load(folder)) == ([[70] * 3, [EOS] * 3], 6)
     assert run(load(folder)) == ([[70] * 3, [EOS]], 1)
 

@@ -192,17 +192,17 @@ def test_a_handler_that_interrupts_a_future_s_lock_holder_completes_or_raises(ti
 
 
 def test_cancelling_aload_stops_its_work(tiny_folder, monkeypatch):
-    from sideloop_engine.loading import loader
+    from sideloop_engine.loading import reading
 
     finished = []
-    reached, resume, read = threading.Event(), threading.Event(), loader.read_tokenizer
-    monkeypatch.setattr(loader, "read_tokenizer", lambda *a: (reached.set(), resume.wait(DEADLINE), read(*a))[2])
+    reached, resume, read = threading.Event(), threading.Event(), reading.read_tokenizer
+    monkeypatch.setattr(reading, "read_tokenizer", lambda *a: (reached.set(), resume.wait(DEADLINE), read(*a))[2])
     monkeypatch.setattr(
         "sideloop_engine.runners.compiling.compile_kernels", lambda *arguments: finished.append(arguments)
     )
     before = our_threads()
     with pytest.raises(asyncio.TimeoutError):
-        asyncio.run(asyncio.wait_for(sideloop.aload(tiny_folder), 0.05))
+        asyncio.run(asyncio.wait_for(sideloop.aload(tiny_folder, cache=False), 0.05))
     assert reached.wait(DEADLINE)
     resume.set()
     eventually(lambda: our_threads() <= before)

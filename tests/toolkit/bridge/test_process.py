@@ -53,7 +53,8 @@ def test_ctrl_c_stops_each_kind_of_wait_and_the_next_call_is_right(script):
             except KeyboardInterrupt:
                 return True
 
-        assert interrupted(lambda: sideloop.load(FOLDER), lambda: "torch" in sys.modules)
+        assert interrupted(lambda: sideloop.load(FOLDER), lambda: "numpy" in sys.modules)
+        assert interrupted(lambda: sideloop.load(FOLDER, cache=False), lambda: "torch" in sys.modules)
         handle = sideloop.load(FOLDER)
 
         async def read():

@@ -55,7 +55,7 @@ class BackgroundTask(Generic[T]):
             self._done.set(True)
 
     def _check_cancelled(self) -> None:
-        if self._abandoned:
+        if self._abandoned and not self._done.is_set():  # what the work made may keep this, and call it later
             raise _Abandoned
 
     def result(self, deadline: float = math.inf, ending: Latch[Ending] | None = None) -> T:

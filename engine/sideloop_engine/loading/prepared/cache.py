@@ -24,7 +24,7 @@ from ...runners.fused.weights import PackedRows, PackedWeights
 from ...serving.request import RequestRules
 from ...system import hardware
 from ...vision.layout import ImageMarks
-from ..summary import Identity, Profile, Summary, Vision
+from ..summary import Identity, Profile, Summary, TowerFiles, Vision
 from . import keys
 from .codec import Codec, UnstorableError
 from .entry import Draft, Entry, Label
@@ -39,7 +39,7 @@ _SPEC_PARTS = [
 _CODEC = Codec(
     [
         *(*_SPEC_PARTS, Lengths, Stage, PackedWeights, PackedRows, ArrayTensor, JoinedTensor, Matrix, Coding),
-        *(Summary, Profile, Identity, Vision, ImageMarks, Sketch, Readable, RequestRules, SamplingParams),
+        *(Summary, Profile, Identity, TowerFiles, Vision, ImageMarks, Sketch, Readable, RequestRules, SamplingParams),
     ]
 )
 
@@ -51,7 +51,7 @@ class ModelCache:
         self._files, self._tokenizer_files, self._store = files, tokenizer_files, Store()
         self._model, self._precision = full_name(files), options.quantization or options.dtype
         choices = files.chosen, options.revision, options.dtype, options.quantization
-        self._key = keys.digest(keys.software(), self._model, choices)
+        self._key = keys.digest(keys.installation(), self._model, choices)
         tokenizer = tokenizer_files and full_name(tokenizer_files)
         variant = keys.digest(tokenizer, options.kv_cache_dtype, options.mm_processor_kwargs, options.trust_remote_code)
         self._weights_name, self._summary_name = f"{self._key}.{WEIGHTS}", f"{self._key}.{variant}.summary"
@@ -69,7 +69,7 @@ class ModelCache:
         except (LoadError, OSError):  # the load will say what is wrong with them
             return []
 
-    def is_unchanged(self) -> bool:
+    def _is_unchanged(self) -> bool:
         """Apart from the weights that have been downloaded."""
         now = self._take_stamps()
         if not now or not self._stamps or None in now[0].values():
@@ -79,7 +79,7 @@ class ModelCache:
 
     def _label(self, name: str) -> Label:
         stamps = self._stamps[:1] if name == self._weights_name else self._stamps
-        return Label(self._model, self._precision, keys.digest(stamps))
+        return Label(self._model, self._precision, keys.digest(keys.software(), stamps))
 
     def _find(self, name: str) -> Entry | None:
         entry = self._store.open(name)
@@ -90,11 +90,13 @@ class ModelCache:
         if (entry := self._find(name)) is None or entry.num_bytes > hardware.obtainable_memory():
             return None
         self._store.touch(name)
-        return entry.read(_CODEC, check_cancelled)
+        if name == self._weights_name:
+            entry.bring_in(check_cancelled)
+        return entry.read(_CODEC)
 
     def _write(self, name: str, value: object, check_cancelled: Callable[[], None]) -> None:
         try:
-            if not self.is_unchanged():
+            if not self._is_unchanged():
                 raise UnstorableError("its files changed while they were read")
             self._store.write(name, Draft(_CODEC, self._label(name), value), check_cancelled)
         except (OSError, UnstorableError) as error:
@@ -119,7 +121,7 @@ class ModelCache:
         self, pack: Callable[[], PackedWeights], spec: ModelSpec, check_cancelled: Callable[[], None]
     ) -> tuple[PackedWeights, bool]:
         """The weights, and whether they are mapped. Even their packer maps them, to share the pages with others."""
-        self.is_unchanged()
+        self._is_unchanged()
         if found := self.weights(check_cancelled):
             return found[1], True
         with self._store.taking_turns(self._key, self._files.name, check_cancelled):
@@ -130,4 +132,5 @@ class ModelCache:
             if (entry := self._find(self._weights_name)) is None:
                 return weights, False
         del weights  # first, so that the model is never resident twice
-        return entry.read(_CODEC, check_cancelled)[1], True
+        entry.bring_in(check_cancelled)
+        return entry.read(_CODEC)[1], True

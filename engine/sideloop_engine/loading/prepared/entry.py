@@ -26,7 +26,7 @@ _STRIDE = 2**23  # whole huge pages, so that the system can cache and map the fi
 class Label(NamedTuple):
     model: str
     precision: str
-    stamps: str  # a digest of the identities of the source files
+    stamps: str  # a digest of the software's versions and the source files' identities
 
 
 class Draft:
@@ -76,8 +76,11 @@ class Entry:
             raise ValueError(f"{path} is cut short or damaged")
         self._text, self.label = tail[:text_length], Label(*json.loads(tail[text_length:]))
 
-    def read(self, codec: Codec, check_cancelled: Callable[[], None]) -> Any:
-        """With every page in memory, so that no step waits for the disk."""
+    def read(self, codec: Codec) -> Any:
+        return codec.decode(self._text, np.frombuffer(self._map, np.uint8))
+
+    def bring_in(self, check_cancelled: Callable[[], None]) -> None:
+        """Touch every page, so that no step waits for the disk."""
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
                 self._map.madvise(mmap.MADV_HUGEPAGE)
@@ -85,4 +88,3 @@ class Entry:
         for start in range(0, len(content), 8 * _STRIDE):
             check_cancelled()
             content[start : start + 8 * _STRIDE : mmap.PAGESIZE].max()
-        return codec.decode(self._text, content)

@@ -1,4 +1,4 @@
-"""What an entry depends on: a model's place and the software name it, and the files' stamps show if it is stale."""
+"""What an entry depends on. Some of it names the entry, and the rest is stamped on it, so a change replaces it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import hashlib
 import importlib.metadata
 import os
 import re
+import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -36,14 +37,19 @@ def _version(library: str) -> str | None:
         return None
 
 
+def installation() -> str:
+    """Environments and machines that share a cache keep an entry each. The CPU decides the tiles' layout."""
+    return digest(sys.prefix, __file__, HOST.machine, sorted(HOST.features))
+
+
 @functools.cache
 def software() -> str:
-    """Our source, since an install from git leaves the version as it is. The CPU decides the tiles' layout."""
+    """Our source, since an install from git leaves the version as it is."""
     source = hashlib.sha256()
     for package in (Path(__file__).parents[2], Path(sideloop_kernels.__file__).parent):
         for path in sorted(map(str, package.rglob("*.py"))):
             source.update(Path(path).read_bytes())
-    return digest(source.hexdigest(), list(map(_version, _LIBRARIES)), HOST.machine, sorted(HOST.features))
+    return digest(source.hexdigest(), list(map(_version, _LIBRARIES)))
 
 
 def weight_stamps(files: ModelFiles) -> Stamps:

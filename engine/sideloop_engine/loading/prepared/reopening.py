@@ -13,7 +13,6 @@ from ...checkpoints.files import ModelFiles
 from ...errors import LoadError, UnsupportedError
 from ...families.wrappers import WRAPPERS
 from ...protocol.options import LoadOptions
-from ...runners.base import Runner
 from ...system import hardware
 from ...system.deferred import Deferred, RunApart
 from ...text.tokenizer import ChatTokenizer
@@ -41,14 +40,13 @@ def reopen(
     except (LoadError, UnsupportedError):
         return None
     backend = Tokenizer.from_buffer(summary.tokenizer_files[DEFINITION].tobytes())
-    tower = partial(_tower, summary, cache, files, options, placement.runner)
     return OpenedModel(
         summary.profile,
         placement,
         ChatTokenizer(backend, summary.chat_template, summary.special_tokens),
         Deferred(partial(_tokenizer, summary), run_apart),
         Deferred(partial(_snapshot, summary, files, options)),  # only background tasks ask for it
-        Deferred(tower, run_apart) if summary.profile.vision.marks else None,
+        Deferred(partial(_tower, summary, files.name, options), run_apart) if summary.tower else None,
     )
 
 
@@ -75,16 +73,7 @@ def _snapshot(summary: Summary, files: ModelFiles, options: LoadOptions) -> Snap
     return snapshot_of(summary, files, options.trust_remote_code)
 
 
-def _tower(summary: Summary, cache: ModelCache, files: ModelFiles, options: LoadOptions, runner: Runner) -> Tower:
-    from ..towers import TowerLoader, open_files
+def _tower(summary: Summary, name: str, options: LoadOptions) -> Tower:
+    from .standing_in import tower_of
 
-    changed = LoadError(f"The files of {files.name!r} have changed since it was loaded. To read images, load it again.")
-    if not cache.is_unchanged():
-        raise changed
-    loader = TowerLoader(open_files(files, options.trust_remote_code), _tokenizer(summary), options)
-    loader.open(runner)
-    if not cache.is_unchanged():
-        raise changed
-    if loader.tower is None:
-        raise LoadError(f"{files.name!r} cannot read images: {loader.refusal}.")
-    return loader.tower
+    return tower_of(summary, name, options)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
+import json
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,17 +16,25 @@ from tokenizers import Tokenizer
 
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.files import ModelFiles
-from ...checkpoints.tensors import Readable
+from ...checkpoints.tensors import DTYPES, Readable, as_torch
 from ...modules.snapshot import Snapshot
 from ...modules.source import FileSource
-from ..configs import chat_tokenizer
-from ..summary import DEFINITION, Profile, Summary
+from ...protocol.options import LoadOptions
+from ..configs import chat_tokenizer, read_config
+from ..summary import DEFINITION, Profile, Summary, TowerFiles
+from ..towers import TowerLoader
 from .codec import UnstorableError
 
+if TYPE_CHECKING:
+    from ...modules.language_source import LanguageSource
+    from ...vision.tower import Tower
 
-def summarise(profile: Profile, source: FileSource, tokenizer: Any) -> Summary:
+_TOWER_CONFIGS = ("config.json", "preprocessor_config.json", "processor_config.json")
+
+
+def summarise(profile: Profile, source: FileSource, tokenizer: Any, vision: TowerLoader) -> Summary:
     chat = chat_tokenizer(tokenizer)
-    classes = [type(tokenizer), type(source.config)]
+    classes = [type(tokenizer), type(source.config), *([type(vision.tower.processor)] if vision.tower else [])]
     if chat.own_rendering or not all(each.__module__.startswith("transformers.") for each in classes):
         raise UnstorableError("it has code of its own")
     try:
@@ -41,6 +51,7 @@ def summarise(profile: Profile, source: FileSource, tokenizer: Any) -> Summary:
         str(tokenizer.name_or_path),
         source.config.to_dict(),
         {name: Readable(t.origin, t.dtype, tuple(t.shape)) for name, t in source.stored.tensors.items()},
+        _tower_files(vision.language) if vision.tower and vision.language else None,
         "hip" if torch.version.hip else "cuda" if torch.version.cuda else None,
     )
 
@@ -49,6 +60,34 @@ def _saved(tokenizer: Any) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+
+
+def _tower_files(source: LanguageSource) -> TowerFiles:
+    configs = {name: content for name in _TOWER_CONFIGS if (content := source.read_json(name)) is not None}
+    tensors = {}
+    for name, tensor in source.tower_tensors().items():
+        if (dtype := str(tensor.dtype).removeprefix("torch.")) not in DTYPES:
+            tensor, dtype = tensor.float(), "float32"
+        tensors[name] = dtype, (tensor.view(torch.uint16) if dtype == "bfloat16" else tensor).numpy()
+    return TowerFiles(configs, tensors)
+
+
+def tower_of(summary: Summary, name: str, options: LoadOptions) -> Tower:
+    from ...modules.language_source import LanguageSource  # transformers' model code takes seconds to import
+    from ...vision.tower import Tower
+
+    assert summary.tower is not None
+    with tempfile.TemporaryDirectory() as folder:
+        for filename, content in summary.tower.configs.items():
+            Path(folder, filename).write_text(json.dumps(content))
+        files = ModelFiles(folder, None, False, lambda: None)
+        files.name = name
+        source = LanguageSource.of(files, read_config(files, False), False)
+        tower = Tower(source, tokenizer_of(summary), dataclasses.replace(options, trust_remote_code=False))
+    vars(source)["stored"] = Checkpoint(name, summary.tensors)
+    tensors = {key: as_torch(values.copy(), dtype) for key, (dtype, values) in summary.tower.tensors.items()}
+    tower.load(source, tensors, torch.device("cpu"))
+    return tower
 
 
 def tokenizer_of(summary: Summary) -> Any:
