@@ -12,6 +12,7 @@ import pytest
 
 from sideloop_apps import cli
 from sideloop_apps.cli import run
+from sideloop_apps.terminal.settings import parse_setting
 from support import ROOT, SMOL, run_python
 
 (COMMANDS,) = [action.choices for action in cli._parser()._actions if isinstance(action, argparse._SubParsersAction)]
@@ -94,6 +95,7 @@ def test_one_positional_that_names_a_model(understood, word):
     assert understood(word) == (word, None)
     assert understood(word, piped=b"Hi") == (word, "Hi")
     assert understood(word, piped=b"") == understood(word, redirected=True) == (None, word)
+    assert understood(f"{word} --file notes", redirected=True) == (word, None)
     assert understood(f"{word} -m other") == ("other", word)
 
 
@@ -154,3 +156,7 @@ def test_an_installed_package_runs_outside_the_checkout(source, tiny, tiny_folde
     done = check(sys.executable, "-S", target / "bin" / "sideloop", *arguments, env=env)
     assert done.stdout.decode() == tiny.generate("Hi", max_tokens=9).text + "\n"
     assert b"compiling CPU kernels" in done.stderr
+
+
+def test_a_stop_string_may_be_a_line_break_or_hold_a_backslash():
+    assert parse_setting("stop", r'\n "the end" \boxed #') == ["\n", "the end", "\\boxed", "#"]

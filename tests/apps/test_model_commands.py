@@ -60,6 +60,8 @@ def test_show_pull_list_and_clear(command, hub, folder, load):
     assert command("cache", "clear", folder).startswith("Freed")
     assert [entry.model for entry in sideloop.models.cache().entries] == [REPO]
     assert "org/other" in command("cache", "clear", "org/other", status=1)
+    command("cache", "clear", "", status=1)
+    assert all(hasattr(sideloop.models, name) for name in sideloop.models.__all__)
     command("cache", "clear")
     assert "holds nothing" in command("cache")
     assert (sorted(Path(constants.HF_HUB_CACHE).rglob("*")), hub.requests) == (downloads, [])

@@ -114,7 +114,7 @@ def test_a_chat_from_start_to_end(start, tiny, tiny_folder, tmp_path):
     chat.process.send(UP + UP)
     chat.wait(lambda: chat.rows()[-1] == ">>> from before")
     chat.press("\r")
-    chat.enter("/system Be [bold]brief[/bold] :smile:")
+    chat.enter('/system "Be [bold]brief[/bold] :smile:"')
     assert chat.enter("/system") == ["Be [bold]brief[/bold] :smile:"]
     assert chat.enter("/set parameter repetition_penalty 1.5") == ["Set repetition_penalty to 1.5."]
     chat.press("\x1b[200~one\r\rtwo \x1b]0;title\x07\x1b[201~\r")

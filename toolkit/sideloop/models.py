@@ -7,15 +7,24 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from sideloop_engine.errors import LoadError
-from sideloop_engine.inventory.records import Cache, Description, LocalModel, Pulled
+from sideloop_engine.inventory.records import Cache, CacheEntry, Description, LocalModel, Pulled
 from sideloop_engine.protocol.checks import brief
 from sideloop_engine.protocol.options import LoadOptions, parse_options
 
 from ._bridge.background import BackgroundTask, CheckCancelled
 
 __all__ = [
-    *("Cache", "CacheEntry", "Description", "LocalModel", "Pulled"),
-    *("cache", "clear_cache", "describe", "machine", "on_disk", "pull"),
+    "Cache",
+    "CacheEntry",
+    "Description",
+    "LocalModel",
+    "Pulled",
+    "cache",
+    "clear_cache",
+    "describe",
+    "machine",
+    "on_disk",
+    "pull",
 ]
 
 _T = TypeVar("_T")

@@ -72,7 +72,7 @@ def _show(arguments: argparse.Namespace) -> None:
         ("parameters", _scaled(model.parameters, ("", "k", "M", "B", "T")) if model.parameters else "unknown"),
         ("context", f"{model.context_length:,} tokens"),
         ("runner", f"{model.runner}, since {reason}"),
-        ("memory", f"{memory}, and the KV cache" if memory else "unknown"),
+        ("memory", f"{memory}, and {'the tower and ' * bool(model.images)}the KV cache" if memory else "unknown"),
         *((name, "yes" if has_it else "no") for name, has_it in abilities.items()),
     ]
     return _print_columns(rows)
@@ -81,7 +81,7 @@ def _show(arguments: argparse.Namespace) -> None:
 def _cache(arguments: argparse.Namespace) -> None:
     if arguments.verb == "clear":
         freed = models.clear_cache(arguments.model)
-        if arguments.model and not freed:
+        if arguments.model is not None and not freed:
             raise sideloop.SideloopError(f"Nothing of {arguments.model!r} was removed. `sideloop cache` lists it all.")
         return print(
             f"Freed {_size(freed)}. Downloads stay: `hf cache` manages those." if freed else "Nothing to free."

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import io
+import os
+import re
 import sys
 from pathlib import Path
 from typing import TextIO
@@ -11,18 +13,23 @@ from typing import TextIO
 import sideloop
 
 from ..terminal.settings import REPLY_SETTINGS, is_constrained
-from ..terminal.text import decode
+from ..terminal.text import decode, one_line
 from .command import Commands, add_command
 from .flags import LOAD_FLAGS, MODEL_HELP, Flags, add_flags, flag_values, load_model
 from .model_names import HUB_NAME, names_a_model
 
 _REQUEST_FLAGS: Flags = {"system": (str, "a system prompt"), **REPLY_SETTINGS}
+_OLLAMA_NAME = re.compile(r"[a-z][\w.-]*:[\w.-]+")
 _EXAMPLE = f"""\
 sideloop run
 sideloop run {sideloop.DEFAULT_MODEL}
 sideloop run "Why is the sky blue?"
 sideloop run {sideloop.DEFAULT_MODEL} "Sum this up." --file notes.txt
 echo "Name a colour." | sideloop run > reply.txt"""
+
+
+def _hint(message: str) -> None:
+    print(f"sideloop: {one_line(message)}", file=sys.stderr)
 
 
 def _is_terminal(stream: TextIO | None) -> bool:
@@ -57,16 +64,19 @@ def _model_and_prompt(arguments: argparse.Namespace) -> tuple[str | None, str | 
     if second is not None:
         if model is not None:
             arguments.usage_error("with --model, give only the prompt, in quotes")
+        if _can_chat() and "/" not in first and not os.path.exists(first):
+            _hint(f"{first} is taken as the model. A prompt of several words needs quotes.")
         return first, _prompt(second)
     if first is None:
         return model, _piped() or None
     if model is None and names_a_model(first):
         if _can_chat():
             return first, None
-        if piped := _piped():
-            return first, piped
-    elif model is None and _can_chat() and HUB_NAME.fullmatch(first):
-        print(f"sideloop: {first} is taken as the prompt. If it is a model, put -m before it.", file=sys.stderr)
+        if (piped := _piped()) or arguments.file:
+            return first, piped or None
+        _hint(f"{first} is taken as the prompt, since there is no other and a chat needs a terminal.")
+    elif model is None and _can_chat() and (HUB_NAME.fullmatch(first) or _OLLAMA_NAME.fullmatch(first)):
+        _hint(f"{first} is taken as the prompt. For a model, give -m and its name on the Hugging Face Hub.")
     return model, _prompt(first)
 
 

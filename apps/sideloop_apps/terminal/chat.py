@@ -137,7 +137,8 @@ class Chat:
         if not argument:
             self._console.print(printable(str(system[0]["content"])) if system else "There is no system prompt.")
             return
-        text = "" if argument == '""' else unquote(argument)
+        is_quoted = argument[0] == argument[-1] == '"' and argument.count('"') == 2
+        text = argument[1:-1] if is_quoted else unquote(argument)
         system = [{"role": "system", "content": text}] if text else []
         self._switch_to(system + turns, self._conversation.settings)
         self._note("Set the system prompt." if text else "Removed the system prompt.")

@@ -18,6 +18,13 @@ _SWITCHES = {"true": True, "on": True, "false": False, "off": False}
 _WANTED = {int: "a whole number", float: "a number", bool: "on or off", dict: "JSON", list: "words, or a JSON list"}
 
 
+def _words(text: str) -> list[str]:
+    """As a shell cuts them, but \\n is a line break, and any other backslash stays."""
+    lexer = shlex.shlex(text, posix=True)
+    lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""
+    return [word.replace("\\n", "\n") for word in lexer]
+
+
 def parse_setting(name: str, text: str) -> Any:
     """The value that a user means. Whether it is in range is for the request to say."""
     kind = REPLY_SETTINGS[name][0]
@@ -26,7 +33,7 @@ def parse_setting(name: str, text: str) -> Any:
         if container is dict or (container is list and text.startswith('["')):
             return json.loads(text)
         if container is list:
-            return [*map(get_args(kind)[0], shlex.split(text))]
+            return [*map(get_args(kind)[0], _words(text))]
         return _SWITCHES[text.lower()] if kind is bool else kind(text)
     except (ValueError, KeyError, RecursionError):
         wanted = "token ids, with spaces between" if kind == list[int] else _WANTED[container or kind]

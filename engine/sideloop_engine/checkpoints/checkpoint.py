@@ -97,7 +97,9 @@ def find_weights(files: ModelFiles, stems: tuple[str, ...] = _STEMS) -> list[Wei
 
 
 def weight_files(files: ModelFiles, stems: tuple[str, ...] = _STEMS) -> list[str]:
-    if not (found := find_weights(files, stems)):
+    if not (found := find_weights(files, stems)) and files.is_offline:
+        raise LoadError(f"The weights of {files.name!r} are not downloaded, and the Hub is out of reach.")
+    if not found:
         raise LoadError(f"{files.name!r} has no weights: it lacks {' and '.join(stems)}, and an index of shards.")
     if found[0].variant and len(variants := sorted({file.variant for file in found})) > 1:
         raise LoadError(f"{files.name!r} has weights in the variants {variants}, and none without. Keep only one.")

@@ -43,6 +43,7 @@ class ModelFiles:
         before_download: Callable[[], None] = lambda: None,
     ) -> None:
         """`choose` may pick one of the files as the whole model. No other is then downloaded.
+        Without it, the files are for a tokenizer or an adapter, and count as on disk without a model's weights.
 
         `is_named` says whether that choice would stand whatever other files there are.
         The Hub is asked only if the model is not on disk, or for an `update` to the revision's newest commit.

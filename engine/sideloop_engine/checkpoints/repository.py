@@ -44,7 +44,9 @@ class Repository:
             wanted = small_files(names, with_code)
             # A tokenizer needs no weights. But if other weights than the wanted are here, they serve when offline.
             has_some = any(map(snapshot.has, filter(WEIGHTS.fullmatch, names)))
-            is_whole = bool(wanted) and snapshot.has(*wanted) and (not has_some or snapshot.has_all_weights(names))
+            # A model without any asks again, or a commit that failed to load would stay in use.
+            has_enough = snapshot.has_all_weights(names) if has_some else choose is None
+            is_whole = bool(wanted) and snapshot.has(*wanted) and has_enough
         if is_whole:
             self.chosen, self.listing = chosen, listing
         return is_whole

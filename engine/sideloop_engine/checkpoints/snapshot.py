@@ -52,7 +52,7 @@ class Snapshot:
 
     def newest_first(self) -> list[Snapshot]:
         """Every snapshot of the repository."""
-        folders = sorted(self.folder.parent.iterdir(), key=os.path.getmtime, reverse=True)
+        folders = sorted(filter(os.path.isdir, self.folder.parent.iterdir()), key=os.path.getmtime, reverse=True)
         return [Snapshot(self.repository, folder.name) for folder in folders]
 
     def become(self, revision: str) -> None:

@@ -40,7 +40,7 @@ def clear_cache(model: str | os.PathLike[str] | None) -> int:
     store, freed = Store(), 0
     for stored, entry in _entries(store):
         own = (entry.model or "").lower()
-        if model is None or own in names or own.rpartition(":")[0] in names:
+        if model is None or (model and (own in names or own.rpartition(":")[0] in names)):
             freed += store.remove(stored.paths)
     return freed
 

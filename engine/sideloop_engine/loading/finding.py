@@ -29,31 +29,31 @@ def find_files(model: object, options: LoadOptions, check_cancelled: Callable[[]
     files = adapter = tokenizer = None
     trust = options.trust_remote_code
 
-    def open_other(name: str | os.PathLike[str], revision: str | None) -> ModelFiles:
-        return ModelFiles(name, revision, trust, check_cancelled, **fetching)
+    def open_base(name: str, revision: str | None) -> ModelFiles:
+        return ModelFiles(name, revision, trust, check_cancelled, lambda _: None, **fetching)
 
     if isinstance(model, str | os.PathLike):
         files = model_files(model, options.gguf_file, options.revision, trust, check_cancelled, **fetching)
         if not files.chosen:
-            files, adapter = _split_off_adapter(files, open_other)
+            files, adapter = _split_off_adapter(files, open_base)
     given = options.tokenizer
     if adapter and given is None and adapter.read_json("tokenizer_config.json"):
         given = adapter.folder
     if isinstance(given, str | os.PathLike):
-        tokenizer = open_other(given, None)
+        tokenizer = ModelFiles(given, None, trust, check_cancelled, **fetching)
     return Found(files, adapter, tokenizer)
 
 
-def _split_off_adapter(files: ModelFiles, open_other: _Open) -> tuple[ModelFiles, ModelFiles | None]:
+def _split_off_adapter(files: ModelFiles, open_base: _Open) -> tuple[ModelFiles, ModelFiles | None]:
     is_whole = files.read_json("config.json") is not None and bool(find_weights(files))
     adapter = None if is_whole and CONFIG_FILE not in files.filenames() else find_adapter(files)
     if is_whole and adapter and not has_weights(adapter):
         warnings.warn(f"{files.name!r} has an {CONFIG_FILE} but no adapter's weights, so it is left out.", stacklevel=1)
         adapter = None
-    return (_base_of(adapter, is_whole, open_other) if adapter else files), adapter
+    return (_base_of(adapter, is_whole, open_base) if adapter else files), adapter
 
 
-def _base_of(files: ModelFiles, is_whole: bool, open_other: _Open) -> ModelFiles:
+def _base_of(files: ModelFiles, is_whole: bool, open_base: _Open) -> ModelFiles:
     """As transformers finds it. A Hub repository's own weights tend to have the adapter merged in, a folder's not."""
     adapter = files.read_json(CONFIG_FILE) or {}
     AdapterSettings(files.name, adapter)  # refused before a long download
@@ -63,6 +63,6 @@ def _base_of(files: ModelFiles, is_whole: bool, open_other: _Open) -> ModelFiles
     if not name or not isinstance(name, str):
         raise LoadError(f"The {CONFIG_FILE} of {files.name!r} names no base_model_name_or_path. {way_out}")
     try:
-        return open_other(name, adapter.get("revision"))
+        return open_base(name, adapter.get("revision"))
     except LoadError as error:
         raise LoadError(f"The base model of {files.name!r} is missing. {error} {way_out}") from error

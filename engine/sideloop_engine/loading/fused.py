@@ -34,9 +34,8 @@ class FusedSetup:
         is_mapped: bool,
         is_live: bool = False,
     ) -> Placement:
-        options, lengths, needs, memory = self.options, self.lengths, self.needs, Memory.of_host()
-        if is_mapped:  # the system counts a file's pages as free
-            memory = dataclasses.replace(memory, free=max(memory.free - weights.num_bytes, memory.free // 8))
+        options, lengths, needs = self.options, self.lengths, self.needs
+        memory = Memory.of_host(weights.num_bytes if is_mapped else 0)
         sizes = choose_sizes(options, lengths, needs, weights.num_bytes, memory)
         if is_live and needs.window and not (options.needs_fused or options.max_model_len):
             # It may be handed over to a runner that keeps every token, and the context must then stay as it is.

@@ -42,6 +42,8 @@ def read_model(
 ) -> OpenedModel:
     source = open_files(found.model, options.trust_remote_code) if found.model else _live_source(model, options)
     snapshot = Snapshot(source)
+    if cache and not type(source.config).__module__.startswith("transformers."):
+        cache.obstacle, cache = "its config has code of its own", None  # which no stamp covers
     tokenizer = read_tokenizer(source, options, found.tokenizer)
     read_rules(source, tokenizer, 1, 1)  # so that a bad generation config is refused before a long download
     vision = TowerLoader(source, tokenizer, options)

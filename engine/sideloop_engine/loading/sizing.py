@@ -25,8 +25,8 @@ class Memory:
     default_cache_bytes: int
 
     @classmethod
-    def of_host(cls) -> Memory:
-        return cls(hardware.total_memory(), hardware.available_memory(), 2 * 2**30)
+    def of_host(cls, mapped_bytes: int = 0) -> Memory:
+        return cls(hardware.total_memory(), hardware.available_memory(mapped_bytes), 2 * 2**30)
 
 
 @dataclass(frozen=True)

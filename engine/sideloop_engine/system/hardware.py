@@ -56,8 +56,12 @@ def total_memory() -> int:
     return min(limits)
 
 
-def available_memory() -> int:
-    return max(0, min(psutil.virtual_memory().available, total_memory() - psutil.Process().memory_info().rss))
+def available_memory(mapped_bytes: int = 0) -> int:
+    """Linux counts the pages of a mapped file as available, even those that are in constant use."""
+    available = psutil.virtual_memory().available
+    if sys.platform == "linux":
+        available = max(available - mapped_bytes, available // 8)
+    return max(0, min(available, total_memory() - psutil.Process().memory_info().rss))
 
 
 def obtainable_memory() -> int:

@@ -55,7 +55,7 @@ def assert_recovers(source, **options):
 
 
 def kinds(cache):
-    return sorted(path.suffix for path in cache.iterdir() if path.suffix != ".lock")
+    return sorted(path.suffix for path in (cache.iterdir() if cache.exists() else ()) if path.suffix != ".lock")
 
 
 @pytest.fixture
@@ -212,7 +212,7 @@ def test_a_cut_or_damaged_entry_is_rebuilt(folder, cache, kind):
         assert [answer(folder), answer(folder)] == [(expected, False), (expected, True)]
 
 
-@pytest.mark.parametrize("fault", ["full disk", "read-only", "a file in the way", "over the limit"])
+@pytest.mark.parametrize("fault", ["full disk", "read-only", "out of reach", "a file in the way", "over the limit"])
 def test_a_cache_that_cannot_be_written_costs_nothing_else(folder, cache, fault, monkeypatch):
     def refuse(*arguments, **options):
         code = errno.ENOSPC if fault == "full disk" else errno.EROFS
@@ -225,6 +225,12 @@ def test_a_cache_that_cannot_be_written_costs_nothing_else(folder, cache, fault,
     elif fault == "read-only":  # by permissions it would not be, for root
         opener = os.open
         monkeypatch.setattr(os, "open", lambda p, *a, **k: (refuse if str(cache) in str(p) else opener)(p, *a, **k))
+    elif fault == "out of reach":
+        for name in ("glob", "mkdir"):
+            own = getattr(type(cache), name)
+            monkeypatch.setattr(
+                type(cache), name, lambda p, *a, own=own, **k: (refuse if p == cache else own)(p, *a, **k)
+            )
     elif fault == "a file in the way":
         cache.write_text("mine")
     else:
@@ -339,6 +345,31 @@ def test_other_tokenizers_and_adapters_share_the_weights(folder, tmp_path, packi
     assert answers[2][0] == answer(adapter, cache=False)[0]
     EDITS["template"](other)
     assert assert_recovers(folder, tokenizer=other) != answers[0][0]
+
+
+def test_a_config_with_code_of_its_own_is_never_stored(folder, cache):
+    (folder / "own.py").write_text(
+        "import transformers\n"
+        "class Own(transformers.LlamaConfig):\n"
+        "    def __init__(self, **given):\n"
+        "        super().__init__(**given | {'rms_norm_eps': 0.5})\n"
+    )
+    edit_json(folder / "config.json", auto_map={"AutoConfig": "own.Own"})
+    trusted, _ = answer(folder, trust_remote_code=True)
+    assert kinds(cache) == []
+    assert assert_recovers(folder) != trusted == answer(folder, trust_remote_code=True)[0]
+
+
+def test_a_commit_that_did_not_load_is_not_kept_to(folder, hub):
+    hub.publish({name: content for name, content in files_of(folder).items() if "safetensors" not in name})
+    refused("no weights", REPO)
+    hub.publish(files_of(folder))
+    assert answer(REPO)[0] == answer(folder)[0]
+
+
+def test_mapped_weights_count_once_against_a_containers_limit(monkeypatch):
+    monkeypatch.setattr(hardware, "total_memory", lambda: psutil.Process().memory_info().rss + 10**8)
+    assert hardware.available_memory(mapped_bytes=9 * 10**7) > 5 * 10**7
 
 
 def test_a_live_model_leaves_nothing(folder, cache, load):

@@ -10,7 +10,7 @@ from support import eventually
 def kernel(tiny, tiny_folder):
     with running_kernel() as kernel:
         kernel.run("import asyncio, sys, threading, time, sideloop")
-        cell = kernel.start(f"print('loading', flush=True); sideloop.load({str(tiny_folder)!r})")
+        cell = kernel.start(f"print('loading', flush=True); sideloop.load({str(tiny_folder)!r}, cache=False)")
         kernel.wait_for_text(cell, "loading")
         kernel.manager.interrupt_kernel()
         kernel.interrupted_load = kernel.finish(cell)

@@ -13,7 +13,7 @@ from sideloop_engine.serving.mailbox import Mailbox
 from sideloop_engine.system.latch import Latch, Listeners
 
 from .._bridge.background import BackgroundTask
-from .._bridge.off_loop import as_it_is_now, off_the_loop
+from .._bridge.off_loop import as_it_is_now
 from .._bridge.waiting import wait, wait_async
 from .._calls.starting import Prepared
 from ._arguments import EngineArgs
@@ -162,6 +162,7 @@ class AsyncLLMEngine(_Engine):
     def __init__(self, client: Client) -> None:
         super().__init__(client)
         self._being_added: dict[Latch[bool], str] = {}
+        self._tokenizer = client.handle.tokenizer  # now, since requests use it on the loop, and its first use is slow
 
     @classmethod
     def from_engine_args(
@@ -211,7 +212,7 @@ class AsyncLLMEngine(_Engine):
         self._abort(ids)
 
     async def get_tokenizer(self) -> Any:
-        return await off_the_loop(lambda: self.handle.tokenizer)
+        return self._tokenizer
 
     async def get_model_config(self) -> Any:
         return self.model_config

@@ -50,10 +50,10 @@ class ModelCache:
     def __init__(self, files: ModelFiles, tokenizer_files: ModelFiles | None, options: LoadOptions) -> None:
         self._files, self._tokenizer_files, self._store = files, tokenizer_files, Store()
         self._model, self._precision = full_name(files), options.quantization or options.dtype
-        choices = files.chosen, options.revision, options.dtype, options.quantization
+        choices = files.chosen, options.revision, options.dtype, options.quantization, options.trust_remote_code
         self._key = keys.digest(keys.installation(), self._model, choices)
         tokenizer = tokenizer_files and full_name(tokenizer_files)
-        variant = keys.digest(tokenizer, options.kv_cache_dtype, options.mm_processor_kwargs, options.trust_remote_code)
+        variant = keys.digest(tokenizer, options.kv_cache_dtype, options.mm_processor_kwargs)
         self._weights_name, self._summary_name = f"{self._key}.{WEIGHTS}", f"{self._key}.{variant}.summary"
         self._has_summary = options.tokenizer is None or tokenizer_files is not None
         self._stamps = self._take_stamps()

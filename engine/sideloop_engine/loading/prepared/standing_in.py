@@ -34,7 +34,7 @@ _TOWER_CONFIGS = ("config.json", "preprocessor_config.json", "processor_config.j
 
 def summarise(profile: Profile, source: FileSource, tokenizer: Any, vision: TowerLoader) -> Summary:
     chat = chat_tokenizer(tokenizer)
-    classes = [type(tokenizer), type(source.config), *([type(vision.tower.processor)] if vision.tower else [])]
+    classes = [type(tokenizer), *([type(vision.tower.processor)] if vision.tower else [])]
     if chat.own_rendering or not all(each.__module__.startswith("transformers.") for each in classes):
         raise UnstorableError("it has code of its own")
     try:

@@ -48,10 +48,16 @@ class Store:
         with contextlib.suppress(OSError):
             os.utime(self.folder / name)
 
+    def _paths(self, pattern: str) -> list[Path]:
+        try:
+            return list(self.folder.glob(pattern))
+        except OSError:
+            return []
+
     def models(self) -> list[Stored]:
         """The least recently used first."""
         groups: dict[str, dict[Path, os.stat_result]] = {}
-        for path in self.folder.glob("*.*"):
+        for path in self._paths("*.*"):
             with contextlib.suppress(OSError):
                 if match := _OUR_NAMES.fullmatch(path.name):
                     status = path.stat()
@@ -64,8 +70,9 @@ class Store:
 
     def limit(self) -> int:
         """What the cache holds counts as free, or it would shrink by growing."""
-        existing = next(folder for folder in (self.folder, *self.folder.parents) if os.path.isdir(folder))
-        return min(MOST_BYTES, (shutil.disk_usage(existing).free + sum(m.num_bytes for m in self.models())) // 4)
+        existing = next(filter(os.path.isdir, (self.folder, *self.folder.parents)), None)
+        free = shutil.disk_usage(existing).free if existing else 0
+        return min(MOST_BYTES, (free + sum(model.num_bytes for model in self.models())) // 4)
 
     def remove(self, paths: list[Path]) -> int:
         """The bytes that went. Windows keeps a file that is mapped."""
@@ -125,7 +132,7 @@ class Store:
         while True:
             with self._lock(key) as is_free:
                 if is_free or time.monotonic() - started > _PATIENCE_SECONDS:
-                    self.remove(list(self.folder.glob(f"{key}.*.part")) * is_free)
+                    self.remove(self._paths(f"{key}.*.part") * is_free)
                     yield
                     return
             if not has_said and (has_said := time.monotonic() - started > 5):
