@@ -1,6 +1,7 @@
 """The prepared cache changes no result, and nothing that befalls it costs more than time."""
 
 import errno
+import gc
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import weakref
 from types import SimpleNamespace
 
 import psutil
@@ -370,6 +372,24 @@ def test_a_commit_that_did_not_load_is_not_kept_to(folder, hub):
 def test_mapped_weights_count_once_against_a_containers_limit(monkeypatch):
     monkeypatch.setattr(hardware, "total_memory", lambda: psutil.Process().memory_info().rss + 10**8)
     assert hardware.available_memory(mapped_bytes=9 * 10**7) > 5 * 10**7
+
+
+def test_the_packed_copy_is_freed_before_the_mapped_one_comes_in(folder, load, monkeypatch):
+    read, panels, alive = reading.read_weights, [], []
+
+    def watched(*arguments):
+        weights = read(*arguments)
+        panels.extend(weakref.ref(pieces[0].panels.base) for pieces in weights.matrices.values())
+        return weights
+
+    monkeypatch.setattr(reading, "read_weights", watched)
+    monkeypatch.setattr(entry.Entry, "bring_in", lambda *_: alive.append(sum(each() is not None for each in panels)))
+    gc.disable()
+    try:
+        load(folder)
+    finally:
+        gc.enable()
+    assert panels and alive == [0]
 
 
 def test_a_live_model_leaves_nothing(folder, cache, load):

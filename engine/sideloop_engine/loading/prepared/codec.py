@@ -32,23 +32,23 @@ class Codec:
 
     def encode(self, root: Any, place: Callable[[NDArray[Any]], int]) -> bytes:
         """`place` stores an array, and gives its offset."""
-        seen: dict[int, tuple[int, Any]] = {}  # holding each object keeps its id from being used again
+        return json.dumps(self._encoded(root, place, {}), separators=(",", ":")).encode()
 
-        def encoded(value: Any) -> Any:
-            if value is None or type(value) in (str, int, float, bool):
-                return value
-            if type(value) is list:
-                return list(map(encoded, value))
-            if id(value) in seen:
-                return {_SEEN: seen[id(value)][0]}
-            if isinstance(value, np.ndarray):
-                node: Any = {_ARRAY: [value.dtype.str, value.shape, place(value)]}
-            else:
-                node = {type(value).__name__: list(map(encoded, self._parts(value)))}
-            seen[id(value)] = len(seen), value  # after its parts, which is the order in which JSON is decoded
-            return node
-
-        return json.dumps(encoded(root), separators=(",", ":")).encode()
+    def _encoded(self, value: Any, place: Callable[[NDArray[Any]], int], seen: dict[int, tuple[int, Any]]) -> Any:
+        """Not a closure, which would refer to itself and so hold every array until the next collection."""
+        if value is None or type(value) in (str, int, float, bool):
+            return value
+        if type(value) is list:
+            return [self._encoded(item, place, seen) for item in value]
+        if id(value) in seen:
+            return {_SEEN: seen[id(value)][0]}
+        if isinstance(value, np.ndarray):
+            node: Any = {_ARRAY: [value.dtype.str, value.shape, place(value)]}
+        else:
+            node = {type(value).__name__: self._encoded(list(self._parts(value)), place, seen)}
+        # After its parts, which is the order in which JSON is decoded. Holding it keeps its id from being used again.
+        seen[id(value)] = len(seen), value
+        return node
 
     def _parts(self, value: Any) -> Iterable[Any]:
         kind = type(value)
