@@ -6,7 +6,7 @@ import dataclasses
 import json
 import pickle
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from .errors import IncompleteOutputError
 
@@ -36,6 +36,20 @@ class ToolCall:
     def to_dict(self) -> dict[str, Any]:
         """As an assistant message's `tool_calls` holds it."""
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
+@dataclass(frozen=True)
+class Event:
+    """A new piece of a reply."""
+
+    kind: Literal["reasoning", "text", "tool_call"]
+    text: str
+    """For a call, a fragment of the JSON of its arguments."""
+    index: int = 0
+    """Of the completion."""
+    call_id: str | None = None
+    name: str | None = None
+    """Of the tool."""
 
 
 @dataclass(frozen=True)

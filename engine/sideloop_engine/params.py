@@ -149,6 +149,7 @@ class SamplingParams:
     regex: str | None = setting(str, _regex, "the whole reply matches this")
     choices: Sequence[str] | None = setting(list[str], _choices, "the reply is one of these")
     grammar: str | None = setting(str, _pattern, "the reply follows this Lark or GBNF grammar")
+    thinking_token_budget: int | None = setting(int, _integer(0), "thinking is closed after this many tokens")
 
     def __new__(cls, *args: Any, **fields: Any) -> SamplingParams:
         check_keywords(fields, SAMPLING_FIELDS, KEYWORD_ADVICE)

@@ -24,6 +24,7 @@ from sideloop_engine.errors import (
 from sideloop_engine.outputs import (
     Classification,
     CompletionOutput,
+    Event,
     Logprob,
     RequestMetrics,
     RequestOutput,
@@ -56,6 +57,7 @@ __all__ = [
     "CompletionOutput",
     "Conversation",
     "EngineError",
+    "Event",
     "Handle",
     "IncompleteOutputError",
     "InvalidRequestError",

@@ -45,8 +45,8 @@ class Handle(HasStarter):
 
     Each call takes one prompt: a string (one user turn, or text to continue with `raw=True`), a list of
     messages, or token ids. Its keywords are the fields of `SamplingParams`, plus `system`, `images`,
-    `chat_template_kwargs`, `continue_final_message`, `tools`, `tool_choice`, `lora`, `priority` (lower first),
-    `request_id` and `timeout`.
+    `chat_template_kwargs`, `continue_final_message`, `tools`, `tool_choice`, `thinking`, `lora`,
+    `priority` (lower first), `request_id` and `timeout`.
     """
 
     def __init__(self, model: LoadedModel) -> None:
@@ -54,6 +54,7 @@ class Handle(HasStarter):
         self._current, self.device = model.current, model.runner.device
         self.max_model_len = model.rules.context_length
         self.takes_images = model.tower is not None
+        self.takes_tools, self.thinks = model.prompts.takes_tools, model.prompts.thinks
         self._host = Host(model)
         super().__init__(Starter(self._host))
         self._user_tokenizer: Any = None

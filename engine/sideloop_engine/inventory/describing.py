@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import re
 
 import torch
 import transformers
@@ -11,7 +10,7 @@ import transformers
 from ..checkpoints.checkpoint import weight_files
 from ..checkpoints.filenames import parts_of
 from ..checkpoints.gguf.choosing import full_name
-from ..errors import InvalidRequestError, LoadError, UnsupportedError
+from ..errors import LoadError, UnsupportedError
 from ..families.lengths import read_lengths
 from ..families.spec import ModelSpec
 from ..loading.configs import chat_tokenizer, read_tokenizer
@@ -28,9 +27,6 @@ from ..vision.images import ImagePolicy
 from ..vision.layout import ImageExpander
 from .records import Description
 
-_TOOL = {"name": "clock", "description": "Tell the time.", "parameters": {"type": "object", "properties": {}}}
-# From the template, since many a model that never thinks has the tokens for it.
-_THINKING = re.compile(r"</?think>|\[THINK\]|\b(enable_)?thinking\b|\breasoning_(effort|content)\b")
 _NOT_FUSED = "paged or native"  # only a trial with the weights tells which
 
 
@@ -82,22 +78,14 @@ def describe(found: Found, options: LoadOptions) -> Description:
         runner=runner,
         runner_reason=reason,
         memory_bytes=memory | {kind: int(size * parameters) for kind, size in precisions.items() if parameters},
-        tools=_takes_tools(prompts),
-        thinking=bool(_THINKING.search(str(tokenizer.chat_template))),
+        tools=prompts.takes_tools,
+        thinking=prompts.thinks,
         images=vision.required or (runner == "fused" and vision.may_join_on_fused),
     )
 
 
 def _is_in_16_bits(source: FileSource) -> bool:
     return str(getattr(source, "whole_config", source.config).dtype).endswith("16")
-
-
-def _takes_tools(prompts: PromptEncoder) -> bool:
-    try:
-        prompts.encode([{"role": "user", "content": "Hi"}], tools=[_TOOL])
-    except InvalidRequestError:
-        return False
-    return True
 
 
 def _count_parameters(source: FileSource) -> int | None:

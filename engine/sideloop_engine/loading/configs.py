@@ -94,9 +94,12 @@ def read_tokenizer(source: Source, options: LoadOptions, files: ModelFiles | Non
 def chat_tokenizer(tokenizer: Any) -> ChatTokenizer:
     rendering = tokenizer.apply_chat_template
     is_usual = getattr(rendering, "__func__", None) is PreTrainedTokenizerBase.apply_chat_template
-    special_tokens = dict(tokenizer.special_tokens_map)
     return ChatTokenizer(
-        tokenizer.backend_tokenizer, tokenizer.chat_template, special_tokens, None if is_usual else rendering
+        tokenizer.backend_tokenizer,
+        tokenizer.chat_template,
+        dict(tokenizer.special_tokens_map),
+        getattr(tokenizer, "response_template", None),
+        None if is_usual else rendering,
     )
 
 

@@ -57,6 +57,7 @@ class Summary(NamedTuple):
     profile: Profile
     chat_template: str | dict[str, str] | None
     special_tokens: dict[str, str]
+    response_template: Any
     tokenizer_files: dict[str, NDArray[np.uint8]]  # as `save_pretrained` writes them
     tokenizer_name: str
     config: dict[str, Any]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from ..outputs import Logprob
 from ..protocol.plan import Chunk, ChunkResult, Sample, Sampled
+from ..structure.reasoning import ThinkingBudget
 from ..text.detokenizer import Vocabulary
 from ..text.transcript import Transcript
 from .job import Job
@@ -21,8 +22,12 @@ class Completion(Job):
         self._request = request = mailbox.request
         super().__init__(request.prompt.token_ids, mailbox, index, arrival, vocabulary)
         self._sampling, self._stopping = request.sampling, request.stopping
-        self._guide = request.constraint.guide(request.prompt.thinking) if request.constraint else None
-        skipped = vocabulary.skipped_ids(request.skip_special_tokens, request.prompt.markers)
+        reply, budget = request.prompt.reply, request.stopping.thinking_tokens
+        self._guide = request.constraint.guide(reply) if request.constraint else None
+        self._budget: ThinkingBudget | None = None  # until thinking is over
+        if budget is not None:
+            self._budget = ThinkingBudget(budget, reply.thinking, reply.thinking_format, reply.closing_tokens)
+        skipped = vocabulary.skipped_ids(request.skip_special_tokens, reply.markers)
         if self._guide is not None:
             skipped |= self._stopping.eos_token_ids
         self._transcript = Transcript(
@@ -43,7 +48,8 @@ class Completion(Job):
     def room_ahead(self) -> int:
         if self._guide or self._request.logits_processors or self.gap != 1 or not self._output_ids:
             return 0  # the first token comes alone, and so at once
-        return self._stopping.max_tokens - len(self._output_ids) - 1
+        room = self._stopping.max_tokens - len(self._output_ids) - 1
+        return min(room, self._budget.room_ahead) if self._budget else room
 
     @functools.cached_property
     def proposer(self) -> NgramProposer:
@@ -66,9 +72,14 @@ class Completion(Job):
             banned_token_ids=stopping.eos_token_ids | stopping.stop_token_ids if too_soon else frozenset(),
             history=self.token_ids + array("q", after) if self._sampling.has_penalties else (),
             prompt_length=self.prompt_length,
-            mask=self._guide.mask if self._guide else None,
+            mask=self._mask(),
             wants_logits=bool(self._request.logits_processors),
         )
+
+    def _mask(self) -> bytes | None:
+        if self._budget and (forced := self._budget.forced) is not None:
+            return (1 << forced).to_bytes(-(-self._stopping.vocab_size // 64) * 8, "little")
+        return self._guide.mask if self._guide else None
 
     def record(self, result: ChunkResult) -> None:
         if result.scores:
@@ -99,6 +110,9 @@ class Completion(Job):
         text, held_text = self._transcript.text, self._transcript.held_text
         if self._guide is not None:
             self._guide.advance(sampled.token_id, text + held_text)
+        if self._budget is not None:
+            self._budget.advance(text + held_text)
+            self._budget = None if self._budget.is_over else self._budget
         finish_reason, stop_reason = self._reasons(sampled.token_id, stop_string)
         now = time.perf_counter()
         self.progress = Progress(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import secrets
 import time
@@ -12,8 +13,7 @@ from typing import Any, NamedTuple
 from ..errors import RequestTimeoutError, SideloopError
 from ..outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, ToolCall
 from ..protocol.adapter import Adapter
-from ..structure.reasoning import split_reasoning
-from ..structure.tool_calls import Call, split_tool_calls
+from ..structure.reply import Reply
 from ..system.latch import Latch, Listeners
 from .request import Request
 
@@ -67,7 +67,7 @@ class Mailbox:
         self.adapter: Adapter | None = None  # while it is unfinished, so that an old result holds none in memory
         self.embeddings: dict[bytes, Any] = {}  # likewise, of its images by their digests
         self.prompt_logprobs: list[dict[int, Logprob]] = []  # from the second token on; only ever appended to
-        self._call_prefix = f"call_{secrets.token_hex(6)}" if request.prompt.tools else ""
+        self._call_prefix = f"call_{secrets.token_hex(6)}" if request.prompt.reply.tools else ""
         self.process_id = os.getpid()
         self.cache_salt = b""  # set before it is submitted; only requests with the same one share blocks
         self.streamed = False  # set before it is submitted
@@ -76,6 +76,7 @@ class Mailbox:
         self.progress_listeners = Listeners()
         self._submitted_at = time.perf_counter()
         self._progress = [Progress()] * request.n
+        self._parsed: tuple[Progress, Reply] | None = None  # the latest, since a reader asks several times
         self._final: Latch[tuple[Progress, ...]] = Latch()
 
     def publish(self, index: int, progress: Progress) -> None:
@@ -94,13 +95,17 @@ class Mailbox:
 
     def texts(self, progress: Progress) -> tuple[str, str]:
         """The reasoning and the answer."""
-        return self._parts(progress)[:2]
+        return self.reply(progress)[:2]
 
-    def _parts(self, progress: Progress) -> tuple[str, str, list[Call]]:
-        prompt, final = self.request.prompt, progress.finish_reason is not None
-        padding = "\n" if self.request.constraint else None  # a constrained answer may begin with a space
-        reasoning, answer = split_reasoning(progress.text, prompt.thinking, final=final, padding=padding)
-        return reasoning, *(split_tool_calls(answer, prompt.tools, final=final) if prompt.tools else (answer, []))
+    def reply(self, progress: Progress) -> Reply:
+        if (parsed := self._parsed) is None or parsed[0] is not progress:
+            final, is_constrained = progress.finish_reason is not None, self.request.constraint is not None
+            reply = self.request.prompt.reply.parse(progress.text, final=final, is_constrained=is_constrained)
+            self._parsed = parsed = progress, reply
+        return parsed[1]
+
+    def call_id(self, index: int, number: int) -> str:
+        return f"{self._call_prefix}_{index}_{number}"
 
     def output(self) -> RequestOutput:
         completions, ended = self.view()
@@ -123,7 +128,7 @@ class Mailbox:
         return error
 
     def _completion(self, index: int, progress: Progress) -> CompletionOutput:
-        reasoning, answer, calls = self._parts(progress)
+        reasoning, answer, calls = self.reply(progress)
         scored = self.request.sampling.logprobs is not None
         return CompletionOutput(
             index=index,
@@ -135,7 +140,11 @@ class Mailbox:
             stop_reason=progress.stop_reason,
             reasoning=reasoning,
             raw_text=progress.text,
-            tool_calls=[ToolCall(f"{self._call_prefix}_{index}_{i}", *call) for i, call in enumerate(calls)],
+            tool_calls=[
+                ToolCall(self.call_id(index, number), call.name, copy.deepcopy(call.arguments))
+                for number, call in enumerate(calls)
+                if call.arguments is not None
+            ],
             json_type=self.request.json_type,
         )
 

@@ -13,6 +13,8 @@ from ..errors import InvalidRequestError, PromptTooLongError
 from ..params import SamplingParams
 from ..protocol.checks import brief
 from ..protocol.plan import Sampling
+from ..structure.reasoning import Thinking
+from ..structure.reply import ReplyFormat
 from ..text.prompt import Prompt
 
 if TYPE_CHECKING:
@@ -31,6 +33,8 @@ class Stopping:
     stop_token_ids: frozenset[int]
     stop_strings: tuple[str, ...]
     include_stop_string: bool
+    thinking_tokens: int | None = None
+    vocab_size: int = 0  # for the mask that closes thinking
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,7 @@ class RequestRules:
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self.check_token_ids(name, getattr(params, name) or ())
         sampling, stopping = self._sampling(params), self._stopping(params, len(prompt.token_ids))
+        stopping = _for_reply(stopping, params, prompt.reply)
         self._check_some_token_is_possible(sampling, stopping)
         skip_special_tokens = params.skip_special_tokens is not False
         prompt_logprobs = None if params.prompt_logprobs is None else min(params.prompt_logprobs, self.vocab_size)
@@ -127,18 +132,20 @@ class RequestRules:
 
     def _stopping(self, params: SamplingParams, prompt_length: int) -> Stopping:
         room, min_tokens = self.context_length - prompt_length, params.min_tokens or 0
+        usual = DEFAULT_MAX_TOKENS + (params.thinking_token_budget or 0)
         if min_tokens > room:
             raise InvalidRequestError(
                 f"min_tokens is {min_tokens:,}, but the prompt leaves room for {room:,} of the context's "
                 f"{self.context_length:,} tokens. Lower min_tokens, or shorten the prompt."
             )
         return Stopping(
-            max_tokens=min(room, params.max_tokens or max(DEFAULT_MAX_TOKENS, min_tokens)),
+            max_tokens=min(room, params.max_tokens or max(usual, min_tokens)),
             min_tokens=min_tokens,
             eos_token_ids=frozenset() if params.ignore_eos else self.eos_token_ids,
             stop_token_ids=frozenset(params.stop_token_ids or ()),
             stop_strings=tuple(params.stop or ()),
             include_stop_string=bool(params.include_stop_str_in_output),
+            vocab_size=self.vocab_size,
         )
 
     def _check_some_token_is_possible(self, sampling: Sampling, stopping: Stopping) -> None:
@@ -150,3 +157,15 @@ class RequestRules:
                 "No token could be chosen: logit_bias and min_tokens ban every one of allowed_token_ids. "
                 "Allow more tokens, or drop the bans."
             )
+
+
+def _for_reply(stopping: Stopping, params: SamplingParams, reply: ReplyFormat) -> Stopping:
+    """Unless the caller has chosen the lengths or the tokens, thinking leaves a quarter of the room for the answer."""
+    budget = params.thinking_token_budget if reply.may_think else 0
+    if budget is None and not (params.max_tokens or params.allowed_token_ids or params.logit_bias):
+        budget = stopping.max_tokens * 3 // 4
+    return dataclasses.replace(
+        stopping,
+        eos_token_ids=stopping.eos_token_ids | (frozenset() if params.ignore_eos else reply.end_token_ids),
+        thinking_tokens=None if reply.thinking is Thinking.NEVER else budget,
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,11 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer
 
 from ..errors import InvalidRequestError
-from .grammars import answer_grammar, whole_grammar
-from .reasoning import CLOSE, OPEN, Thinking
-from .tool_calls import Tools
+from .call_grammars import whole_grammar
+from .formats import MARKER, ThinkingFormat
+from .grammars import answer_grammar
+from .reasoning import Thinking
+from .reply import ReplyFormat
 
 _REMEMBERED_GRAMMARS = 32
 # The work allowed for one token. The defaults stop ordinary constraints, such as "up to 200 words", in mid-reply.
@@ -32,19 +35,22 @@ class Compiler:
         except ValueError as error:
             raise InvalidRequestError(f"Constrained output does not work with this tokenizer: {error}") from None
         self._matchers: dict[str, LLMatcher] = {}
-        self.opener = self.spell(OPEN)
         self.blank_lines = [tokens[0] for text in ("\n", "\n\n") if len(tokens := self.spell(text)) == 1]
 
     def spell(self, text: str) -> list[int]:
-        token = self._backend.token_to_id(text)
-        return [token] if token is not None else list(self.tokenizer.greedy_tokenize(text))
+        tokens: list[int] = []
+        for piece in filter(None, re.split(f"({MARKER.pattern})", text)):
+            token = self._backend.token_to_id(piece)
+            tokens += [token] if token is not None else self.tokenizer.greedy_tokenize(piece)
+        return tokens
 
     def _special_id(self, text: str) -> int | None:
         token = self._backend.token_to_id(text)
         return token if token is not None and self.tokenizer.is_special_token(token) else None
 
-    def compile(self, kind: str | None, value: Any, tools: Tools | None) -> Constraint:
-        grammar = whole_grammar(answer_grammar(kind, value) if kind else None, tools, self._special_id)
+    def compile(self, kind: str | None, value: Any, reply: ReplyFormat) -> Constraint:
+        tools, head = reply.tools, "" if reply.thinking is Thinking.NEVER else reply.thinking_format.answer_head
+        grammar = whole_grammar(answer_grammar(kind, value) if kind else None, head, tools, self._special_id)
         matcher = self._matchers.get(grammar)
         if matcher is None:
             matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)
@@ -71,19 +77,22 @@ class Constraint:
     matcher: LLMatcher  # never advanced
     compiler: Compiler
 
-    def guide(self, thinking: Thinking) -> Guide:
-        return Guide(self.matcher.deep_copy(), self.compiler, thinking)
+    def guide(self, reply: ReplyFormat) -> Guide:
+        return Guide(self.matcher.deep_copy(), self.compiler, reply.thinking, reply.thinking_format)
 
 
 class Guide:
     """One completion's way through a grammar, which starts after any thinking block. `mask` is for the next token."""
 
-    def __init__(self, matcher: LLMatcher, compiler: Compiler, thinking: Thinking) -> None:
+    def __init__(self, matcher: LLMatcher, compiler: Compiler, thinking: Thinking, form: ThinkingFormat) -> None:
         self.complete = False
         self._matcher, self._compiler = matcher, compiler
-        self._thinking = thinking is Thinking.BEGUN
-        self._forced: list[int] = []
-        self._update(compiler.opener[:1] if thinking is Thinking.POSSIBLE else [])
+        self._opener, self._closer = compiler.spell(form.opener), form.closer
+        # Where thinking and answers open with the same token, the model is one that always thinks.
+        must_think = thinking is Thinking.POSSIBLE and bool(form.answer_head)
+        self._thinking = thinking is Thinking.BEGUN or must_think
+        self._forced = self._opener * must_think
+        self._update(self._opener[:1] if thinking is Thinking.POSSIBLE and not must_think else [])
 
     def advance(self, token_id: int, text: str) -> None:
         """`text` is the whole reply, this token included."""
@@ -92,15 +101,15 @@ class Guide:
             del self._forced[0]
         elif token_id in self._detours:
             self._thinking = token_id not in compiler.blank_lines
-            self._forced = compiler.opener[1:] if self._thinking else []
+            self._forced = self._opener[1:] if self._thinking else []
         elif not self._thinking:
             self._matcher.consume_token(token_id)
-        if self._thinking and CLOSE in text:
+        if self._thinking and self._closer in text:
             self._thinking, detours = False, compiler.blank_lines
-            if overshoot := text.partition(CLOSE)[2].lstrip("\n"):  # a token that closed the block and went on
+            if overshoot := text.partition(self._closer)[2].lstrip("\n"):  # a token that closed the block and went on
                 self._matcher.consume_tokens(compiler.spell(overshoot))
-        elif self._thinking and text.endswith(CLOSE[:-1]):
-            self._forced = compiler.spell(CLOSE[-1])
+        elif self._thinking and text.endswith(self._closer[:-1]):
+            self._forced = compiler.spell(self._closer[-1])
         self._update(detours)
 
     def _update(self, detours: Iterable[int]) -> None:
@@ -118,7 +127,7 @@ class Guide:
                 raise InvalidRequestError(f"the constraint could not be followed: {_brief(matcher.get_error())}")
             self.complete = matcher.is_stopped() or (matcher.is_accepting() and not allowed & ~ends)
             # The first piece of a marker that is spelt out, such as "<", may as well begin the answer.
-            ambiguous = compiler.opener[:1] if len(compiler.opener) > 1 else []
+            ambiguous = self._opener[:1] if len(self._opener) > 1 else []
             self._detours = [token for token in detours if token not in ambiguous or not allowed >> token & 1]
             allowed |= sum(1 << token for token in set(self._detours))
         self.mask = allowed.to_bytes(-(-compiler.vocab_size // 64) * 8, "little")

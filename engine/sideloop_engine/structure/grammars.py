@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import llguidance
@@ -17,18 +17,16 @@ from ..protocol import limits
 from ..protocol.schemas import BYTE_ORDER_MARK, check_repeats, is_pydantic, read_schema, subschemas
 from .narrowing import enforceable, is_set
 from .pydantic_schemas import ExactSchema
-from .tool_calls import CLOSE, OPEN, ToolFormat, Tools
 
 # Fixed separators, since any pattern of whitespace can repeat for ever. These replace the schema's own options.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_MOST_CALLS = 16
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def _json_rule(schema: Mapping[str, Any]) -> str:
+def json_rule(schema: Mapping[str, Any]) -> str:
     return "%json " + json.dumps({**enforceable(schema), "x-guidance": _JSON_OPTIONS}, ensure_ascii=False)
 
 
@@ -37,9 +35,9 @@ def answer_grammar(kind: str, value: Any) -> str:
         schema = read_schema(kind, value, schema_generator=ExactSchema)
         if not is_pydantic(value) and any(part.get("uniqueItems") and is_set(part) for part in subschemas(schema)):
             warnings.warn("No grammar can enforce uniqueItems, so the reply may repeat an item.", stacklevel=1)
-        return f"start: {_json_rule(schema)}"
+        return f"start: {json_rule(schema)}"
     if kind == "choices":
-        return "start: CHOICE\nCHOICE: " + " | ".join(map(_literal, value))
+        return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, value))
     value = value.removeprefix(BYTE_ORDER_MARK)
     _check_nesting(kind, value)
     check_repeats(kind, value)
@@ -64,29 +62,3 @@ def _check_nesting(name: str, text: str) -> None:
         raise InvalidRequestError(
             f"{name} has too many rules for how deeply they are nested: {rules:,}, {deepest} deep."
         )
-
-
-def whole_grammar(answer: str | None, tools: Tools | None, special_id: Callable[[str], int | None]) -> str:
-    """A reply is an answer, or calls, or with both given either. `special_id` finds a marker that no text spells."""
-    if tools is None:
-        return json.dumps({"grammars": [{"lark_grammar": answer}]})
-
-    def marker(text: str) -> str:
-        return _literal(text) if (token := special_id(text)) is None else f"<[{token}]>"
-
-    key = "arguments" if tools.format is ToolFormat.HERMES else "parameters"
-    rules, choices = [], []
-    for index, (name, parameters) in enumerate(tools.parameters.items()):
-        if tools.choice in ("auto", "required") or name == tools.chosen_name:
-            rules.append(f"arguments_{index}: {_json_rule(parameters)}")
-            opening = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{key}": '
-            choices.append(f'{_literal(opening)} arguments_{index} "}}"')
-    rules.append(f"object: {' | '.join(choices)}")
-    if tools.format is ToolFormat.LLAMA:
-        rules.append("calls: object")
-    else:
-        rules.append(f'call: {marker(OPEN)} "\\n" object "\\n" {marker(CLOSE)}')
-        rules.append("calls: call" + ("" if tools.chosen_name else f' ("\\n" call){{0,{_MOST_CALLS - 1}}}'))
-    main = "\n".join(["start: calls" + (" | @answer" if answer else ""), *rules])
-    others = [{"name": "answer", "lark_grammar": answer}] if answer else []
-    return json.dumps({"grammars": [{"lark_grammar": main}, *others]})

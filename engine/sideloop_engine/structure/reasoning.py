@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import enum
 
+from .formats import THINK_TAGS, ThinkingFormat
 from .markers import partial_marker_length
-
-OPEN, CLOSE = "<think>", "</think>"
 
 
 class Thinking(enum.Enum):
@@ -15,21 +14,51 @@ class Thinking(enum.Enum):
     BEGUN = enum.auto()  # the prompt has opened the block
 
 
-def split_reasoning(text: str, thinking: Thinking, *, final: bool, padding: str | None = None) -> tuple[str, str]:
-    """Return the reasoning and the answer. As `text` grows, each of the two only grows.
+def split_reasoning(
+    text: str, thinking: Thinking, form: ThinkingFormat = THINK_TAGS, *, final: bool, padding: str | None = None
+) -> tuple[str, str]:
+    """Return the reasoning and the rest. As `text` grows, each of the two only grows.
 
     `padding` is what may stand between the two: by default, any whitespace.
     """
     if thinking is Thinking.NEVER:
         return "", text
     body = text.lstrip()
-    if body.startswith(OPEN):
-        body = body.removeprefix(OPEN)
-    elif OPEN.startswith(body) and not final:
+    if body.startswith(form.opener):
+        body = body.removeprefix(form.opener)
+    elif form.opener.startswith(body) and not final:
         return "", ""
     elif thinking is Thinking.POSSIBLE:
         return "", text
-    reasoning, closed, answer = body.partition(CLOSE)
-    if not closed and not final:
-        reasoning = reasoning[: len(reasoning) - partial_marker_length(reasoning, CLOSE)]
+    reasoning, closed, answer = body.partition(form.closer)
+    if not closed and (not final or form.answer_head):  # a closer of several tokens may be cut between them
+        reasoning = reasoning[: len(reasoning) - partial_marker_length(reasoning, form.closer)]
     return reasoning.strip(), answer.lstrip(padding)
+
+
+class ThinkingBudget:
+    """Closes one completion's thinking once it has had so many tokens. `forced` is then the next token."""
+
+    def __init__(self, tokens: int, thinking: Thinking, form: ThinkingFormat, closing: tuple[int, ...]) -> None:
+        self.is_over = False
+        self._left, self._form, self._closing = tokens, form, closing
+        self._is_inside = thinking is Thinking.BEGUN
+
+    @property
+    def forced(self) -> int | None:
+        return self._closing[-self._left] if self._is_inside and self._left <= 0 and not self.is_over else None
+
+    @property
+    def room_ahead(self) -> int:
+        """The tokens after the next one that cannot be forced."""
+        return max(0, self._left - 1)
+
+    def advance(self, text: str) -> None:
+        """`text` is the whole reply, the latest token included."""
+        if self._is_inside:
+            self._left -= 1
+            self.is_over = -self._left == len(self._closing) or self._form.closer in text
+        else:
+            body = text.lstrip()
+            self._is_inside = body.startswith(self._form.opener)
+            self.is_over = self._form.closer in body or not (self._is_inside or self._form.opener.startswith(body))

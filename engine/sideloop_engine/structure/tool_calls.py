@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import enum
 import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
-from .markers import partial_marker_length
+import regex
 
-OPEN, CLOSE, PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
-_SPACE, _SEPARATORS = re.compile(r"\s*"), re.compile(r"[\s;,]*")
+from .arguments import Reading, decode, read_object, read_tags
+from .formats import Tags, ToolFormat
 
-Call = tuple[str, dict[str, Any]]  # a name and its arguments
-
-
-class ToolFormat(enum.Enum):
-    HERMES = enum.auto()  # JSON objects between OPEN and CLOSE, anywhere in the reply; Qwen's too
-    LLAMA = enum.auto()  # the reply is JSON objects, perhaps after PYTHON_TAG
+_NAME_FIRST = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
 
 
 @dataclass(frozen=True)
@@ -30,77 +24,103 @@ class Tools:
     chosen_name: str | None = None
 
 
-def _not_json(constant: str) -> NoReturn:
-    raise ValueError(constant)
+class Call(NamedTuple):
+    """One that has begun. It has `arguments` once it is whole and valid."""
+
+    name: str
+    json: str
+    arguments: dict[str, Any] | None = None
+    is_broken: bool = False
 
 
-_decoder = json.JSONDecoder(parse_constant=_not_json, strict=False)
+class _Attempt(NamedTuple):
+    call: Call | None
+    end: int | None = None  # of a valid call
+    is_pending: bool = False
 
 
-def _decode(text: str, start: int, tools: Tools) -> tuple[Call | None, int] | None:
-    """The call at `start`, or None for other JSON, with where it ends. None if no whole object stands there."""
+def _named_call(text: str, start: int, name: str, tools: Tools) -> _Attempt:
+    form = tools.format
+    if name not in tools.parameters:
+        return _Attempt(None)
+    if isinstance(form.arguments, Tags):
+        reading = read_tags(text, start, form.arguments, form.closer, tools.parameters[name])
+    else:
+        reading = read_object(text, start, form.quote)
+    if (arguments := _value(reading)) is None:
+        return _Attempt(Call(name, reading.json), is_pending=reading.end is None and not reading.is_broken)
+    return _Attempt(Call(name, reading.json, arguments), reading.end)
+
+
+def _value(reading: Reading) -> Any:
     try:
-        value, end = _decoder.raw_decode(text, start) if text.startswith("{", start) else (None, 0)
-        if value is None:
-            return None
-    except (ValueError, RecursionError):
+        return None if reading.end is None else decode(reading.json)
+    except ValueError:
         return None
+
+
+def _object_call(text: str, start: int, tools: Tools) -> _Attempt:
+    reading, begun = read_object(text, start), None
+    if (head := _NAME_FIRST.match(reading.json)) and head[1] in tools.parameters:
+        begun = Call(head[1], read_object(reading.json, head.end()).json)
+    if (value := _value(reading)) is None:
+        return _Attempt(begun, is_pending=reading.end is None and not reading.is_broken)
     name, arguments = value.get("name"), value.get("arguments", value.get("parameters", {}))
     if isinstance(arguments, str):  # some models copy OpenAI's habit of JSON within a string
-        try:
-            arguments = _decoder.decode(arguments)
-        except (ValueError, RecursionError):
-            return None, end
+        arguments = _value(Reading(arguments, 0))
     is_call = isinstance(name, str) and name in tools.parameters and isinstance(arguments, dict)
-    if tools.format is ToolFormat.LLAMA:  # no marker sets it apart from an answer that has a "name"
-        is_call = is_call and ("parameters" in value or "arguments" in value)
-    return (name, arguments) if is_call else None, end
+    if not is_call or (tools.format.is_bare and value.keys().isdisjoint(("parameters", "arguments"))):
+        return _Attempt(begun)
+    return _Attempt(
+        Call(name, begun.json if begun else json.dumps(arguments, ensure_ascii=False), arguments), reading.end
+    )
 
 
-def split_tool_calls(text: str, tools: Tools, *, final: bool) -> tuple[str, list[Call]]:
-    """Return the answer and the calls. As `text` grows, both only grow. What is no valid call stays in the answer."""
-    return (_split_hermes if tools.format is ToolFormat.HERMES else _split_llama)(text, tools, final)
+def _read_block(text: str, opening: Any, tools: Tools, final: bool, calls: list[Call]) -> tuple[int | None, bool]:
+    """Add its calls. Gives where text goes on after the valid ones, if any, and whether it is too soon to tell more."""
+    form, at, resume = tools.format, opening.end(), None
+    while True:
+        is_object = form.arguments == "object"
+        call, end, is_pending = (
+            _object_call(text, at, tools) if is_object else _named_call(text, at, opening["name"], tools)
+        )
+        closing = None if end is None else regex.match(form.closer, text, pos=end, partial=True)
+        is_open = bool(closing and closing.partial)
+        if end is not None and form.separator is None and (closing is None or (is_open and not final)):
+            end, is_pending = None, is_open  # such a call stands only with its closer, or at the reply's end
+        if end is None:
+            is_pending &= not final
+            if call:
+                calls.append(call._replace(arguments=None, is_broken=not is_pending))
+            return resume, is_pending
+        assert call is not None
+        calls.append(call)
+        following = form.separator and regex.match(form.separator, text, pos=end, partial=True)
+        if not following or following.partial:
+            return closing.end() if closing else end, bool(following or is_open) and not final
+        at = resume = following.end()
 
 
-def _split_hermes(text: str, tools: Tools, final: bool) -> tuple[str, list[Call]]:
-    pieces, calls, start, searched = [], [], 0, 0
-    while (opening := text.find(OPEN, searched)) >= 0:
-        searched = opening + len(OPEN)
-        body = _skip(_SPACE, text, searched)
-        decoded = _decode(text, body, tools)
-        call, end = decoded or (None, body)
-        end = _skip(_SPACE, text, end)
-        closed, may_close = text.startswith(CLOSE, end), CLOSE.startswith(text[end:])
-        if not final and (text[body : body + 1] in ("", "{") if decoded is None else call and may_close and not closed):
-            text = text[:opening]  # too soon to tell
+def split_tool_calls(text: str, tools: Tools, *, final: bool) -> tuple[list[str], list[Call]]:
+    """The stretches of text around the calls, and the calls. As `text` grows, all of them only grow.
+
+    What is no valid call stays in the text.
+    """
+    pieces: list[str] = []
+    calls: list[Call] = []
+    start, searched, end = 0, 0, len(text)
+    while searched < len(text) and (
+        opening := regex.search(tools.format.opener, text, pos=searched, partial=not final)
+    ):
+        if not final and (opening.partial or opening.end() == len(text)):
+            end = opening.start()
             break
-        if call and (closed or may_close):
-            pieces.append(text[start:opening])
-            calls.append(call)
-            start = searched = end + len(CLOSE)
-    else:
-        text = text if final else text[: len(text) - partial_marker_length(text, OPEN)]
-    pieces.append(text[start:])
-    if not calls:
-        return pieces[0] if final else pieces[0].rstrip(), calls
-    return "\n".join(filter(None, [pieces[0].rstrip(), *map(str.strip, pieces[1:])])), calls
-
-
-def _split_llama(text: str, tools: Tools, final: bool) -> tuple[str, list[Call]]:
-    start = _skip(_SPACE, text, 0)
-    if not final and PYTHON_TAG.startswith(text[start:]):
-        return "", []
-    if text.startswith(PYTHON_TAG, start):
-        start = _skip(_SPACE, text, start + len(PYTHON_TAG))
-    calls = []
-    while (decoded := _decode(text, start, tools)) and decoded[0]:
-        calls.append(decoded[0])
-        start = _skip(_SEPARATORS, text, decoded[1])
-    if not final and decoded is None and text[start : start + 1] in ("", "{"):
-        return "", calls
-    return text[start:] if calls else text, calls
-
-
-def _skip(pattern: re.Pattern[str], text: str, start: int) -> int:
-    match = pattern.match(text, start)
-    return match.end() if match else start
+        resume, is_pending = _read_block(text, opening, tools, final, calls)
+        if resume is not None:
+            pieces.append(text[start : opening.start()])
+            start = resume
+        if is_pending:
+            end = max(start, opening.start())
+            break
+        searched = max(start, opening.end(), searched + 1)
+    return [*pieces, text[start:end]], calls

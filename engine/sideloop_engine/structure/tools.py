@@ -12,7 +12,8 @@ from ..protocol import limits
 from ..protocol.checks import brief, check
 from ..protocol.plain import as_dict, as_list
 from ..protocol.schemas import drop_nulls, is_pydantic, read_schema
-from .tool_calls import ToolFormat, Tools
+from .formats import ToolFormat
+from .tool_calls import Tools
 
 _SCHEMA_KEYS = ("inputSchema", "input_schema", "parameters_json_schema")  # MCP's, Anthropic's and others' names
 _RESULT_KEYS = ("return", "returns", "response", "outputSchema", "output_schema")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,9 @@ from ..errors import InvalidRequestError, PromptTooLongError
 from ..protocol import limits
 from ..protocol.checks import brief, check
 from ..protocol.plain import as_dict, as_list
-from ..structure.reasoning import CLOSE, Thinking
+from ..structure.formats import THINK_TAGS
+from ..structure.reasoning import Thinking
+from ..structure.reply import ReplyFormat
 from ..structure.tools import choose_tools, describe_tools
 from ..vision.images import ImagePolicy
 from ..vision.layout import ImageExpander
@@ -51,6 +54,21 @@ class PromptEncoder:
             self._template = ChatTemplate(tokenizer, self._encode)
         sample = backend.encode("a")
         self._bos = sample.ids[: len(list(itertools.takewhile(bool, sample.special_tokens_mask)))]
+        closer = self._template.thinking_format.closer if self._template else ""
+        closing = f"\n{closer}" if closer == THINK_TAGS.closer else closer
+        self._closing_tokens = tuple(self._in_mid_text(closing, self._encode))
+
+    @property
+    def thinks(self) -> bool:
+        return self._template is not None and self._template.habits.thinks
+
+    @property
+    def takes_tools(self) -> bool:
+        tool = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
+        with contextlib.suppress(InvalidRequestError):
+            variables = {"tools": describe_tools([tool])}
+            return bool(self._template and self._template.tool_format([{"role": "user", "content": "?"}], variables))
+        return False
 
     def encode(
         self,
@@ -62,11 +80,12 @@ class PromptEncoder:
         continue_final_message: bool = False,
         tools: Any = None,
         tool_choice: Any = None,
+        thinking: Any = None,
         images: Any = None,
         allow_local_images: bool = True,
     ) -> Prompt:
         described = [] if tools is None else describe_tools(tools)
-        if tool_choice == "none" and not (self._template and self._template.takes_tools):
+        if tool_choice == "none" and not (self._template and self._template.habits.takes_tools):
             described = []  # the model could neither see them nor call them
         if not described and tool_choice not in (None, "none", "auto"):
             raise InvalidRequestError(f"tool_choice is {brief(tool_choice)}, and there are no tools. Pass tools=.")
@@ -78,7 +97,7 @@ class PromptEncoder:
 
         def from_messages(given: Sequence[Any]) -> Prompt:
             attach(messages := normalize_messages(given, system, reader), pictures)
-            return self._from_messages(messages, chat_template_kwargs, continue_final, described, tool_choice)
+            return self._from_messages(messages, chat_template_kwargs, continue_final, described, tool_choice, thinking)
 
         if not len(prompt):
             raise InvalidRequestError(f"The prompt is empty. Pass {_FORMS}.")
@@ -105,6 +124,10 @@ class PromptEncoder:
             reason = "this prompt is raw text or tokens" if self._template else "this model has none"
             raise InvalidRequestError(
                 f"{'continue_final_message' if continue_final else name} needs a chat template, and {reason}. Drop it."
+            )
+        if thinking:
+            raise InvalidRequestError(
+                f"thinking is {brief(thinking)}, and only a chat template can ask for it. Drop it."
             )
         if not isinstance(prompt, str):
             return self._with_images(self._from_tokens(prompt), pictures)
@@ -148,6 +171,7 @@ class PromptEncoder:
         continue_final: bool,
         tools: list[dict[str, Any]],
         tool_choice: Any,
+        thinking: Any,
     ) -> Prompt:
         if self._template is None:
             raise InvalidRequestError("This model has no chat template, so it cannot take messages. Pass a string.")
@@ -156,6 +180,8 @@ class PromptEncoder:
         self._check_characters(sum(len(text_of(message["content"])) for message in messages))
         pictures = [part.pop("image") for part in image_parts(messages)]  # the template sees only where they go
         template, chosen = (pictures and self._image_template) or self._template, None
+        if thinking is not None:
+            variables = {**template.habits.thinking_variables(thinking), **(variables or {})}
         if tools:
             variables = {**(variables or {}), "tools": tools}
             if tool_choice != "none":
@@ -166,7 +192,10 @@ class PromptEncoder:
         if pictures or self._always_as_processor:  # unlike a tokenizer, a processor adds it to what the template wrote
             tokens = self._with_bos(tokens)
         self._check_length(len(tokens))
-        return self._with_images(Prompt(tuple(tokens), rendered.text, rendered.thinking, chosen, True), pictures)
+        end = self._backend.token_to_id(chosen.format.end) if chosen and chosen.format.end else None
+        ends, may_think = frozenset(() if end is None else (end,)), thinking is None or bool(thinking)
+        reply = ReplyFormat(rendered.thinking, template.thinking_format, chosen, self._closing_tokens, may_think, ends)
+        return self._with_images(Prompt(tuple(tokens), rendered.text, reply, True), pictures)
 
     def encode_continuation(self, name: str, given: Any, prompt: Prompt) -> tuple[int, ...]:
         """Tokens as they would stand in mid-text. After a templated prompt, control tokens stay text."""
@@ -175,10 +204,14 @@ class PromptEncoder:
                 check.refuse(name, given, "a string or a list of token ids, and not empty")
             return self._from_tokens(_unwrap(given)).token_ids
         encode = self._template.encode_as_text if self._template and prompt.templated else self._encode
-        # SentencePiece puts a space before any text, but not after a line break.
-        anchor, joined = encode("\n"), self._tokenize("\n" + given, encode)
-        tokens = joined[len(anchor) :] if joined[: len(anchor)] == anchor else encode(given)
-        return tuple(tokens) or check.refuse(name, given, "a text that has at least one token")
+        return tuple(self._in_mid_text(given, encode)) or check.refuse(
+            name, given, "a text that has at least one token"
+        )
+
+    def _in_mid_text(self, text: str, encode: Encode) -> list[int]:
+        """SentencePiece puts a space before any text, but not after a line break."""
+        anchor, joined = encode("\n"), self._tokenize("\n" + text, encode)
+        return joined[len(anchor) :] if joined[: len(anchor)] == anchor else encode(text)
 
     def encode_labels(
         self, prompt: Prompt, labels: Sequence[str], continuing: bool
@@ -187,9 +220,10 @@ class PromptEncoder:
         if not prompt.templated or self._template is None:
             return prompt, [self.encode_continuation("Each label", label, prompt) for label in labels]
         before, after = self._template.around_a_reply()
-        if prompt.thinking is Thinking.BEGUN:
-            before = f"\n{CLOSE}\n\n"
-        elif continuing or (prompt.text or "").rstrip().endswith(CLOSE):
+        form = prompt.reply.thinking_format
+        if prompt.reply.thinking is Thinking.BEGUN:
+            before = f"\n{form.closer}\n\n"
+        elif continuing or (not form.answer_head and (prompt.text or "").rstrip().endswith(form.closer)):
             before = ""
         lead, end = before.rstrip(" "), self._after_text(after)
         prompt = dataclasses.replace(prompt, token_ids=prompt.token_ids + self._after_text(lead))

@@ -28,6 +28,8 @@ _RESULT_ROLES = ("tool", "function", "ipython")
 # With only these keys, a message that lacks its content has not put it under a wrong name.
 _BESIDES_CONTENT = {"role", "name", "tool_call_id", "refusal", "annotations", "reasoning", "reasoning_content"}
 
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
 Message = dict[str, Any]
 
 

@@ -14,9 +14,8 @@ import jinja2.ext
 import jinja2.sandbox
 import numpy as np
 
-from .messages import Message
+from .messages import REASONING_KEYS, Message
 
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _END_MARK = "SIDELOOP_END_OF_TEXT"
 
 
@@ -92,7 +91,7 @@ def _inert(value: Any) -> Any:
 
 def _as_templates_read_it(given: Message) -> Message:
     message = {key: value for key, value in _inert(given).items() if value is not None}
-    for key in filter(message.__contains__, _REASONING_KEYS):
+    for key in filter(message.__contains__, REASONING_KEYS):
         return {"thinking": message[key]} | message | {"reasoning_content": message[key]}
     return message
 

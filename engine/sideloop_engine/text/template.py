@@ -16,10 +16,11 @@ from tokenizers import Tokenizer
 
 from ..errors import InvalidRequestError
 from ..protocol.plain import check_extent
-from ..structure import tool_calls
-from ..structure.reasoning import CLOSE, OPEN, Thinking
-from ..structure.tool_calls import ToolFormat
+from ..structure.formats import THINK_TAGS, ToolFormat
+from ..structure.reasoning import Thinking
+from . import history
 from .earlier_turns import EarlierTurns
+from .habits import Habits
 from .messages import parts_of, text_of
 from .tokenizer import RESERVED_NAMES, ChatTokenizer
 from .tokenizing import Encode, TurnCache, clean_cuts, tokenize
@@ -44,17 +45,18 @@ class ChatTemplate:
         self._tokenizer, self._encode, self._placeholder = tokenizer, encode, image_placeholder or ""
         self._secret = f"x{secrets.token_hex(12)}x"  # plain letters and digits, which pass through any filter
         self._words = set(re.findall(r"\w+", str(tokenizer.chat_template)))
-        self.takes_tools = "tools" in self._words
         self._strict: tuple[Tokenizer, dict[int | None, int]] | None = None
 
         self._takes_parts = bool(image_placeholder) and self._shows_images()
 
         added = tokenizer.backend.get_added_tokens_decoder().values()
         sample = self._sample_conversation()
+        self.habits = Habits(tokenizer, {token.content for token in added}, self._secret, self._apply_unfitted)
+        form = self.thinking_format = self.habits.thinking_format or THINK_TAGS
         # Some models' turn markers are added tokens that are not flagged as special.
-        written = sample + self._sample_tool_use() + self._placeholder
+        written = sample + self.habits.sample_tool_use + self._placeholder
         used = [token.content for token in added if token.content.strip() and token.content in written]
-        self._controls = {token.content for token in added if token.special}.union(used) - {OPEN, CLOSE}
+        self._controls = {token.content for token in added if token.special}.union(used) - set(THINK_TAGS[:2])
         self._control_pattern = _any_of(self._controls)
         self._cuts = clean_cuts(self._control_pattern.findall(sample), added)
         self._turns, self._strict_turns = TurnCache(), TurnCache()
@@ -64,8 +66,7 @@ class ChatTemplate:
         markers = {*self._control_pattern.findall(opening), *re.findall(r"\[[A-Z_]+\]|<\|\w+\|>", opening)}
         end, start = map(tokenizer.special_tokens.get, ("eos_token", "bos_token"))
         self._opening_pattern = _any_of(markers - ({end} - {start}))
-        self._thinks = CLOSE in str(tokenizer.chat_template) or any(token.content == CLOSE for token in added)
-        self._thinks |= sample.rstrip().endswith(OPEN)
+        self._thinks = self.habits.thinking_format is not None or sample.rstrip().endswith(form.opener)
         self._earlier = EarlierTurns(tokenizer.chat_template, self._secret, lambda some: self._apply(some, False, {}))
 
     def opening_marker(self, text: str) -> str | None:
@@ -98,9 +99,12 @@ class ChatTemplate:
             raise InvalidRequestError(f"The model's chat template refused these messages: {error}") from error
         text = self._reveal(disguised)
         thinking = Thinking.POSSIBLE if self._thinks else Thinking.NEVER
-        reply = text_of(messages[-1]["content"]) if continue_final else text.rstrip()[-len(OPEN) :]
-        if self._thinks and reply.rfind(OPEN) > reply.rfind(CLOSE):
+        opener, closer, _, answer_head = self.thinking_format
+        reply = text_of(messages[-1]["content"]) if continue_final else text.rstrip()[-len(opener) :]
+        if self._thinks and reply.rfind(opener) > reply.rfind(closer):
             thinking = Thinking.BEGUN
+        elif continue_final and answer_head:  # which has been written
+            thinking = Thinking.NEVER
         if text == disguised:
             return Rendered(text, text, partial(self._turns.encode, self._encode, self._cuts), thinking)
         source = self._reveal(self._control_pattern.sub(lambda match: self._secret_name(match[0]), disguised))
@@ -117,21 +121,9 @@ class ChatTemplate:
             without = self.render(messages, {**variables, "tools": None}, False).text
         if shown == without:
             raise InvalidRequestError(IGNORES_TOOLS)
-        written = self._sample_tool_use()
-        name = re.escape(f'"{self._secret}"')
-        if re.search(rf"{tool_calls.OPEN}\s*{{[^<]*{name}", written):
-            return ToolFormat.HERMES
-        if re.search(rf'{{"name": {name}, "parameters": {{"a": 1}}}}', written):
-            return ToolFormat.LLAMA
-        if '"a"' not in written.rpartition(self._secret)[2]:  # it cannot write a call, so go by its instructions
-            instructions = str(self._tokenizer.chat_template)
-            if tool_calls.OPEN in instructions and not re.search("<function=|<arg_key>", instructions):
-                return ToolFormat.HERMES
-            if re.search(r'\\?"parameters\\?":', instructions):
-                return ToolFormat.LLAMA
-        raise InvalidRequestError(
-            "This model writes tool calls in a format that is neither Hermes/Qwen nor Llama. Drop tools."
-        )
+        if self.habits.tool_format is None:
+            raise InvalidRequestError("This model writes tool calls in a format that is not supported. Drop tools.")
+        return self.habits.tool_format
 
     def around_a_reply(self) -> tuple[str, str]:
         """What the template writes between the generation prompt and a reply, and after the reply."""
@@ -199,6 +191,8 @@ class ChatTemplate:
         return False
 
     def _apply(self, messages: list[dict[str, Any]], continue_final: bool, variables: Mapping[str, Any]) -> str:
+        if any(map(history.may_need_fitting, messages)):  # after the disguise, since this may write control tokens
+            messages = history.fit(messages, self.habits.needs)
         return self._tokenizer.render(
             self._shaped(messages),
             add_generation_prompt=not continue_final,
@@ -206,23 +200,13 @@ class ChatTemplate:
             **variables,
         )
 
+    def _apply_unfitted(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+        return self._tokenizer.render(self._shaped(messages), add_generation_prompt=True, **variables)
+
     def _sample_conversation(self) -> str:
         turns = [{"role": role, "content": self._secret} for role in ("user", "assistant", "user")]
         with contextlib.suppress(Exception):  # a template that refuses this says why at the first real request
             return self._apply(turns, False, {})
-        return ""
-
-    def _sample_tool_use(self) -> str:
-        call = {"id": "abcdefghi", "type": "function", "function": {"name": self._secret, "arguments": {"a": 1}}}
-        turns: list[dict[str, Any]] = [
-            {"role": "user", "content": "?"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": "!", "tool_call_id": "abcdefghi"},
-        ]
-        tool = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
-        for count in (3, 2) if self.takes_tools else ():
-            with contextlib.suppress(Exception):
-                return self._apply(turns[:count], False, {"tools": [{"type": "function", "function": tool}]})
         return ""
 
     def _disguise(self, value: Any) -> Any:

@@ -26,6 +26,7 @@ class ChatTokenizer:
     backend: Tokenizer  # which nobody changes
     chat_template: str | dict[str, str] | None
     special_tokens: dict[str, str]  # such as "bos_token"
+    response_template: Any = None  # its own description of replies
     own_rendering: Callable[..., Any] | None = None  # an `apply_chat_template` that is not transformers' usual one
 
     def render(self, messages: list[Message], /, **variables: Any) -> str:

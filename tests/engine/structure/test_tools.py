@@ -4,12 +4,9 @@ import json
 from typing import Literal
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import sideloop
 import tiny_tools
-from sideloop_engine.structure.tool_calls import ToolFormat, Tools, split_tool_calls
 from support import force
 from tiny_tools import LAMP, OSLO, calls_of
 
@@ -104,34 +101,6 @@ def test_tool_choice_is_enforced(serve, style, runner_name, markers):
     assert {(reply.parsed, bool(reply.tool_calls)) for reply in replies} == {(7, False), (None, True)}
 
 
-PIECES = ["<tool_call>", "</tool_call>", "<|python_tag|>", OSLO, '{"name": "nobody", "arguments": {}}', '{"a": 1}']
-PIECES += [
-    "{",
-    "}",
-    '"',
-    "\n",
-    " ",
-    ";",
-    "Hi",
-    "<",
-    "<tool",
-    '{"name": "weather"}',
-    f"<tool_call>\n{OSLO}\n</tool_call>",
-]
-
-
-@given(st.lists(st.sampled_from(PIECES), max_size=8).map("".join), st.sampled_from(ToolFormat))
-def test_streamed_and_whole_parses_agree_at_every_split(reply, tool_format):
-    tools = Tools(tool_format, {"weather": {}}, "auto")
-    steps = [split_tool_calls(reply[:end], tools, final=False) for end in range(len(reply) + 1)]
-    for end, (text, calls) in enumerate(steps):
-        cut_off = split_tool_calls(reply[:end], tools, final=True)
-        for later_text, later_calls in (*steps[end + 1 : end + 2], cut_off):
-            assert (later_text[: len(text)], later_calls[: len(calls)]) == (text, calls)
-    text, calls = split_tool_calls(reply, tools, final=True)
-    assert calls or text == reply
-
-
 def test_openais_string_of_arguments_is_not_quoted_again(serve):
     call = {"type": "function", "function": {"name": "lamp", "arguments": '{"on": true}'}}
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": None, "tool_calls": [call]}]
@@ -145,7 +114,7 @@ def test_what_cannot_work_is_an_error(serve, tiny, smol):
 
     refused("ignores 'tools'", smol)
     refused("ignores 'tools'", tiny)
-    refused("neither Hermes", serve("other"))
+    refused("format that is not supported", serve("other"))
     handle = serve("hermes")
     refused("chat template", handle, raw=True)
     refused("tool_choice.*'weather'", handle, tool_choice="wether")

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Awaitable, Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from sideloop_engine.outputs import RequestOutput
+from sideloop_engine.outputs import Event, RequestOutput
 from sideloop_engine.serving.mailbox import Mailbox
 
+from .events import EventReader
 from .mailbox_waits import await_for, raise_if_failed, wait_for
 
 if TYPE_CHECKING:
@@ -99,6 +101,7 @@ class MailboxStream(Updates[str]):
 
     def __init__(self, mailbox: Mailbox) -> None:
         self._mailbox, self._cursor = mailbox, _text_cursor(mailbox)
+        self._events = EventReader(mailbox)
         super().__init__(self._cursor.next, self._cursor.anext, lambda stretch: _answer(mailbox)[stretch])
 
     @property
@@ -132,6 +135,30 @@ class MailboxStream(Updates[str]):
             return output
 
         return Updates(cursor.next, cursor.anext, snapshot)
+
+    def events(self) -> Updates[Event]:
+        """Every completion's reasoning, text and calls, piece by piece from their start."""
+        cursor, reader, due = _Cursor(self._mailbox, _version), EventReader(self._mailbox), deque[Event]()
+
+        def take() -> Event | None:
+            while not due and cursor.next() is not None:
+                due.extend(reader.take())
+            return due.popleft() if due else None
+
+        async def atake() -> Event | None:
+            while not due and await cursor.anext() is not None:
+                due.extend(reader.take())
+            return due.popleft() if due else None
+
+        return Updates(take, atake, self._unchanged)
+
+    def _unchanged(self, event: Event) -> Event:
+        """A method, so that the iterator holds the stream, which cancels when it is dropped."""
+        return event
+
+    def new_events(self) -> list[Event]:
+        """Those since the last call, without waiting."""
+        return self._events.take()
 
     def snapshot(self) -> RequestOutput:
         """Every completion so far, without waiting."""

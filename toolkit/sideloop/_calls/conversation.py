@@ -20,7 +20,8 @@ from sideloop_engine.protocol.checks import check
 from sideloop_engine.protocol.plain import as_dict, as_list, is_null
 from sideloop_engine.serving.mailbox import Mailbox
 from sideloop_engine.serving.request import DEFAULT_MAX_TOKENS
-from sideloop_engine.structure.tool_calls import ToolFormat, Tools
+from sideloop_engine.structure.formats import LLAMA
+from sideloop_engine.structure.tool_calls import Tools
 from sideloop_engine.text.messages import attach, normalize_messages, parts_of, text_of
 from sideloop_engine.text.prompt import Prompt
 
@@ -205,7 +206,7 @@ class Conversation:
             return
         output = turn.mailbox.output()
         if not turn.mailbox.error() and (output.text or output.tool_calls or output.finish_reason != "abort"):
-            self._messages[:] = [*turn.messages, *_reply(output, turn.mailbox.request.prompt.tools)]
+            self._messages[:] = [*turn.messages, *_reply(output, turn.mailbox.request.prompt.reply.tools)]
             self._num_dropped += turn.num_dropped
         self._turn = None
 
@@ -239,7 +240,7 @@ class Conversation:
 
 def _reply(output: RequestOutput, tools: Tools | None) -> list[Message]:
     calls = [call.to_dict() for call in output.tool_calls]
-    if tools is not None and tools.format is ToolFormat.LLAMA and calls:  # its templates take one call to a message
+    if tools is not None and tools.format is LLAMA and calls:  # its templates take one call to a message
         return [
             {"role": "assistant", "content": "" if i else output.text, "tool_calls": [c]} for i, c in enumerate(calls)
         ]

@@ -52,7 +52,7 @@ def generation(prompt: object, model: LoadedModel, request_id: str, given: Given
     request = model.rules.make_request(request_id, encoded, sampling_params(given), given.get("priority", 0))
     if request.logits_processors and _PROCESSING not in sys.modules:  # or the engine's thread would import torch
         run_apart(partial(importlib.import_module, _PROCESSING))
-    kind, tools = next((kind for kind in CONSTRAINTS if kind in given), None), encoded.tools
+    kind, tools = next((kind for kind in CONSTRAINTS if kind in given), None), encoded.reply.tools
     must_call = tools is not None and tools.choice != "auto"
     if kind is None and not must_call:
         return request
@@ -62,7 +62,7 @@ def generation(prompt: object, model: LoadedModel, request_id: str, given: Given
         raise InvalidRequestError(
             f"{kind or 'tool_choice'} decides where the reply ends, so {clash} cannot. Drop {clash}."
         )
-    constraint = model.compiler().compile(kind, given.get(kind or ""), tools)
+    constraint = model.compiler().compile(kind, given.get(kind or ""), encoded.reply)
     return dataclasses.replace(request, constraint=constraint, json_type=json_type(given))
 
 

@@ -13,6 +13,7 @@ from sideloop_engine.params import CONSTRAINTS
 from sideloop_engine.protocol.plain import as_dict, as_list
 from sideloop_engine.protocol.schemas import read_schema
 from sideloop_engine.serving.mailbox import Mailbox
+from sideloop_engine.structure.reply import ReplyFormat
 from sideloop_engine.structure.tools import describe_tools
 from sideloop_engine.text.messages import normalize_messages
 from sideloop_engine.vision.images import ImageReader
@@ -48,7 +49,7 @@ class RowMaker:
         if "images" in self._settings:
             self._settings["images"] = self._reader(starter).read_all(self._settings["images"])
         if kind := next((kind for kind in CONSTRAINTS if kind in self._settings), None):
-            model.compiler().compile(kind, self._settings[kind], None)
+            model.compiler().compile(kind, self._settings[kind], ReplyFormat())
 
     def _reader(self, starter: Starter) -> ImageReader:
         return starter.images.reader(self._settings.get("allow_local_images", True))

@@ -19,6 +19,7 @@ PROMPT_KEYWORDS = (
     "continue_final_message",
     "tools",
     "tool_choice",
+    "thinking",
     "images",
     "allow_local_images",
 )
@@ -49,6 +50,7 @@ class Settings(PromptSettings, total=False):
 
     tools: Sequence[Any] | None
     tool_choice: Any
+    thinking: bool | Literal["low", "medium", "high"] | None
     n: int | None
     temperature: float | None
     top_k: int | None
@@ -74,6 +76,7 @@ class Settings(PromptSettings, total=False):
     regex: str | None
     choices: Sequence[str] | None
     grammar: str | None
+    thinking_token_budget: int | None
 
 
 def check_settings(params: object, settings: Mapping[str, Any], kind: type = Settings) -> dict[str, Any]:

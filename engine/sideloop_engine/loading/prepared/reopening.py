@@ -43,7 +43,7 @@ def reopen(
     return OpenedModel(
         summary.profile,
         placement,
-        ChatTokenizer(backend, summary.chat_template, summary.special_tokens),
+        ChatTokenizer(backend, summary.chat_template, summary.special_tokens, summary.response_template),
         Deferred(partial(_tokenizer, summary), run_apart),
         Deferred(partial(_snapshot, summary, files, options)),  # only background tasks ask for it
         Deferred(partial(_tower, summary, files.name, options), run_apart) if summary.tower else None,

@@ -47,6 +47,7 @@ def summarise(profile: Profile, source: FileSource, tokenizer: Any, vision: Towe
         profile,
         chat.chat_template,
         chat.special_tokens,
+        chat.response_template,
         {name: np.frombuffer(content, np.uint8) for name, content in files.items()},
         str(tokenizer.name_or_path),
         source.config.to_dict(),
