@@ -113,6 +113,8 @@ def chat_interface(handle: Handle, *, system: str = "", **defaults: Any) -> gr.C
         message: Any, history: History, system: str, temperature: float, top_p: float, max_tokens: float
     ) -> AsyncIterator[tuple[str, str]]:
         chosen = {"temperature": temperature, "top_p": top_p, "max_tokens": round(max_tokens)}
+        if chosen["max_tokens"] == start["max_tokens"]:  # left unset, it keeps room for an answer after thinking
+            del chosen["max_tokens"]
         settings = {**defaults, **chosen, "system": system if system and system.strip() else None}
         async with aclosing(_outputs(handle, message, history, settings)) as outputs:
             async for output in outputs:

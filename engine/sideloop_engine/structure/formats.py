@@ -130,7 +130,7 @@ MISTRAL_WITH_IDS = replace(MISTRAL, head=f"[TOOL_CALLS]{NAME}[CALL_ID]a1b2c3d4e[
 MISTRAL_LIST = _listing("[TOOL_CALLS]")
 GRANITE_LIST = _listing("<|tool_call|>")
 HARMONY = ToolFormat(  # gpt-oss names the tool before its channel or after it
-    r"(?:<\|channel\|>\w+)? ?to=functions\.(?P<name>[^\s<]+)(?=[\s<])(?:[\w ]|<\|(?:channel|constrain)\|>)*<\|message\|>\s*",
+    r"(?:<\|channel\|>\w+)? ?to=functions\.(?P<name>[^\s<]++)(?:[\w ]|<\|(?:channel|constrain)\|>)*<\|message\|>\s*",
     "",
     f"<|channel|>commentary to=functions.{NAME} <|constrain|>json<|message|>",
     between=None,

@@ -58,6 +58,7 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
 
         self._system = widgets.Textarea(system, description="System", layout={"width": "auto"})
         start = self._starter.resolved(self.conversation.settings)
+        self._usual_length = start["max_tokens"]
         self._knobs = {
             "temperature": widgets.FloatSlider(start["temperature"], max=max(2, start["temperature"]), step=0.05),
             "top_p": widgets.FloatSlider(start["top_p"], min=min(0.05, start["top_p"]), max=1, step=0.05),
@@ -93,6 +94,8 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
                 self._earlier = "".join(map(_message_html, [*history, *asked]))
             self._history_before = self.conversation.messages[-1:]
             knobs = {name: knob.value for name, knob in self._knobs.items()}
+            if knobs["max_tokens"] == self._usual_length:  # left unset, it keeps room for an answer after thinking
+                del knobs["max_tokens"]
             stream = self.conversation.stream(text, images=self._shown, **knobs)
         except SideloopError as error:
             self._stream = None
