@@ -88,7 +88,7 @@ LLAMA = ToolFormat(
     separator=r"[\s;,]*(?=\{)",
     arguments="object",
     is_bare=True,
-    markers=("<|python_tag|>",),
+    markers=("<|python_tag|>", "<tool_call>", "</tool_call>"),
 )
 QWEN_TAGS = ToolFormat(
     r"<tool_call>\s*<function=(?P<name>[^<>\n]+)>",

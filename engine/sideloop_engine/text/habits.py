@@ -62,7 +62,7 @@ class Habits:
     def _find_thinking_format(self, added: Collection[str]) -> ThinkingFormat | None:
         if formats.CHANNELS.opener in self._source:
             return formats.CHANNELS
-        if "<response>" in self._source and formats.THINK_TAGS.closer in self._source:
+        if "<response></response>" in self._source:
             return formats.GRANITE_THINKING
         if own := described.thinking_format(self._description):
             return own

@@ -308,7 +308,8 @@ def test_a_tokenizers_own_description_serves_an_unknown_format(kind, tmp_path, l
         ),
     }[kind]
     template = (
-        "{{ tools | tojson }}{% for m in messages %}<|who|>{{ m.role }} {% if m.thinking %}<|hm|>{{ m.thinking }}<|aha|>"
+        "{{ tools | tojson }}{% for m in messages %}<|who|>{{ m.role }} "
+        "{% if m.thinking %}<|hm|>{{ m.thinking }}<|aha|>"
         f"{{% endif %}}{{{{ m.content }}}}{{% for c in m.tool_calls or [] %}}<|do|>{call}<|done|>{{% endfor %}}</s>"
         "{% endfor %}<|who|>assistant "
     )
