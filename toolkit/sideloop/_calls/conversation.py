@@ -32,6 +32,7 @@ from . import requests
 from .settings import check_settings
 from .starting import Prepared, Starter, starter_of
 from .stream import Stream
+from .tool_loop import ToolLoop, unanswered
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -41,11 +42,14 @@ if TYPE_CHECKING:
 Message = dict[str, Any]
 Content = str | Sequence[Mapping[str, Any]]
 
+_NO_ANSWER = {"role": "assistant", "content": "(I was stopped before I could answer.)"}
+
 
 @dataclass
 class _Turn:
     messages: list[Message]  # the history, and once the turn is prepared, what of it fits, with the new messages
-    content: Any
+    content: Any  # None in a tool loop that goes on from the history as it is
+    loop: ToolLoop | None = None
     num_dropped: int = 0
     mailbox: Mailbox | None = None  # once it has started. Not the Stream, so that dropping that still cancels
 
@@ -74,6 +78,7 @@ class Conversation:
         self._messages = copy.deepcopy(self._normalized(messages, system))
         self._num_dropped = 0
         self._turn: _Turn | None = None
+        self._loop: ToolLoop | None = None
 
     @property
     def messages(self) -> list[Message]:
@@ -94,18 +99,13 @@ class Conversation:
 
     def stream(self, content: Content, params: SamplingParams | None = None, **settings: Unpack[Settings]) -> Stream:
         """Add a user turn, or a list of `tool` messages, and stream the reply."""
-        with self._next_turn(content) as turn:
-            prepare = partial(self._prepare, turn, content, params, settings)
-            return self._begin(turn, self._starter.start(prepare, Stream))
+        return self._stream(content, params, settings)
 
     async def astream(
         self, content: Content, params: SamplingParams | None = None, **settings: Unpack[Settings]
     ) -> Stream:
         """Like `stream`, but the event loop runs on while the turn is prepared."""
-        content, settings = as_it_is_now((content, settings))
-        with self._next_turn(content) as turn:
-            prepare = partial(self._prepare, turn, content, params, settings)
-            return self._begin(turn, await self._starter.astart(prepare, Stream))
+        return await self._astream(content, params, settings)
 
     def generate(
         self, content: Content, params: SamplingParams | None = None, **settings: Unpack[Settings]
@@ -119,10 +119,51 @@ class Conversation:
         with await self.astream(content, params, **settings) as stream:
             return await stream
 
+    def run(
+        self,
+        content: Content | None = None,
+        params: SamplingParams | None = None,
+        *,
+        max_turns: int = 8,
+        **settings: Unpack[Settings],
+    ) -> RequestOutput:
+        """Add a user turn, and call the `tools` until the model answers, for `max_turns` replies at most.
+
+        Returns the last reply. Without `content`, it goes on from the results that end the history.
+        """
+        with self._tool_loop(params, settings, max_turns) as loop:
+            while True:
+                with self._stream(content, None, loop.settings, loop) as stream:
+                    output = stream.result()
+                self._settle()
+                loop.call_functions(output)
+                if not loop.goes_on(output):
+                    return output
+                content = None
+
+    async def arun(
+        self,
+        content: Content | None = None,
+        params: SamplingParams | None = None,
+        *,
+        max_turns: int = 8,
+        **settings: Unpack[Settings],
+    ) -> RequestOutput:
+        """Like `run`. Async functions run in the calling task, and the others on a thread."""
+        with self._tool_loop(params, as_it_is_now(settings), max_turns) as loop:
+            while True:
+                with await self._astream(content, None, loop.settings, loop) as stream:
+                    output = await stream
+                self._settle()
+                await loop.acall_functions(output)
+                if not loop.goes_on(output):
+                    return output
+                content = None
+
     def undo(self) -> str | None:
         """Remove the last turn, running or not, and return its user message. None if there is no turn."""
         messages = self.messages
-        if turn := self._abandon_turn():
+        if (turn := self._abandon_turn()) and turn.content is not None:
             parts = [as_dict(part) for part in parts_of(as_list(turn.content))]
             return text_of([part for part in parts if isinstance(part, Mapping)])
         if not (starts := _turn_starts(messages)):
@@ -156,12 +197,40 @@ class Conversation:
             listed, None if is_null(system) else system, self._starter.history_reader(self.settings)
         )
 
-    @contextlib.contextmanager
-    def _next_turn(self, content: Content) -> Iterator[_Turn]:
-        history = self.messages
+    def _stream(self, content: Any, params: object, settings: Any, loop: ToolLoop | None = None) -> Stream:
+        with self._next_turn(content, loop) as turn:
+            prepare = partial(self._prepare, turn, content, params, settings)
+            return self._begin(turn, self._starter.start(prepare, Stream))
+
+    async def _astream(self, content: Any, params: object, settings: Any, loop: ToolLoop | None = None) -> Stream:
+        content, settings = as_it_is_now((content, settings))
+        with self._next_turn(content, loop) as turn:
+            prepare = partial(self._prepare, turn, content, params, settings)
+            return self._begin(turn, await self._starter.astart(prepare, Stream))
+
+    def _check_idle(self, loop: ToolLoop | None = None) -> None:
+        self._settle()
+        if self._loop is not None and self._loop is not loop and not self._loop.is_over:
+            raise InvalidRequestError("This conversation's run() is still going. Wait for it, or use a fork().")
         if self._turn is not None:
             raise InvalidRequestError("The previous turn is still running. Wait for its stream, or cancel it.")
-        turn = _Turn(list(history), content)
+
+    @contextlib.contextmanager
+    def _tool_loop(self, params: object, settings: Mapping[str, Any], max_turns: int) -> Iterator[ToolLoop]:
+        self._check_idle()
+        loop = ToolLoop(self.settings | check_settings(params, settings), max_turns)
+        try:
+            self._loop = loop
+            yield loop
+        finally:
+            loop.is_over = True
+            if (turn := self._turn) and turn.loop is loop and turn.mailbox:  # an interrupt came before the wait
+                turn.mailbox.cancel()
+
+    @contextlib.contextmanager
+    def _next_turn(self, content: Content | None, loop: ToolLoop | None) -> Iterator[_Turn]:
+        self._check_idle(loop)
+        turn = _Turn(list(self._messages), content, loop)
         try:
             self._turn = turn
             yield turn
@@ -174,14 +243,19 @@ class Conversation:
         given = check_settings(None, self.settings | check_settings(params, settings))
         reader, content = self._starter.history_reader(given), as_list(content)
         pictures = reader.read_all(given.pop("images", None))
-        if not isinstance(content, str | list | tuple) or not (content or (pictures and content == "")):
-            check.refuse("A turn", content, "a string that is not empty, or a list of parts")
-        entries = [] if isinstance(content, str) else list(map(as_dict, content))
-        are_messages = bool(entries) and all(isinstance(entry, Mapping) and "role" in entry for entry in entries)
-        added = entries if are_messages else [{"role": "user", "content": content}]
+        last_role = turn.messages[-1]["role"] if turn.messages else None
+        goes_on = content is None and turn.loop is not None and last_role in ("tool", "user")
+        added = [] if goes_on else _new_messages(content, bool(pictures))
         attach(whole := normalize_messages([*turn.messages, *added], None, reader), pictures)
-        turn.messages, encoded = self._fit(whole, given)
-        turn.num_dropped, turn.content = len(whole) - len(turn.messages), whole[-1]["content"]
+        try:
+            kept, encoded = self._fit(whole, given)
+        except InvalidRequestError as error:
+            if last_role != "tool" or not added or added[0]["role"] != "user" or isinstance(error, PromptTooLongError):
+                raise
+            whole.insert(len(turn.messages), dict(_NO_ANSWER))  # Mistral's templates want an answer to each question
+            kept, encoded = self._fit(whole, given)
+        turn.messages, turn.num_dropped = kept, len(whole) - len(kept)
+        turn.content = None if goes_on else whole[-1]["content"]
         return self._starter.prepare(partial(requests.generation, encoded), given, started, streamed=True)
 
     def _begin(self, turn: _Turn, stream: Stream) -> Stream:
@@ -191,11 +265,13 @@ class Conversation:
         elif turn.num_dropped and self._on_drop:
             self._on_drop(turn.num_dropped)
         elif turn.num_dropped:
-            warnings.warn(f"The context is full, so the oldest {turn.num_dropped} messages are dropped.", stacklevel=3)
+            warnings.warn(f"The context is full, so the oldest {turn.num_dropped} messages are dropped.", stacklevel=4)
         return stream
 
     def _abandon_turn(self) -> _Turn | None:
-        turn, self._turn = self._turn, None
+        loop, turn, self._loop, self._turn = self._loop, self._turn, None, None
+        if loop is not None:
+            loop.is_over = True
         if turn is not None and turn.mailbox is not None:
             turn.mailbox.cancel()
         return turn
@@ -206,7 +282,13 @@ class Conversation:
             return
         output = turn.mailbox.output()
         if not turn.mailbox.error() and (output.text or output.tool_calls or output.finish_reason != "abort"):
-            self._messages[:] = [*turn.messages, *_reply(output, turn.mailbox.request.prompt.reply.tools)]
+            reply = _reply(output, turn.mailbox.request.prompt.reply.tools)
+            if output.tool_calls and output.reasoning:  # the model picks up its thought when the results come
+                reply[0]["reasoning"] = output.reasoning
+            if turn.loop is not None:  # calls and results join in one step, so that no interrupt can part them
+                turn.loop.results = list(map(unanswered, output.tool_calls))
+                reply += turn.loop.results
+            self._messages[:] = [*turn.messages, *reply]
             self._num_dropped += turn.num_dropped
         self._turn = None
 
@@ -236,6 +318,14 @@ class Conversation:
         if not cuts or length(cuts[-1]) > limit:  # few characters to a token, or a few long turns
             cuts, limit = list(range(1, len(starts))), limit * 3 // 4
         return without(cuts[bisect.bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda n: length(n) <= limit)])
+
+
+def _new_messages(content: Any, has_pictures: bool) -> list[Any]:
+    if not isinstance(content, str | list | tuple) or not (content or (has_pictures and content == "")):
+        check.refuse("A turn", content, "a string that is not empty, or a list of parts")
+    entries = [] if isinstance(content, str) else list(map(as_dict, content))
+    are_messages = bool(entries) and all(isinstance(entry, Mapping) and "role" in entry for entry in entries)
+    return entries if are_messages else [{"role": "user", "content": content}]
 
 
 def _reply(output: RequestOutput, tools: Tools | None) -> list[Message]:
