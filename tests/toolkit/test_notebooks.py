@@ -16,6 +16,7 @@ EXPECTED = {
     "extraction": ["probability", "Anna", "34"],
     "adapter": ["lora='sailor'\": 'Ahoy"],
     "images": ["circle", "reen", "lue"],
+    "agent": ["12", "{'apples': 7, 'pears': 3}", "ValueError: only 3 in stock"],
     "background": ["Tokyo", "tokens/s"],
 }
 
