@@ -20,11 +20,12 @@ from ..protocol.checks import brief
 from ..protocol.options import LoadOptions
 from ..serving.request import RequestRules
 from ..text.tokenizer import ChatTokenizer
+from .tekken import TEKKEN_FILE, split_as_tekken, tekken_tokenizer
 
 _INHERITED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_", "llama_4_")
 _TOKENIZER_JSON = re.compile(r"[^/]*(token|vocab|template)[^/]*\.json")
-_VOCABULARY_FILE = re.compile(r"(tokenizer|tekken)\.json|vocab\..*|.*\.(model|tiktoken)")
+_VOCABULARY_FILE = re.compile(r"tokenizer\.json|vocab\..*|.*\.(model|tiktoken)")
 _TEMPLATE_FILE = "chat_template.jinja"
 # Raw text and tokens need no template, so only a chat is refused.
 _BLANK_TEMPLATE = (
@@ -117,10 +118,17 @@ def _no_tokenizer(name: str) -> LoadError:
 
 
 def _stored_tokenizer(files: ModelFiles, options: LoadOptions) -> Any:
+    has_tekken = (files.folder / TEKKEN_FILE).is_file()
+    if has_tekken and not (files.folder / "tokenizer.json").is_file():
+        tokenizer = tekken_tokenizer(files)
+        tokenizer.name_or_path = str(files.folder)
+        return tokenizer
     template = files.folder / _TEMPLATE_FILE
     is_blank = template.is_file() and not template.read_text("utf-8-sig", "replace").strip()
+    # With mistral-common installed, transformers would answer tekken.json with a tokenizer that has no backend.
+    hidden = [_TEMPLATE_FILE] * is_blank + [TEKKEN_FILE] * has_tekken
     try:
-        with files.for_transformers({_TEMPLATE_FILE: None} if is_blank else None) as folder:
+        with files.for_transformers(dict.fromkeys(hidden)) as folder:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
     except Exception as error:
         for name in filter(_TOKENIZER_JSON.fullmatch, files.filenames()):
@@ -128,6 +136,9 @@ def _stored_tokenizer(files: ModelFiles, options: LoadOptions) -> Any:
         if not any(map(_VOCABULARY_FILE.fullmatch, files.filenames())):
             raise _no_tokenizer(files.name) from error
         raise LoadError(f"The tokenizer of {files.name!r} could not be loaded: {error}") from error
+    if has_tekken and hasattr(tokenizer, "backend_tokenizer"):
+        split_as_tekken(tokenizer.backend_tokenizer, files)
+        tokenizer.name_or_path = str(files.folder)
     if is_blank and not tokenizer.chat_template:
         tokenizer.chat_template = _BLANK_TEMPLATE
     return tokenizer
