@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from ..protocol.plan import Sample, Sampled
-from ..runners.eager.sampling import sample_on_device
+from ..protocol.plan import Sample, Sampled, Scored
+from ..runners.eager.sampling import as_sampled_from, sample_on_device
+from .logprob_report import LogprobReport
 
 
 def sample_after(
@@ -42,7 +43,19 @@ def sample_after(
     (outcome,) = sample_on_device(raw[None], [(sample._replace(wants_logits=False), len(tokens))], processed[None])
     if isinstance(outcome, Exception):
         raise outcome
-    return outcome
+    report = next((processor for processor in processors if isinstance(processor, LogprobReport)), None)
+    if report is None:
+        return outcome
+    token_id = outcome.token_id
+    scores = as_sampled_from(processed, sample, token_id) if report.mode.startswith("processed") else raw
+    others = report.token_ids or scores.topk(sample.sampling.logprobs or 0).indices.tolist()
+    values = scores if report.mode.endswith("logits") else scores.log_softmax(0)
+    return Sampled(token_id, [Scored(t, float(values[t]), _rank(scores, t)) for t in (token_id, *others)])
+
+
+def _rank(scores: torch.Tensor, token_id: int) -> int:
+    """Of equals, the lower id comes first, as in the runners."""
+    return 1 + int((scores[:token_id] >= scores[token_id]).sum() + (scores[token_id:] > scores[token_id]).sum())
 
 
 def _call(processor: Callable[..., Any], tokens: list[int], prompt_length: int, logits: torch.Tensor) -> Any:

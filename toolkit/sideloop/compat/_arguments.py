@@ -12,6 +12,7 @@ from sideloop_engine.errors import LoadError
 from sideloop_engine.protocol.adapter import MAX_RANK
 from sideloop_engine.protocol.checks import Checker
 from sideloop_engine.protocol.options import LOAD_OPTIONS
+from sideloop_engine.serving.logprob_report import LOGPROBS_MODES
 
 from .._loading import DEFAULT_MODEL
 from ._params import Strict, also_taking
@@ -21,7 +22,7 @@ _ONLY: dict[str, tuple[object, ...]] = {
     "tokenizer_mode": ("auto", "hf"),
     "load_format": ("auto", "safetensors", "pt"),
     "generation_config": ("auto", "vllm"),
-    "logprobs_mode": ("raw_logprobs",),
+    "logprobs_mode": LOGPROBS_MODES,
     "lora_dtype": ("auto", "float32"),
     "task": ("auto", "generate"),
     "skip_tokenizer_init": (False,),
@@ -33,6 +34,7 @@ _ONLY: dict[str, tuple[object, ...]] = {
     "num_gpu_blocks_override": (None,),
     "hf_token": (None,),
     "download_dir": (None,),
+    "reasoning_config": (None,),
 }
 
 
@@ -111,6 +113,9 @@ class EngineArgs(Strict):
     num_gpu_blocks_override: int | None = None
     hf_token: str | None = None
     download_dir: str | None = None
+    reasoning_config: Any = None
+
+    reasoning_parser: str = ""  # any will do, since the chat template shows how the model thinks
 
     def load_options(self) -> dict[str, Any]:
         """The keywords of `sideloop.load`, from the fields as they are now."""

@@ -11,6 +11,7 @@ from sideloop_engine import params as own
 from sideloop_engine.adapters import LoRARequest
 from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.protocol.checks import brief, check
+from sideloop_engine.serving.logprob_report import LogprobReport
 from sideloop_engine.serving.mailbox import Mailbox
 
 from .._calls.starting import Prepared, starter_of
@@ -34,6 +35,7 @@ class Client:
             args.max_logprobs,
             random.Random(None if args.seed is None else int(args.seed)),
         )
+        self._logprobs_mode = args.logprobs_mode
         self._inherits = args.generation_config == "auto"
         self._loras: dict[int, LoRARequest] = {}
 
@@ -79,7 +81,21 @@ class Client:
         if params.bad_words:
             ban = banning(params.bad_words, self.handle.tokenizer)
             settings["logits_processors"] = [*settings.get("logits_processors", ()), ban]
+        if report := self._report(params):
+            settings["logits_processors"] = [*settings.get("logits_processors", ()), report]
         return settings
+
+    def _report(self, params: SamplingParams) -> LogprobReport | None:
+        """None if the runner's own logprobs will do, which are faster."""
+        mode, token_ids = self._logprobs_mode, params.scored_token_ids()
+        self.starter.model().rules.check_token_ids("logprob_token_ids", token_ids)
+        if params.prompt_logprobs is not None and mode.endswith("logits"):
+            raise InvalidRequestError(
+                f"prompt_logprobs cannot give logits, as logprobs_mode={mode!r} asks. Drop prompt_logprobs, "
+                f"or use logprobs_mode={mode.replace('logits', 'logprobs')!r}."
+            )
+        differs = token_ids or (params.logprobs is not None and mode != "raw_logprobs")
+        return LogprobReport(mode, token_ids) if differs else None
 
     def _truncated(self, prompt: Any, count: int, is_chat: bool) -> Any:
         if is_chat:

@@ -12,11 +12,13 @@ from typing import Any, TypeVar
 from sideloop_engine import params as own
 from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.protocol.checks import check, check_keywords
+from sideloop_engine.protocol.plain import as_list
 from sideloop_engine.protocol.schemas import read_schema
 
 T = TypeVar("T")
 _COLDEST = 0.01
 _ALL_THE_CONTEXT = 2**62
+_MAX_LOGPROB_TOKEN_IDS = 128
 _PASSED_ON = [name for name in own.SAMPLING_FIELDS if name not in own.CONSTRAINTS]
 
 
@@ -124,6 +126,7 @@ class SamplingParams(Strict):
     guided_decoding: StructuredOutputsParams | None = None
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
+    logprob_token_ids: list[int] | None = None
 
     def __post_init__(self) -> None:
         self.stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
@@ -150,11 +153,21 @@ class SamplingParams(Strict):
         temperature = own.SAMPLING_FIELDS["temperature"].check("temperature", self.temperature)
         settings["temperature"] = temperature and max(temperature, _COLDEST)
         settings["max_tokens"] = _ALL_THE_CONTEXT if self.max_tokens is None else self.max_tokens
+        if self.scored_token_ids():
+            settings["logprobs"] = 0
         if structure := self.structured_outputs or self.guided_decoding:
             if not isinstance(structure, StructuredOutputsParams):
                 check.refuse("structured_outputs", structure, "a StructuredOutputsParams")
             settings |= structure.settings()
         return own.SamplingParams(**settings).given()
+
+    def scored_token_ids(self) -> tuple[int, ...]:
+        tokens = () if self.logprob_token_ids is None else as_list(self.logprob_token_ids)
+        if not isinstance(tokens, list | tuple | range) or len(tokens) > _MAX_LOGPROB_TOKEN_IDS:
+            check.refuse("logprob_token_ids", tokens, f"a list of up to {_MAX_LOGPROB_TOKEN_IDS} token ids")
+        if tokens and self.logprobs not in (None, len(tokens)):
+            check.refuse("logprobs", self.logprobs, f"None or the number of logprob_token_ids ({len(tokens)})")
+        return tuple(check.integer("Each of logprob_token_ids", token, 0) for token in tokens)
 
 
 def banning(words: list[str], tokenizer: Any) -> Callable[[list[int], Any], None]:

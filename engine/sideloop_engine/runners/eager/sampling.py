@@ -111,3 +111,20 @@ def _outcome(row: list[float], num_logprobs: int | None) -> SampleResult:
     logprob, rank, *top = scores
     likeliest = [Scored(int(top[i]), top[len(top) // 2 + i], i + 1) for i in range(num_logprobs)]
     return Sampled(int(token), [Scored(int(token), logprob, int(rank)), *likeliest])
+
+
+def as_sampled_from(logits: Tensor, sample: Sample, token_id: int) -> Tensor:
+    """One row after bans, biases, penalties and temperature, with -inf for what top-k, top-p and min-p cut."""
+    adjusted, rules = _adjust(logits[None], [sample])[0], sample.sampling
+    if not rules.temperature:
+        return adjusted
+    weights = ((adjusted - adjusted.max()) / rules.temperature).exp()
+    floor = rules.min_p
+    if rules.top_k:
+        floor = max(floor, float(weights.topk(rules.top_k).values[-1]))
+    if rules.top_p < 1:
+        ranked = weights[weights >= floor].sort(descending=True).values
+        floor = float(ranked[int((ranked.cumsum(0)[:-1] < rules.top_p * ranked.sum()).sum())])
+    kept = weights >= floor
+    kept[token_id] = True  # whichever way the last bit fell at the edge
+    return (adjusted / rules.temperature).where(kept, -math.inf)
