@@ -36,7 +36,7 @@ _LAYOUT = r"""
     BEFORE_QUESTION{{ m.content }}{{ '\n\n' if goes_on else '[/INST]' }}
   {% elif m.role == 'assistant' %}
     THOUGHT{{ m.content if goes_on else m.content.rstrip(' ') }}
-    {% for call in m.tool_calls or [] %}ONE_CALL{% endfor %}
+    {% for call in m.tool_calls or [] %}ID_CHECKONE_CALL{% endfor %}
     {{ '\n\n' if goes_on and not m.tool_calls else eos_token }}
   {% elif m.role == 'tool' %}
     [TOOL_RESULTS]ONE_RESULT[/TOOL_RESULTS]
@@ -66,6 +66,8 @@ _RESULT_AS_JSON = """
 {% set is_json = is_json or text in ('true', 'false', 'null') %}
 {"content": {{ text if is_json else text | tojson }}, "call_id": {{ (m.tool_call_id or '') | tojson }}}
 """
+# These models have seen no other ids. The refusal is how the engine learns to shorten them.
+_ID_CHECK = "{% if call.id and call.id | length != 9 %}{{ raise_exception('an id must have 9 characters') }}{% endif %}"
 _THOUGHT = "{% if m.reasoning_content %}[THINK]{{ m.reasoning_content }}[/THINK]{% endif %}"
 
 
@@ -79,6 +81,7 @@ def tekken_template(version: int, controls: Collection[str]) -> str:
         "SYSTEM_TURN": _SYSTEM_TURN if version >= 7 else "",
         "BEFORE_QUESTION": "" if version >= 7 else _SYSTEM_IN_LAST_QUESTION,
         "THOUGHT": _THOUGHT if "[THINK]" in controls else "",
+        "ID_CHECK": _ID_CHECK if version < 13 else "",
         "ONE_CALL": _CALL_BY_NAME if version >= 11 else _CALL_IN_A_LIST,
         "CALLS_ID": "{% if call.id %}[CALL_ID]{{ call.id }}{% endif %}" if version == 11 else "",
         "ONE_RESULT": result if version >= 7 else _RESULT_AS_JSON,

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 
 import pytest
 from tokenizers import pre_tokenizers
@@ -9,7 +10,7 @@ from tokenizers import pre_tokenizers
 import sideloop
 from sideloop_engine.loading.tekken_template import tekken_template
 from sideloop_engine.text.rendering import render
-from support import is_from_cache
+from support import force, is_from_cache
 
 PIECES = [*(bytes([i]) for i in range(256)), b"bc", b"ab", b"abc", b" abc", b"12", b"xyz", b"unused"]
 CONTROLS = 30
@@ -88,12 +89,13 @@ TOOLS = (
     '[AVAILABLE_TOOLS][{"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}]'
     "[/AVAILABLE_TOOLS]"
 )
-LISTED = '[TOOL_CALLS][{"name": "f", "arguments": {"x": 1}, "id": "i"}]</s>'
-RESULT = "[TOOL_RESULTS]i[TOOL_CONTENT]r[/TOOL_RESULTS]"
+LISTED = '[TOOL_CALLS][{"name": "f", "arguments": {"x": 1}, "id": "abcdefghi"}]</s>'
+RESULT = "[TOOL_RESULTS]abcdefghi[TOOL_CONTENT]r[/TOOL_RESULTS]"
 LAYOUTS = {
-    3: f'{FIRST}{TOOLS}[INST]S\n\nd[/INST]{LISTED}[TOOL_RESULTS]{{"content": "r", "call_id": "i"}}[/TOOL_RESULTS]',
+    3: f"{FIRST}{TOOLS}[INST]S\n\nd[/INST]{LISTED}"
+    '[TOOL_RESULTS]{"content": "r", "call_id": "abcdefghi"}[/TOOL_RESULTS]',
     7: f"{SYSTEM}{FIRST}{TOOLS}[INST]d[/INST]{LISTED}{RESULT}",
-    11: f'{SYSTEM}{FIRST}{TOOLS}[INST]d[/INST][TOOL_CALLS]f[CALL_ID]i[ARGS]{{"x": 1}}</s>{RESULT}',
+    11: f'{SYSTEM}{FIRST}{TOOLS}[INST]d[/INST][TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{{"x": 1}}</s>{RESULT}',
     13: f'{SYSTEM}{TOOLS}{FIRST}[INST]d[/INST][TOOL_CALLS]f[ARGS]{{"x": 1}}</s>[TOOL_RESULTS]r[/TOOL_RESULTS]',
 }
 
@@ -106,9 +108,26 @@ def test_each_versions_layout(version):
         {
             "role": "assistant",
             "content": "",
-            "tool_calls": [{"id": "i", "function": {"name": "f", "arguments": {"x": 1}}}],
+            "tool_calls": [{"id": "abcdefghi", "function": {"name": "f", "arguments": {"x": 1}}}],
         },
-        {"role": "tool", "content": "r", "tool_call_id": "i"},
+        {"role": "tool", "content": "r", "tool_call_id": "abcdefghi"},
     ]
     variables = {"tools": [{"function": {"name": "f"}}], "bos_token": "<s>", "eos_token": "</s>"}
     assert render(tekken_template(version, ()), messages, **variables) == "<s>" + LAYOUTS[version]
+
+
+@pytest.mark.parametrize("version", LAYOUTS)
+def test_a_tool_round_trip(bare, load, version):
+    def f(x: int):
+        return x + 1
+
+    names = re.findall(r"\[/?[A-Z_]+\]", "".join(LAYOUTS.values()))
+    controls = enumerate(["<unk>", "<s>", "</s>", *dict.fromkeys(names)])
+    write_tekken(bare, f"v{version}", special_tokens=[{"rank": i, "token_str": name} for i, name in controls])
+    handle = load(bare)
+    written = '[{"name": "f", "arguments": {"x": 1}}]' if version < 11 else 'f[ARGS]{"x": 1}'
+    force(handle, handle.tokenizer.encode(f"[TOOL_CALLS]{written}", add_special_tokens=False))
+    with pytest.warns(UserWarning, match="max_turns"):
+        prompt = handle.conversation(tools=[f]).run("a", max_turns=2).prompt
+    result = {3: r'{"content": 2, "call_id": "\w{9}"}', 13: "2"}.get(version, r"\w{9}\[TOOL_CONTENT\]2")
+    assert re.search(rf"\[TOOL_RESULTS\]{result}\[/TOOL_RESULTS\]$", prompt)
