@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import random
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -13,7 +14,10 @@ from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.protocol.checks import brief, check
 from sideloop_engine.serving.logprob_report import LogprobReport
 from sideloop_engine.serving.mailbox import Mailbox
+from sideloop_engine.structure.reasoning import Thinking
+from sideloop_engine.text.prompt import Prompt
 
+from .._calls import requests
 from .._calls.starting import Prepared, starter_of
 from .._loading import load
 from ._arguments import EngineArgs
@@ -68,7 +72,12 @@ class Client:
         if params.truncate_prompt_tokens is not None:
             prompt = self._truncated(prompt, params.truncate_prompt_tokens, bool(chat))
         kind = RequestOutputKind.FINAL_ONLY if final else params.output_kind
-        prepare = self.starter.generation(prompt, None, settings, kind is not RequestOutputKind.FINAL_ONLY)
+
+        def prepare(started: float) -> Prepared:
+            is_budgeted = not chat and "thinking_token_budget" in settings
+            given = self._thinking_prompt(prompt, settings) if is_budgeted else prompt
+            return self.starter.generation(given, None, settings, kind is not RequestOutputKind.FINAL_ONLY)(started)
+
         return prepare, lambda mailbox: Outputs(mailbox, request_id, kind, params.detokenize, lora)
 
     def _settings(self, params: SamplingParams) -> dict[str, Any]:
@@ -96,6 +105,20 @@ class Client:
             )
         differs = token_ids or (params.logprobs is not None and mode != "raw_logprobs")
         return LogprobReport(mode, token_ids) if differs else None
+
+    def _thinking_prompt(self, prompt: Any, settings: dict[str, Any]) -> Prompt:
+        """sideloop looks for thinking only in chats, but vLLM's users often apply the template themselves."""
+        model = self.starter.model()
+        if not self.handle.thinks:
+            raise InvalidRequestError(
+                f"thinking_token_budget is {settings['thinking_token_budget']}, and this model has no chat template "
+                "that shows how its thinking ends. Drop it."
+            )
+        encoded = requests.encode(model, prompt, settings)
+        reply = model.prompts.encode([{"role": "user", "content": "?"}]).reply
+        text, form = encoded.text or self.handle.tokenizer.decode(encoded.token_ids), reply.thinking_format
+        thinking = Thinking.BEGUN if text.rfind(form.opener) > text.rfind(form.closer) else Thinking.POSSIBLE
+        return dataclasses.replace(encoded, reply=dataclasses.replace(reply, thinking=thinking))
 
     def _truncated(self, prompt: Any, count: int, is_chat: bool) -> Any:
         if is_chat:

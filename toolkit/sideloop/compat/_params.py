@@ -127,6 +127,7 @@ class SamplingParams(Strict):
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     logprob_token_ids: list[int] | None = None
+    thinking_token_budget: int | None = None
 
     def __post_init__(self) -> None:
         self.stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
@@ -153,6 +154,8 @@ class SamplingParams(Strict):
         temperature = own.SAMPLING_FIELDS["temperature"].check("temperature", self.temperature)
         settings["temperature"] = temperature and max(temperature, _COLDEST)
         settings["max_tokens"] = _ALL_THE_CONTEXT if self.max_tokens is None else self.max_tokens
+        if self.thinking_token_budget == -1:  # unlimited
+            del settings["thinking_token_budget"]
         if self.scored_token_ids():
             settings["logprobs"] = 0
         if structure := self.structured_outputs or self.guided_decoding:
