@@ -107,7 +107,7 @@ def test_ctrl_c_during_load_ends_the_command_quietly(tiny_folder, tmp_path, stag
             print("importing", file=sys.stderr, flush=True)
 
         threading.Thread(target=announce, daemon=True).start()
-        sys.exit(main(["run", "Hi", "--model", {str(tiny_folder)!r}]))
+        sys.exit(main(["run", "Hi", "--no-cache", "--model", {str(tiny_folder)!r}]))
     """
     env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-c", textwrap.dedent(code)]
