@@ -12,6 +12,11 @@ import sideloop
 from .command import Action, Commands, add_command
 from .flags import LOAD_FLAGS, MODEL_HELP, add_flags, flag_values, json_value, load_model
 
+_NEEDLESS_FLAGS = (
+    *("--enable-lora", "--enforce-eager", "--enable-auto-tool-choice"),
+    *("--disable-log-requests", "--enable-tokenizer-info-endpoint"),
+)
+
 
 def _chat(arguments: argparse.Namespace) -> None:
     from ..chat import serve
@@ -42,7 +47,13 @@ def _serve(arguments: argparse.Namespace) -> None:
         for name, source in arguments.lora_modules:
             handle.load_lora(name, source)
         options = {"served_model_name": arguments.served_model_name, "api_key": arguments.api_key}
-        serve(handle, arguments.host, arguments.port, **options)
+        origins = [origin for listed in arguments.allowed_origins for origin in listed]
+        serve(handle, arguments.host, arguments.port, allowed_origins=origins, **options)
+
+
+def _origins(text: str) -> list[str]:
+    """vLLM takes them as a JSON list."""
+    return list(json_value(text)) if text.startswith("[") else [text]
 
 
 def _lora_module(text: str) -> tuple[str, str]:
@@ -80,10 +91,18 @@ def _add_server(
 
 def _add_serve(commands: Commands) -> None:
     example = f"sideloop serve {sideloop.DEFAULT_MODEL} --port 8001 --api-key secret"
-    parser = _add_server(commands, "serve", _serve, "serve an OpenAI-compatible API", 8000, example=example)
+    parser = _add_server(commands, "serve", _serve, "serve OpenAI's and Anthropic's APIs", 8000, example=example)
     parser.add_argument("--served-model-name", nargs="+", metavar="NAME", help="what clients call the model")
     parser.add_argument(
         "--api-key", default=os.environ.get("SIDELOOP_API_KEY"), help="required of clients (or set SIDELOOP_API_KEY)"
+    )
+    parser.add_argument(
+        "--allowed-origins",
+        nargs="+",
+        type=_origins,
+        default=[],
+        metavar="ORIGIN",
+        help="web pages that may call the server, such as http://localhost:3000, or '*' (default: none)",
     )
     parser.add_argument(
         "--lora-modules",
@@ -93,7 +112,7 @@ def _add_serve(commands: Commands) -> None:
         metavar="NAME=PATH",
         help="adapters to serve as models",
     )
-    for flag in ("--enable-lora", "--enforce-eager", "--enable-auto-tool-choice", "--disable-log-requests"):
+    for flag in _NEEDLESS_FLAGS:
         parser.add_argument(flag, action="store_true", help="accepted for vLLM's scripts, and not needed")
 
 

@@ -1,103 +1,38 @@
-"""The request bodies: OpenAI's fields, and vLLM's extra ones. Ranges are the handle's to check."""
+"""The bodies of the completion, embedding and tokenizer routes: OpenAI's fields, and vLLM's extra ones."""
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Callable, Sized
-from functools import partial
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    StrictInt,
-    WrapValidator,
-    create_model,
-    model_validator,
-)
-from pydantic_core import PydanticCustomError
+from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 import sideloop
 
-MAX_PROMPTS = 2048
-_MAX_ENTRIES = 10_000
-_MAX_TOKENS = 2**20
-_MAX_VARIABLES = 256
+from .fields import MAX_ENTRIES, Body, Entries, Prompts, Sampled, Tokens, Variables, at_most
+from .turn import THINKING, Effort, Turn, check_functions, only_allowed
 
-# These tell a server how to cache, bill, log or schedule, and have no bearing on a reply.
-_HINTS = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-    *("keep_alive", "cache_prompt", "id_slot", "n_cache_reuse", "timings_per_token", "return_progress", "ttl"),
-}
+_MAX_TOKENIZED_CHARACTERS = 2**22  # a million take about a second
 
 
-def _check_length(limit: int, value: Any) -> Any:
-    if isinstance(value, Sized) and not isinstance(value, str) and len(value) > limit:
-        raise PydanticCustomError("too_long", f"It has {len(value):,} entries, and the limit is {limit:,}")
-    return value
-
-
-def _at_most(limit: int) -> BeforeValidator:
-    return BeforeValidator(partial(_check_length, limit))
-
-
-def _until_one_fails(value: Any, validate: Callable[[Any], Any]) -> Any:
-    """`fail_fast` for a dict, which Pydantic has only from 2.14."""
-    if not isinstance(value, dict):
-        return validate(value)
-    return dict(validate({key: item}).popitem() for key, item in value.items())
-
-
-# Pydantic would otherwise look at every item of a list of any length, and describe each wrong one.
-T = TypeVar("T")
-Entries = Annotated[list[T], Field(fail_fast=True), _at_most(_MAX_ENTRIES)]
-Tokens = Annotated[list[T], Field(fail_fast=True), _at_most(_MAX_TOKENS)]
-PerPrompt = Annotated[list[T], Field(fail_fast=True), _at_most(MAX_PROMPTS)]
-Prompts = str | PerPrompt[str] | PerPrompt[Tokens[StrictInt]] | Tokens[StrictInt]
-
-
-class _Body(BaseModel):
-    model_config = ConfigDict(extra="forbid")  # a field that would be ignored is an error
-
-    @model_validator(mode="before")
-    @classmethod
-    def _keep_known_fields(cls, given: Any) -> Any:
-        """Many clients send null for every field that they know of."""
-        if not isinstance(given, dict):
-            return given
-        known = {field.alias or name for name, field in cls.model_fields.items()}
-        for name, value in _check_length(_MAX_ENTRIES, given).items():
-            if name not in known and name not in _HINTS and value is not None:
-                close = difflib.get_close_matches(name[:60], known, n=1)
-                guess = f". Did you mean {close[0]!r}?" if close else ""
-                raise PydanticCustomError(
-                    "unknown_field", f"This server does not take this field{guess}", {"name": ascii(name[:60])[1:-1]}
-                )
-        return {name: value for name, value in given.items() if name in known}
-
-
-class StreamOptions(_Body):
+class StreamOptions(Body):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
     include_obfuscation: bool | None = None
 
 
-class JsonSchemaFormat(_Body):
+class JsonSchemaFormat(Body):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None
     schema_: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
 
 
-class ResponseFormat(_Body):
+class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchemaFormat | None = None
 
 
-class StructuredOutputs(_Body):
+class StructuredOutputs(Body):
     json_: dict[str, Any] | str | None = Field(default=None, alias="json")
     regex: str | None = None
     choice: Tokens[str] | None = None
@@ -105,24 +40,7 @@ class StructuredOutputs(_Body):
     json_object: bool | None = None
 
 
-_BOUNDED = {
-    list[int]: Tokens[int],
-    list[str]: str | Entries[str],
-    dict[int, float]: Annotated[dict[int, float], WrapValidator(_until_one_fails), _at_most(_MAX_TOKENS)],
-}
-_SPELLED_OTHERWISE = ("logprobs", "prompt_logprobs", "json_schema", "regex", "choices", "grammar")
-# Each has the name and the meaning of one of the handle's keywords.
-_KEYWORDS: dict[str, Any] = {"priority": (int | None, None)} | {
-    name: (_BOUNDED.get(field.kind, field.kind) | None, None)
-    for name, field in sideloop.SAMPLING_FIELDS.items()
-    if field.kind and name not in _SPELLED_OTHERWISE
-}
-_Sampling: Any = create_model("_Sampling", __base__=_Body, **_KEYWORDS)
-
-
-class Generation(_Sampling):  # type: ignore[misc]
-    model: str | None = None
-    stream: bool | None = None
+class Generation(Sampled):
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -143,14 +61,7 @@ class Generation(_Sampling):  # type: ignore[misc]
         ]
         if len(given := [(name, value) for name, value in constraints if value is not None]) > 1:
             raise sideloop.InvalidRequestError("Pass only one of response_format, structured_outputs and guided_*.")
-        settings = {name: getattr(self, name) for name in _KEYWORDS} | dict(given)
-        # OpenAI's ways to say "nothing" and "the likeliest token", which the handle would take for slips.
-        settings["stop"] = [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop or ()) if stop]
-        if self.top_p == 0:
-            settings |= {"top_p": None, "top_k": 1}
-        if self.temperature == 0 and (self.n or 1) > 1:
-            settings |= {"temperature": 1, "top_k": 1}
-        return settings
+        return self.sampling() | dict(given)
 
     def _format_schema(self) -> dict[str, Any] | None:
         wanted = self.response_format
@@ -168,49 +79,55 @@ class Message(BaseModel):
 
     role: str
     # The handle checks what is in these, once it has measured all the messages together.
-    content: Annotated[Any, _at_most(_MAX_ENTRIES)] = None
-    tool_calls: Annotated[Any, _at_most(_MAX_ENTRIES)] = None
+    content: Annotated[Any, at_most(MAX_ENTRIES)] = None
+    tool_calls: Annotated[Any, at_most(MAX_ENTRIES)] = None
 
     def as_given(self) -> dict[str, Any]:
         given = {name: value for name, value in self if name in self.model_fields_set}
+        if reasoning := given.pop("reasoning_content", None):
+            given["reasoning"] = reasoning
         return given | {"role": "system" if self.role == "developer" else self.role}
 
 
-class Chat(Generation):
+class _ChatPrompt(Body):
+    """What goes to the chat template, besides the messages."""
+
+    tools: Entries[dict[str, Any]] | None = None
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: Variables | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    reasoning_effort: Effort | None = None
+    verbosity: str | None = None
+
+    def turn(self, messages: list[Message]) -> Turn:
+        if self.add_generation_prompt == bool(self.continue_final_message):
+            raise sideloop.InvalidRequestError(
+                "Exactly one of add_generation_prompt and continue_final_message must be true."
+            )
+        check_functions(tool.get("type") for tool in self.tools or ())
+        tools, choice = self.tools or [], self.tool_choice
+        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+            tools, choice = only_allowed(tools, choice.get("allowed_tools"))
+        return Turn(
+            [message.as_given() for message in messages],
+            tools,
+            choice,
+            one_call=self.parallel_tool_calls is False,
+            thinking=THINKING.get(self.reasoning_effort),
+            # A template that lacks verbosity ignores it, as OpenAI's models do.
+            variables=({"verbosity": self.verbosity} if self.verbosity else {}) | (self.chat_template_kwargs or {}),
+            continues=bool(self.continue_final_message),
+        )
+
+
+class Chat(Generation, _ChatPrompt):
     messages: Annotated[Entries[Message], Field(min_length=1)]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    tools: Entries[dict[str, Any]] | None = None
-    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
-    parallel_tool_calls: bool | None = None
-    chat_template_kwargs: Annotated[dict[str, Any], _at_most(_MAX_VARIABLES)] | None = None
-    continue_final_message: bool | None = None
-    add_generation_prompt: bool | None = None
     modalities: Entries[Literal["text"]] | None = None
-    reasoning_effort: str | None = None
-    verbosity: str | None = None
-
-    def tool_settings(self) -> dict[str, Any]:
-        choice: Any = self.tool_choice
-        if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
-            return {"tools": self.tools, "tool_choice": choice}
-        try:
-            allowed = {tool["function"]["name"] for tool in choice["allowed_tools"]["tools"]}
-            tools = [tool for tool in self.tools or () if tool["function"]["name"] in allowed]
-            return {"tools": tools, "tool_choice": choice["allowed_tools"]["mode"]}
-        except (LookupError, TypeError):
-            raise sideloop.InvalidRequestError(
-                "allowed_tools must have a mode, and tools with function names."
-            ) from None
-
-    def template_variables(self) -> dict[str, Any] | None:
-        """A template that lacks one of them ignores it, as OpenAI's models do."""
-        wishes = {"reasoning_effort": self.reasoning_effort, "verbosity": self.verbosity}
-        given: dict[str, Any] = {name: value for name, value in wishes.items() if value is not None}
-        if self.reasoning_effort == "none":
-            given["enable_thinking"] = False
-        return given | (self.chat_template_kwargs or {}) or None
 
 
 class Completion(Generation):
@@ -221,13 +138,21 @@ class Completion(Generation):
     suffix: Literal[""] | None = None
 
 
-class Embedding(_Body):
+class Embedding(Body):
     input: Prompts
     model: str | None = None
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
 
 
-def each_prompt(given: Prompts) -> list[Any]:
-    """An empty list counts as one prompt, which the handle refuses."""
-    return [given] if isinstance(given, str) or not given or isinstance(given[0], int) else list(given)
+class Tokenize(_ChatPrompt):
+    model: str | None = None
+    prompt: Annotated[str, Field(max_length=_MAX_TOKENIZED_CHARACTERS)] | None = None
+    messages: Annotated[Entries[Message], Field(min_length=1)] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class Detokenize(Body):
+    model: str | None = None
+    tokens: Tokens[StrictInt]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import json
+import itertools
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import sideloop
+
+from .run import Update
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
 _MOST_SPLIT_CHARACTERS = 64  # in a row, each of several tokens
@@ -15,7 +17,7 @@ Step = dict[int, sideloop.Logprob]
 
 
 class Choice(Protocol):
-    def news(self, output: sideloop.RequestOutput, completion: sideloop.CompletionOutput) -> dict[str, Any] | None:
+    def news(self, update: Update, completion: sideloop.CompletionOutput) -> dict[str, Any] | None:
         """What has been added since the last call, if anything."""
 
 
@@ -34,42 +36,47 @@ def _described(entry: sideloop.Logprob) -> dict[str, Any]:
 
 
 class ChatChoice:
-    def __init__(self, streamed: bool, top_logprobs: int, max_calls: int | None) -> None:
-        self._streamed, self._top_logprobs, self._max_calls = streamed, top_logprobs, max_calls
-        self._sent: tuple[int, ...] = (0, 0, 0, 0, False)
+    def __init__(self, streamed: bool, top_logprobs: int) -> None:
+        self._streamed, self._top_logprobs = streamed, top_logprobs
+        self._sent = (0, False)
         self._begun = False
+        self._call_indices: dict[str | None, int] = {}
 
-    def news(self, output: sideloop.RequestOutput, completion: sideloop.CompletionOutput) -> dict[str, Any] | None:
-        calls, steps = completion.tool_calls[: self._max_calls], completion.logprobs or []
-        sent, self._sent = (
-            self._sent,
-            (*map(len, (completion.text, completion.reasoning, calls, steps)), completion.finished()),
-        )
-        if sent == self._sent:
+    def news(self, update: Update, completion: sideloop.CompletionOutput) -> dict[str, Any] | None:
+        events, steps = [event for event in update.events if event.index == completion.index], completion.logprobs or []
+        sent, self._sent = self._sent, (len(steps), completion.finished())
+        if sent == self._sent and not events:
             return None
-        text, reasoning = completion.text[sent[0] :], completion.reasoning[sent[1] :]
+        entries = [
+            _described(step[token]) | {"top_logprobs": list(map(_described, _likeliest(step, self._top_logprobs)))}
+            for token, step in zip(completion.token_ids[sent[0] :], steps[sent[0] :], strict=False)
+        ]
+        called = completion.tool_calls and completion.finish_reason == "stop"
+        return {
+            "delta" if self._streamed else "message": self._message(events),
+            "logprobs": None if completion.logprobs is None else {"content": entries},
+            "finish_reason": "tool_calls" if called else completion.finish_reason,
+            "stop_reason": completion.stop_reason,
+        }
+
+    def _message(self, events: list[sideloop.Event]) -> dict[str, Any]:
+        text, reasoning = ("".join(e.text for e in events if e.kind == kind) for kind in ("text", "reasoning"))
+        fragments = itertools.groupby((e for e in events if e.kind == "tool_call"), lambda e: (e.call_id, e.name))
+        calls = [self._call(*call, "".join(event.text for event in own)) for call, own in fragments]
         message: dict[str, Any] = {} if self._begun else {"role": "assistant"}
         self._begun = True
         if text or message:
             message["content"] = text if text or not calls else None
         if reasoning:
             message |= {"reasoning": reasoning, "reasoning_content": reasoning}  # clients know one name or the other
-        if calls[sent[2] :]:
-            message["tool_calls"] = [self._call(index, call) for index, call in enumerate(calls)][sent[2] :]
-        entries = [
-            _described(step[token]) | {"top_logprobs": list(map(_described, _likeliest(step, self._top_logprobs)))}
-            for token, step in zip(completion.token_ids[sent[3] :], steps[sent[3] :], strict=False)
-        ]
-        return {
-            "delta" if self._streamed else "message": message,
-            "logprobs": None if completion.logprobs is None else {"content": entries},
-            "finish_reason": "tool_calls" if calls and completion.finish_reason == "stop" else completion.finish_reason,
-            "stop_reason": completion.stop_reason,
-        }
+        return message | ({"tool_calls": calls} if calls else {})
 
-    def _call(self, index: int, call: sideloop.ToolCall) -> dict[str, Any]:
-        function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-        return {"id": call.id, "type": "function", "function": function} | ({"index": index} if self._streamed else {})
+    def _call(self, call_id: str | None, name: str | None, arguments: str) -> dict[str, Any]:
+        if call_id in self._call_indices:  # clients would join a repeated id or name to the first
+            return {"index": self._call_indices[call_id], "function": {"arguments": arguments}}
+        index = self._call_indices[call_id] = len(self._call_indices)
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        return call | ({"index": index} if self._streamed else {})
 
 
 class TextChoice:
@@ -78,7 +85,7 @@ class TextChoice:
         self._sent: tuple[int, ...] = (0, 0, False)
         self._offset, self._whole = 0, ""
 
-    def news(self, output: sideloop.RequestOutput, completion: sideloop.CompletionOutput) -> dict[str, Any] | None:
+    def news(self, update: Update, completion: sideloop.CompletionOutput) -> dict[str, Any] | None:
         text, steps = ("", []) if self._only_prompt else (completion.text, completion.logprobs or [])
         sent, self._sent = self._sent, (len(text), len(steps), completion.finished())
         if sent == self._sent:
@@ -88,7 +95,8 @@ class TextChoice:
             zip(completion.token_ids[sent[1] :], steps[sent[1] :], strict=False)
         )
         if self._echo:
-            self._echo, tokens = False, output.prompt_token_ids
+            self._echo, output = False, update.output
+            tokens = output.prompt_token_ids
             text = (self._decode(tokens) if output.prompt is None else output.prompt) + text
             scored[:0] = zip(tokens, output.prompt_logprobs or (), strict=False)
         self._whole += text

@@ -1,48 +1,63 @@
-"""Strict JSON, and errors in OpenAI's shape."""
+"""Errors, in the shape of the protocol that a route speaks."""
 
 from __future__ import annotations
 
 import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 import sideloop
 
 from ..services import wire
+from .encoding import respond
+
+_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_OPENAI_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+_ANTHROPIC_TYPES = _OPENAI_TYPES | {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
 
 
-class ModelNotFoundError(sideloop.SideloopError):
-    pass
+class NotFoundError(sideloop.SideloopError):
+    def __init__(self, message: str, param: str | None, code: str) -> None:
+        super().__init__(message)
+        self.param, self.code = param, code
 
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+def route_path(scope: Scope) -> str:
+    """Without the prefix at which the app is mounted."""
+    return str(scope["path"].removeprefix(scope.get("root_path", "")))
 
 
-def dumps(content: Any) -> str:
-    """ASCII on one line, so that no reader finds a line break in it, whatever the model writes."""
-    return json.dumps(content, allow_nan=False, separators=(",", ":"))
+class Failure(NamedTuple):
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+    def for_openai(self) -> dict[str, Any]:
+        kind = _OPENAI_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        code = self.code or _OPENAI_CODES.get(self.status)
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": code}}
+
+    def for_anthropic(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        return {"type": "error", "error": {"type": kind, "message": self.message}}
+
+    def response(self, scope: Scope, headers: Any = None) -> Response:
+        is_anthropic = route_path(scope).startswith("/v1/messages")
+        return respond(self.for_anthropic() if is_anthropic else self.for_openai(), self.status, headers)
 
 
-def respond(content: Any, status: int = 200, headers: Any = None) -> Response:
-    return Response(dumps(content), status, headers, media_type="application/json")
-
-
-def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> dict[str, Any]:
-    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return {"error": {"message": message, "type": kind, "param": param, "code": code or _CODES.get(status)}}
-
-
-def describe(error: sideloop.SideloopError) -> tuple[dict[str, Any], int]:
-    if isinstance(error, ModelNotFoundError):
-        return error_body(404, str(error), "model", "model_not_found"), 404
+def describe(error: sideloop.SideloopError) -> Failure:
+    if isinstance(error, NotFoundError):
+        return Failure(404, str(error), error.param, error.code)
     # Settings that rule out every token show only in mid-reply, and are the client's to mend.
     status = 400 if isinstance(error.__cause__, sideloop.InvalidRequestError) else wire.failure(error)[1]
-    return error_body(status, str(error)), status
+    return Failure(status, str(error))
 
 
 def _closeness(problem: Any) -> int:
@@ -54,25 +69,27 @@ def _closeness(problem: Any) -> int:
 def install_handlers(app: FastAPI) -> None:
     @app.exception_handler(sideloop.SideloopError)
     async def refused(request: Request, error: sideloop.SideloopError) -> Response:
-        return respond(*describe(error))
+        return describe(error).response(request.scope)
 
     @app.exception_handler(RequestValidationError)
     async def malformed(request: Request, error: RequestValidationError) -> Response:
         if isinstance(cause := error.__cause__, json.JSONDecodeError):
-            return respond(error_body(400, f"The body is not valid JSON: {cause}."), 400)
+            return Failure(400, f"The body is not valid JSON: {cause}.").response(request.scope)
         problem = max(error.errors(), key=_closeness)
         # The names of a union's members are Pydantic's business.
-        path = [str(part)[:60] for part in problem["loc"][1:] if not re.fullmatch(r"str|.*\[.*", str(part))]
+        path = [
+            str(part)[:60] for part in problem["loc"][1:] if not re.fullmatch(r"(constrained-)?str|.*\[.*", str(part))
+        ]
         if problem["type"] == "unknown_field":
             path.append(problem["ctx"]["name"])
         where = ".".join(path) or "The body must be a JSON object, sent as application/json"
-        reason = problem["msg"] + "." * (not problem["msg"].endswith("?"))
-        return respond(error_body(400, f"{where}: {reason}", next(iter(path), None)), 400)
+        reason = problem["msg"][:400] + "." * (not problem["msg"].endswith("?"))
+        return Failure(400, f"{where}: {reason}", next(iter(path), None)).response(request.scope)
 
     @app.exception_handler(Exception)
     async def broken(request: Request, error: Exception) -> Response:
-        return respond(error_body(500, wire.UNFORESEEN), 500)
+        return Failure(500, wire.UNFORESEEN).response(request.scope)
 
     @app.exception_handler(HTTPException)
     async def other(request: Request, error: HTTPException) -> Response:
-        return respond(error_body(error.status_code, error.detail), error.status_code, error.headers)
+        return Failure(error.status_code, error.detail).response(request.scope, error.headers)

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..services import wire
-from .errors import error_body, respond
+from .errors import Failure, route_path
 
 _OPEN_PATHS = ("/health", "/metrics")
 
@@ -22,8 +22,9 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and not self._is_allowed(scope):
-            refusal = error_body(401, "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
-            await respond(refusal, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+            advice = "Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+            refusal = Failure(401, f"The API key is missing or wrong. {advice}")
+            await refusal.response(scope, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
             return
         size = 0
 
@@ -38,7 +39,9 @@ class Guard:
         await self._app(scope, receive_within_limit, send)
 
     def _is_allowed(self, scope: Scope) -> bool:
-        if self._api_key is None or scope["path"].removeprefix(scope.get("root_path", "")) in _OPEN_PATHS:
+        if self._api_key is None or route_path(scope) in _OPEN_PATHS:
             return True
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and secrets.compare_digest(key.encode("latin-1"), self._api_key.encode())
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        return any(secrets.compare_digest(key.encode("latin-1"), self._api_key.encode()) for key in offered)

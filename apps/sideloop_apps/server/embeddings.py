@@ -1,0 +1,55 @@
+"""OpenAI's embeddings."""
+
+import asyncio
+import base64
+from functools import partial
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+
+import sideloop
+
+from ..services.fastapi_app import tied_to_client
+from .bodies import Embedding
+from .core import Core
+from .encoding import dumps
+from .fields import each_prompt
+
+
+def _refuse_foreign_ids(texts: list[Any], tokenizer: Any) -> None:
+    highest = max(max(tokens, default=0) for tokens in texts)
+    if highest >= len(tokenizer):
+        raise sideloop.InvalidRequestError(
+            f"input has the token id {highest}, and this model's tokenizer has {len(tokenizer):,} tokens. Ids from "
+            "OpenAI's tokenizer mean something else here, so send text: in LangChain, "
+            "OpenAIEmbeddings(check_embedding_ctx_length=False)."
+        )
+
+
+def _write(body: Embedding, model: str, texts: list[Any], vectors: Any, tokenizer: Any) -> str:
+    """A row at a time, since one call of `dumps` holds the GIL from start to end."""
+    if body.dimensions not in (None, vectors.shape[1]):
+        raise sideloop.InvalidRequestError(f"dimensions is {body.dimensions}, and must be {vectors.shape[1]}.")
+    rows = []
+    for index, row in enumerate(vectors):
+        packed = body.encoding_format == "base64"
+        embedding = base64.b64encode(row.astype("<f4").tobytes()).decode() if packed else row.tolist()
+        rows.append(dumps({"object": "embedding", "index": index, "embedding": embedding}))
+    count = sum(len(tokenizer.encode(text, verbose=False) if isinstance(text, str) else text) for text in texts)
+    usage = dumps({"prompt_tokens": count, "total_tokens": count})
+    return f'{{"object":"list","model":{dumps(model)},"data":[{",".join(rows)}],"usage":{usage}}}'
+
+
+def add_routes(app: FastAPI, core: Core) -> None:
+    @app.post("/v1/embeddings")
+    async def embeddings(body: Embedding, request: Request) -> Response:
+        (model, lora), texts = core.select(body.model), each_prompt(body.input)
+        work = asyncio.ensure_future(core.handle.aembed(texts, normalize=True, lora=lora))
+        with tied_to_client(request, work.cancel):
+            await asyncio.wait([work])
+        if work.cancelled():
+            raise sideloop.InvalidRequestError("The client left.")
+        if isinstance(work.exception(), sideloop.InvalidRequestError) and not isinstance(texts[0], str):
+            await core.with_tokenizer(partial(_refuse_foreign_ids, texts))
+        content = await core.with_tokenizer(partial(_write, body, model, texts, work.result()))
+        return Response(content, media_type="application/json")

@@ -1,0 +1,5 @@
+"""OpenAI's Responses protocol."""
+
+from .routes import add_routes
+
+__all__ = ["add_routes"]

@@ -1,0 +1,47 @@
+"""Creating, reading and deleting responses."""
+
+from functools import partial
+
+from fastapi import FastAPI, Request, Response
+
+import sideloop
+
+from ..core import Core
+from ..encoding import respond
+from ..turn import Message
+from .body import Create
+from .items import Reference
+from .store import Store
+from .writer import ResponseWriter
+
+
+def _history(body: Create, store: Store) -> list[Message]:
+    """Without the instructions, which a later request does not inherit."""
+    earlier = store.history(body.previous_response_id) if body.previous_response_id else []
+    stored = store.pieces([item.id for item in body.input if isinstance(item, Reference)])
+    history = earlier + [stored[item.id] if isinstance(item, Reference) else item.piece() for item in body.input]
+    if not history and not body.instructions:
+        raise sideloop.InvalidRequestError("input is empty. Pass a string, or a list of items.")
+    return history
+
+
+def add_routes(app: FastAPI, core: Core) -> None:
+    store = Store()
+
+    @app.post("/v1/responses")
+    async def create_response(body: Create, request: Request) -> Response:
+        history = _history(body, store)
+        run = await core.chat(body.model, body.turn(history), body.settings())
+        keep = None if body.store is False else partial(store.add, history)
+        return await run.respond(request, ResponseWriter(core, run, body.echo(), keep), body.stream)
+
+    @app.get("/v1/responses/{response_id}")
+    async def get_response(response_id: str, stream: bool = False) -> Response:
+        if stream:
+            raise sideloop.InvalidRequestError("A stored response has no events to replay. Drop stream.")
+        return Response(store.response(response_id), media_type="application/json")
+
+    @app.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str) -> Response:
+        store.delete(response_id)
+        return respond({"id": response_id, "object": "response.deleted", "deleted": True})
