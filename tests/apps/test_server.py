@@ -1,4 +1,4 @@
-"""The OpenAI-compatible server, through the official client, and `sideloop bench`."""
+"""The server's completions and embeddings, through the official client, and `sideloop bench`."""
 
 import contextlib
 import json
@@ -16,6 +16,8 @@ from test_services import post
 import tiny_tools
 from sideloop_apps import cli
 from sideloop_apps.server import bodies, create_app
+from sideloop_apps.server.messages import body as messages_body
+from sideloop_apps.server.responses import body as responses_body
 from support import DEADLINE, ENDLESS, Gate, eventually, force, inject, is_idle, running_app, serving
 from tiny_lora import adapt
 from tiny_tools import LAMP, OSLO, Pet
@@ -125,12 +127,10 @@ def test_tools_there_and_back(serve, connect):
     assert (choice.finish_reason, choice.message.content, choice.message.reasoning) == ("tool_calls", None, "hm")
     answer = {"role": "tool", "content": "rain", "tool_call_id": choice.message.tool_calls[0].id}
     chunks = list(client.chat.completions.create(messages=[*HI, choice.message, answer], stream=True, **settings))
-    (call,) = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
-    assert (call.index, call.function.name, json.loads(call.function.arguments)) == (
-        0,
-        "weather",
-        json.loads(OSLO)["arguments"],
-    )
+    first, *rest = calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+    assert (first.function.name, {call.index for call in calls}) == ("weather", {0})
+    assert not any(call.id or call.function.name for call in rest)
+    assert json.loads("".join(call.function.arguments for call in calls)) == json.loads(OSLO)["arguments"]
 
 
 def test_adapters_are_models_and_a_client_names_no_path(tiny_folder, tmp_path, load, connect):
@@ -171,7 +171,10 @@ def test_errors_have_openais_shape_and_come_before_any_event(tiny_folder, load, 
     refused(openai.BadRequestError, "temperature", temperature="hot")
     refused(openai.BadRequestError, "too long", messages=[{"role": "user", "content": "word " * 200}])
     refused(openai.BadRequestError, "reads only text", messages=[{"role": "user", "content": [{"type": "image_url"}]}])
-    refused(openai.BadRequestError, "ignores 'tools'", tools=[{"type": "function", "function": LAMP}])
+    lamp = {"type": "function", "function": LAMP}
+    refused(openai.BadRequestError, "ignores 'tools'", tools=[lamp], tool_choice="required")
+    refused(openai.BadRequestError, "tools.1. has the type 'web_search'", tools=[lamp, {"type": "web_search"}])
+    refused(openai.BadRequestError, "reasoning_effort: ", reasoning_effort="much")
     refused(openai.AuthenticationError, "API key", extra_headers={"Authorization": "Bearer other"})
     refused(openai.APIStatusError, "413", messages=[{"role": "user", "content": "x" * 2**23}])
     with pytest.raises(openai.APIError if stream else openai.BadRequestError, match="rule out every token"):
@@ -205,6 +208,7 @@ def test_a_disconnect_frees_the_request(tiny_folder, load, connect, middleware, 
     handle = load(tiny_folder)
     port = connect(handle, middleware).base_url.port
     bodies = [("chat/completions", {"messages": HI, **ENDLESS}), ("completions", {"prompt": ["a", "b"], **ENDLESS})]
+    bodies += [("responses", {"input": "Hi", **ENDLESS}), ("messages", {"messages": HI, **ENDLESS})]
     for route, body in [
         *bodies,
         *((r, b | {"stream": True}) for r, b in bodies),
@@ -220,7 +224,7 @@ def test_the_command_and_the_bench(tiny_folder, tmp_path, capsys):
     adapt(tiny_folder, tmp_path / "adapter")
     flags = "--port 0 --dtype float32 --max-model-len 400 --max-num-seqs 8 --max-num-batched-tokens 64 --block-size 8"
     flags += " --gpu-memory-utilization 0.01 --tensor-parallel-size 1 --pipeline-parallel-size 1"
-    flags += " --served-model-name m --api-key k"
+    flags += ' --served-model-name m --api-key k --allowed-origins http://a.test ["http://b.test"]'
     command = [
         sys.executable,
         "-m",
@@ -233,6 +237,8 @@ def test_the_command_and_the_bench(tiny_folder, tmp_path, capsys):
     ]
     job = ["bench", "--num-prompts=6", "--input-len=5", "--output-len=7", "--json"]
     with serving(command, r"running on (http://127\.0\.0\.1:\d+)", tmp_path / "log") as (process, match):
+        for origin in ("http://a.test", "http://b.test"):
+            assert httpx.get(f"{match[1]}/health", headers={"Origin": origin}).headers["access-control-allow-origin"]
         remote = ["--url", match[1], "--api-key=k"]
         for target in (
             [*remote, "--request-rate=50"],
@@ -306,7 +312,8 @@ def test_no_list_of_any_route_is_read_past_its_limit_or_its_first_wrong_item():
         for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list | tuple) else ():
             yield from lists(part)
 
-    models = (bodies.Chat, bodies.Completion, bodies.Embedding)
+    models = (bodies.Chat, bodies.Completion, bodies.Embedding, bodies.Tokenize, bodies.Detokenize)
+    models += (responses_body.Create, messages_body.Create)
     found = [part for model in models for part in lists(model.__pydantic_core_schema__)]
     assert len(found) > 20
     assert all(part.get("fail_fast") for part in found)
@@ -326,6 +333,9 @@ def test_no_list_of_any_route_is_read_past_its_limit_or_its_first_wrong_item():
         ("completions", lambda: {"prompt": "a", "stop": [1] * 10**5}, "stop: It has"),
         ("embeddings", lambda: {"input": [[1]] * 3000}, "input: It has 3,000 entries"),
         ("embeddings", lambda: {"input": [[1], [1, "a"]]}, "input.1.1: "),
+        ("responses", lambda: {"input": [1] * 10**5}, "input: It has"),
+        ("messages", lambda: {"messages": [{"role": "user", "content": [1] * 10**5}], **SHORT}, "content: It has"),
+        ("embeddings", lambda: {"input": [[5], [5, 9906]]}, "check_embedding_ctx_length=False"),
         ("embeddings", lambda: {"input": "a", "dimensions": 3}, "must be 48"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
