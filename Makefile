@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PEERS := $(VENV)/.peers
+CLIENTS := $(VENV)/clients/.installed
 
 # The install compiles nothing, so without this every process of a test would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -11,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := -m pytest -n $(WORKERS) --dist loadfile
 PYTHONS := 3.10 3.11 3.12 3.13 3.14
 
-.PHONY: run test test-slow test-versions check-pins soak lint clean
+.PHONY: run test test-slow test-clients test-versions check-pins soak lint clean
 .PHONY: bench bench-eager bench-families bench-features bench-load bench-pipeline bench-quantized bench-server bench-start bench-vision sweep latency gpu-test gpu-bench
 
 run: $(INSTALLED)
@@ -20,8 +21,16 @@ run: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: $(PEERS)
+test-slow: $(PEERS) $(CLIENTS)
 	$(BIN)/python $(PYTEST) -m slow $(ARGS)
+
+test-clients: $(CLIENTS)
+	$(BIN)/python -m pytest tests/apps/test_clients.py $(ARGS)
+
+$(CLIENTS): tests/apps/clients/requirements.txt | $(INSTALLED)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) -r $<
+	touch $@
 
 # Each is a Python version, with the pins or with the lowest releases that pyproject.toml allows.
 VERSIONS ?= $(firstword $(PYTHONS))-pinned $(lastword $(PYTHONS))-pinned $(firstword $(PYTHONS))-lowest
