@@ -112,7 +112,7 @@ def test_errors_have_anthropics_shape(served, streamed):
     refused(400, "invalid_request_error", "no content", messages=[{"role": "user", "content": []}])
     turn = {"role": "user", "content": [{"type": "document", "source": pdf}]}
     refused(400, "invalid_request_error", "document.source", messages=[turn])
-    refused(401, "authentication_error", "x-api-key", extra_headers={"X-Api-Key": "other"})
+    refused(401, "authentication_error", "x-api-key", extra_headers={"X-Api-Key": "other", "Authorization": anthropic.omit})
     refused(404, "not_found_error", "'other'", model="other")
     refused(413, "request_too_large", None, system="x" * 2**23)
     inject(served.handle, lambda plan: 1 / 0)
