@@ -31,16 +31,17 @@ def granite():
     yield from share("ibm-granite/granite-4.0-350m")
 
 
+@pytest.mark.parametrize("way", ["whole", "streamed"])
 @pytest.mark.parametrize("client", round_trips.CLIENTS)
-def test_a_tool_round_trip_whole_and_streamed(granite, client, tmp_path):
+def test_a_tool_round_trip(granite, client, way, tmp_path):
     with start(granite, served_model_name=round_trips.MODEL, api_key="key") as server:
         # None of this process's variables, which may hold real keys, proxies or tracing.
         variables = NO_TELEMETRY | {"HOME": str(tmp_path), "OPENAI_API_KEY": "key", "ANTHROPIC_API_KEY": "key"}
         variables |= {"OPENAI_BASE_URL": f"{server.url}/v1", "ANTHROPIC_BASE_URL": server.url}
         run = subprocess.run(
-            [PYTHON, round_trips.__file__, client], env=variables, capture_output=True, text=True, timeout=240
+            [PYTHON, round_trips.__file__, client, way], env=variables, capture_output=True, text=True, timeout=240
         )
     assert run.returncode == 0, run.stderr
     result = json.loads(run.stdout.splitlines()[-1])
-    assert (result["cities"], result["strangers"]) == (["Oslo", "Oslo"], [])
-    assert all("17" in answer for answer in result["answers"]), result
+    assert (result["cities"], result["strangers"]) == (["Oslo"], [])
+    assert "17" in result["answer"]

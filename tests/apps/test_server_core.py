@@ -56,6 +56,7 @@ def test_effort_and_earlier_reasoning_reach_the_handle(served):
     efforts = {None: None, "none": False, "minimal": "low", "medium": "medium", "xhigh": "high", "max": "high"}
     assert {effort: sent(reasoning_effort=effort)["thinking"] for effort in efforts} == efforts
     assert sent(reasoning_effort="high", chat_template_kwargs={"enable_thinking": False})["thinking"] is None
+    assert sent(reasoning_effort="high", chat_template_kwargs={"enable_thinking": True})["thinking"] == "high"
     assert sent(thinking_token_budget=7)["thinking_token_budget"] == 7
     earlier = {"role": "assistant", "content": "a", "reasoning_content": "hm"}
     assert sent(messages=[*HI, earlier, *HI])["messages"][1] == {"role": "assistant", "content": "a", "reasoning": "hm"}

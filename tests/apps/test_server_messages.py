@@ -78,6 +78,20 @@ def test_stops_prefill_and_the_end_of_the_context(served, streamed):
     assert message.stop_reason == "model_context_window_exceeded"
 
 
+def test_the_tool_runner_goes_on_without_a_thread(served):
+    cities = []
+
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        cities.append(city)
+        served.script("Rain.")
+        return "wet"
+
+    served.script(call_text("Oslo"))
+    runner = served.anthropic.beta.messages.tool_runner(model="tiny", max_tokens=500, messages=HI, tools=[weather])
+    assert (runner.until_done().content[0].text, cities) == ("Rain.", ["Oslo"])
+
+
 def test_choices_formats_and_effort(served):
     tools = [{"name": "ring", "input_schema": {"type": "object", "properties": {}}}]
     for choice in ({"type": "tool", "name": "ring"}, {"type": "any", "disable_parallel_tool_use": True}):
@@ -112,7 +126,9 @@ def test_errors_have_anthropics_shape(served, streamed):
     refused(400, "invalid_request_error", "no content", messages=[{"role": "user", "content": []}])
     turn = {"role": "user", "content": [{"type": "document", "source": pdf}]}
     refused(400, "invalid_request_error", "document.source", messages=[turn])
-    refused(401, "authentication_error", "x-api-key", extra_headers={"X-Api-Key": "other", "Authorization": anthropic.omit})
+    refused(
+        401, "authentication_error", "x-api-key", extra_headers={"X-Api-Key": "other", "Authorization": anthropic.omit}
+    )
     refused(404, "not_found_error", "'other'", model="other")
     refused(413, "request_too_large", None, system="x" * 2**23)
     inject(served.handle, lambda plan: 1 / 0)

@@ -18,7 +18,6 @@ from .turn import Turn
 
 T = TypeVar("T")
 _log = logging.getLogger("sideloop.server")
-_THINKING_VARIABLES = ("enable_thinking", "reasoning_effort")
 
 
 class Core:
@@ -72,8 +71,8 @@ class Core:
         if thinking and not self.handle.thinks:
             self._log_once("This model does not think, so clients' requests for thinking are ignored.")
             thinking = None
-        if any(name in turn.variables for name in _THINKING_VARIABLES):  # the more exact wish wins
-            thinking = None
+        if "reasoning_effort" in turn.variables or turn.variables.get("enable_thinking") == (not thinking):
+            thinking = None  # the template's own variables win
         return {
             "tools": tools or None,
             "tool_choice": turn.tool_choice,

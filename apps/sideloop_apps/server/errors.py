@@ -21,10 +21,18 @@ _OPENAI_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 _ANTHROPIC_TYPES = _OPENAI_TYPES | {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
 
 
-class NotFoundError(sideloop.SideloopError):
+class CodedError(sideloop.SideloopError):
+    """A refusal with a code, which clients act on."""
+
+    status = 400
+
     def __init__(self, message: str, param: str | None, code: str) -> None:
         super().__init__(message)
         self.param, self.code = param, code
+
+
+class NotFoundError(CodedError):
+    status = 404
 
 
 def route_path(scope: Scope) -> str:
@@ -45,7 +53,8 @@ class Failure(NamedTuple):
 
     def for_anthropic(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
-        return {"type": "error", "error": {"type": kind, "message": self.message}}
+        details = {"details": {"error_code": self.code}} if self.code else {}
+        return {"type": "error", "error": {"type": kind, "message": self.message, **details}}
 
     def response(self, scope: Scope, headers: Any = None) -> Response:
         is_anthropic = route_path(scope).startswith("/v1/messages")
@@ -53,8 +62,8 @@ class Failure(NamedTuple):
 
 
 def describe(error: sideloop.SideloopError) -> Failure:
-    if isinstance(error, NotFoundError):
-        return Failure(404, str(error), error.param, error.code)
+    if isinstance(error, CodedError):
+        return Failure(error.status, str(error), error.param, error.code)
     # Settings that rule out every token show only in mid-reply, and are the client's to mend.
     status = 400 if isinstance(error.__cause__, sideloop.InvalidRequestError) else wire.failure(error)[1]
     return Failure(status, str(error))

@@ -1,4 +1,4 @@
-"""A tool round trip with one client at its defaults, whole and then streamed: `python round_trips.py CLIENT`.
+"""A tool round trip with one client at its defaults: `python round_trips.py CLIENT whole|streamed`.
 
 This runs in the clients' own environment, whose variables name the server. It prints what happened as JSON.
 """
@@ -153,5 +153,5 @@ def keep_to_loopback(event, arguments):
 
 if __name__ == "__main__":
     sys.addaudithook(keep_to_loopback)
-    answers = [CLIENTS[sys.argv[1]](streamed) for streamed in (False, True)]
-    print(json.dumps({"answers": answers, "cities": cities, "strangers": strangers}))
+    answer = CLIENTS[sys.argv[1]](sys.argv[2] == "streamed")
+    print(json.dumps({"answer": answer, "cities": cities, "strangers": strangers}))

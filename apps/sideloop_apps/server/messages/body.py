@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 import sideloop
 
+from ..errors import CodedError
 from ..fields import Body, Entries, SampledOnce, Variables, text_as
 from ..turn import THINKING, Effort, Turn, check_functions, function_tool, joined
 from .blocks import Blocks, Text
@@ -92,8 +93,12 @@ class Prompt(SampledOnce):
 
 class Create(Prompt):
     max_tokens: int
+    thread: dict[str, Any] | None = None
 
     def settings(self) -> dict[str, Any]:
+        if self.thread is not None:  # the client's tool runner asks for one, and on this code goes on without
+            message = "This server keeps no threads. Drop thread, and send the whole conversation."
+            raise CodedError(message, "thread", "thread_unsupported_request")
         settings = self.sampling()
         settings["stop"] += filter(None, self.stop_sequences or ())
         if self.thinking and self.thinking.budget_tokens is not None:
