@@ -132,6 +132,7 @@ def test_the_tokenizers_routes(tiny, serving):
         ("/tokenize", {"prompt": "\ud800"}, "prompt: "),
         ("/tokenize", {"prompt": "a" * (2**22 + 1)}, "prompt: "),
         ("/tokenize", {"messages": HI, "add_special_tokens": True}, "Drop add_special_tokens"),
+        ("/tokenize", {"prompt": "a", "tools": TOOLS}, "pass messages"),
         ("/detokenize", {"tokens": [5, -1]}, "the id -1"),
         ("/detokenize", {"tokens": [2**70]}, "ids run from 0"),
     ]:

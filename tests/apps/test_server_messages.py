@@ -78,6 +78,13 @@ def test_stops_prefill_and_the_end_of_the_context(served, streamed):
     assert message.stop_reason == "model_context_window_exceeded"
 
 
+@BOTH_WAYS
+def test_a_call_that_is_cut_short_ends_as_text(served, streamed):
+    served.script(call_text("Oslo " * 20))
+    message = create(served, streamed, tools=TOOLS, max_tokens=60)
+    assert (message.stop_reason, "Oslo" in message.content[-1].text) == ("max_tokens", True)
+
+
 def test_the_tool_runner_goes_on_without_a_thread(served):
     cities = []
 

@@ -136,6 +136,8 @@ def test_refusals_name_their_cause(served):
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, 400, "'input_file'"),
         ({"input": [{"role": "user", "content": [image]}]}, 400, "keeps no files"),
         ({"input": [{"id": "msg_1"}]}, 404, "'msg_1'"),
+        ({"tools": [TOOLS[0] | {"parameters": json.loads('{"a":' * 300 + "1" + "}" * 300)}]}, 400, "cannot repeat"),
+        ({"tool_choice": {"type": "allowed_tools", "mode": 1}}, 400, "tool_choice.mode: "),
         ({"input": []}, 400, "input is empty"),
         ({"text": {"format": {"type": "json_schema"}}}, 400, "no schema"),
         ({"include": ["message.output_text.logprobs"]}, 400, "no logprobs"),

@@ -23,6 +23,7 @@ class _Uvicorn(uvicorn.Server):
         """uvicorn would wait for every reply to end. Hanging up frees their requests, and leaves the handle open."""
         for server in self.servers:
             server.close()
+        await asyncio.sleep(0.01)  # a connection that was just accepted takes a few turns of the loop to be listed
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         await super().shutdown(sockets)

@@ -38,6 +38,8 @@ def add_routes(app: FastAPI, core: Core) -> None:
         if (body.prompt is None) == (body.messages is None):
             raise sideloop.InvalidRequestError("Pass exactly one of prompt and messages.")
         if body.messages is None:
+            if body.tools or body.chat_template_kwargs or body.continue_final_message:
+                raise sideloop.InvalidRequestError("A prompt gets no chat template. For its settings, pass messages.")
             tokens = await core.with_tokenizer(partial(_encode, body))
         elif body.add_special_tokens:
             raise sideloop.InvalidRequestError("With messages, the template adds them. Drop add_special_tokens.")

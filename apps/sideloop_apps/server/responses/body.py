@@ -23,6 +23,22 @@ class _Tool(BaseModel):
     strict: bool | None = None
 
 
+class _Choice(BaseModel):
+    type: str
+    name: str | None = None
+    mode: Literal["auto", "required"] | None = None
+    tools: Entries[dict[str, str]] | None = None
+
+    def applied_to(self, tools: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], Any]:
+        if self.type == "allowed_tools":
+            return only_allowed(tools, self.model_dump(exclude_none=True))
+        if self.type != "function":
+            raise sideloop.InvalidRequestError(
+                f"tool_choice has the type {self.type[:60]!r}, and this server hosts no tools. Name a function."
+            )
+        return tools, {"name": self.name}
+
+
 class _Format(Body):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
@@ -56,7 +72,7 @@ class Create(SampledOnce):
     metadata: Annotated[dict[str, str], at_most(_MAX_METADATA)] | None = None
     max_output_tokens: int | None = None
     tools: Entries[_Tool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    tool_choice: Literal["none", "auto", "required"] | _Choice | None = None
     parallel_tool_calls: bool | None = None
     reasoning: _ReasoningOptions | None = None
     text: _TextOptions | None = None
@@ -69,14 +85,9 @@ class Create(SampledOnce):
     def turn(self, history: list[Message]) -> Turn:
         check_functions(tool.type for tool in self.tools or ())
         tools = [function_tool(tool.name, tool.description, tool.parameters) for tool in self.tools or ()]
-        choice = self.tool_choice
-        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
-            tools, choice = only_allowed(tools, choice)
-        elif isinstance(choice, dict) and choice.get("type") != "function":
-            raise sideloop.InvalidRequestError(
-                f"tool_choice has the type {str(choice.get('type'))[:60]!r}, and this server hosts no tools. "
-                "Name a function."
-            )
+        choice: Any = self.tool_choice
+        if isinstance(choice, _Choice):
+            tools, choice = choice.applied_to(tools)
         system = [{"role": "system", "content": [text_part(self.instructions)]}] if self.instructions else []
         verbosity = self.text and self.text.verbosity
         return Turn(
@@ -102,14 +113,15 @@ class Create(SampledOnce):
         return settings
 
     def echo(self) -> dict[str, Any]:
-        """The fields that a response repeats. Any NaN in them has become null."""
+        """The fields that a response repeats."""
         plain = {"instructions", "previous_response_id", "max_output_tokens", "temperature", "top_p", "reasoning"}
-        given = self.model_dump(mode="json", by_alias=True, include=plain | {"tools", "tool_choice"})
-        text = self.text.model_dump(mode="json", by_alias=True, exclude_none=True) if self.text else {}
+        given = self.model_dump(include=plain | {"tools", "tool_choice", "text"}, by_alias=True, exclude_none=True)
+        text = given.get("text", {})
         return {
+            **dict.fromkeys(sorted(plain)),
+            "tools": [],
+            "tool_choice": "auto",
             **given,
-            "tools": given["tools"] or [],
-            "tool_choice": given["tool_choice"] or "auto",
             "parallel_tool_calls": self.parallel_tool_calls is not False,
             "text": {"format": {"type": "text"}} | text,
             "metadata": self.metadata or {},

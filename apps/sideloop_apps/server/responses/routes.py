@@ -1,13 +1,14 @@
 """Creating, reading and deleting responses."""
 
 from functools import partial
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
 import sideloop
 
 from ..core import Core
-from ..encoding import respond
+from ..encoding import dumps, respond
 from ..turn import Message
 from .body import Create
 from .items import Reference
@@ -25,15 +26,25 @@ def _history(body: Create, store: Store) -> list[Message]:
     return history
 
 
+def _echo(body: Create) -> dict[str, Any]:
+    """The handle never sees the tools that are ignored, so it cannot be left to find what is wrong with them."""
+    try:
+        dumps(echo := body.echo())
+    except (ValueError, RecursionError) as error:
+        raise sideloop.InvalidRequestError(f"The request has a value that a response cannot repeat: {error}.") from None
+    return echo
+
+
 def add_routes(app: FastAPI, core: Core) -> None:
     store = Store()
 
     @app.post("/v1/responses")
     async def create_response(body: Create, request: Request) -> Response:
         history = _history(body, store)
+        echo = _echo(body)
         run = await core.chat(body.model, body.turn(history), body.settings())
         keep = None if body.store is False else partial(store.add, history)
-        return await run.respond(request, ResponseWriter(core, run, body.echo(), keep), body.stream)
+        return await run.respond(request, ResponseWriter(core, run, echo, keep), body.stream)
 
     @app.get("/v1/responses/{response_id}")
     async def get_response(response_id: str, stream: bool = False) -> Response:
