@@ -136,7 +136,8 @@ def test_refusals_name_their_cause(served):
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, 400, "'input_file'"),
         ({"input": [{"role": "user", "content": [image]}]}, 400, "keeps no files"),
         ({"input": [{"id": "msg_1"}]}, 404, "'msg_1'"),
-        ({"tools": [TOOLS[0] | {"parameters": json.loads('{"a":' * 300 + "1" + "}" * 300)}]}, 400, "cannot repeat"),
+        ({"tools": [TOOLS[0] | {"parameters": json.loads('{"a":' * 300 + "1" + "}" * 300)}]}, 400, "nested"),
+        ({"tools": [TOOLS[0] | {"parameters": {"a": float("nan")}}]}, 400, "cannot repeat"),
         ({"tool_choice": {"type": "allowed_tools", "mode": 1}}, 400, "tool_choice.mode: "),
         ({"input": []}, 400, "input is empty"),
         ({"text": {"format": {"type": "json_schema"}}}, 400, "no schema"),
@@ -147,7 +148,8 @@ def test_refusals_name_their_cause(served):
         ({"n": 2}, 400, "n: "),
         ({"model": "other"}, 404, "'other'"),
     ]:
-        reply = served.http.post("/v1/responses", json={"input": "Hi", "stream": True} | fields)
+        body = json.dumps({"input": "Hi", "stream": True} | fields)
+        reply = served.http.post("/v1/responses", content=body, headers={"Content-Type": "application/json"})
         assert (reply.status_code, message in reply.json()["error"]["message"]) == (status, True), reply.text
 
 

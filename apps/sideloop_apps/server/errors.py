@@ -87,7 +87,9 @@ def install_handlers(app: FastAPI) -> None:
         problem = max(error.errors(), key=_closeness)
         # The names of a union's members are Pydantic's business.
         path = [
-            str(part)[:60] for part in problem["loc"][1:] if not re.fullmatch(r"(constrained-)?str|_[A-Z]\w*|.*\[.*", str(part))
+            str(part)[:60]
+            for part in problem["loc"][1:]
+            if not re.fullmatch(r"(constrained-)?str|_[A-Z]\w*|.*\[.*", str(part))
         ]
         if problem["type"] == "unknown_field":
             path.append(problem["ctx"]["name"])
