@@ -35,3 +35,11 @@ def test_refusals(tiny_folder):
     llm = LLM(tiny_folder)
     with llm.handle, pytest.raises(ValueError, match=r"thinking_token_budget is 3.*Drop it"):
         llm.generate("Hi", SamplingParams(thinking_token_budget=3))
+
+
+@pytest.mark.parametrize("prompt", ["Is <think> a tag?", "<think> is a tag.</s>So?"])
+def test_a_prompt_that_only_mentions_the_tag_has_not_begun_to_think(serve, tmp_path, prompt):
+    letter = serve("hermes", "added").tokenizer.convert_tokens_to_ids("a")
+    params = SamplingParams(thinking_token_budget=1, max_tokens=5, logit_bias={letter: 100})
+    with (llm := LLM(tmp_path)).handle:
+        assert llm.generate(prompt, params, use_tqdm=False)[0].outputs[0].text == "aaaaa"

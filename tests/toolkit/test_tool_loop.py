@@ -155,6 +155,8 @@ def test_results_are_serialised(scripted):
         ({"on": datetime.date(2020, 1, 2), "in": np.array([1])}, '{"on": "2020-01-02", "in": [1]}'),
         ([Pet(kind="cat", age=1), np.int64(2)], '[{"kind": "cat", "age": 1}, 2]'),
         (pd.DataFrame({"å": [1]}), '[{"å": 1}]'),
+        (pd.DataFrame({"t": [pd.NaT], "x": [np.nan]}), '[{"t": null, "x": null}]'),
+        (pd.DataFrame({"k": ["a"], "v": [1]}).groupby("k").sum(), '[{"k": "a", "v": 1}]'),
         (iter("ab"), '["a", "b"]'),
         ((1 // n for n in [0]), "Error: ZeroDivisionError"),
         (b"\xff", "b'\\xff'"),

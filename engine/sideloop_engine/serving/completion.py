@@ -111,7 +111,7 @@ class Completion(Job):
         if self._guide is not None:
             self._guide.advance(sampled.token_id, text + held_text)
         if self._budget is not None:
-            self._budget.advance(text + held_text)
+            self._budget.advance(sampled.token_id, text + held_text)
             self._budget = None if self._budget.is_over else self._budget
         finish_reason, stop_reason = self._reasons(sampled.token_id, stop_string)
         now = time.perf_counter()

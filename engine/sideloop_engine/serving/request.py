@@ -81,6 +81,12 @@ class RequestRules:
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self.check_token_ids(name, getattr(params, name) or ())
         sampling, stopping = self._sampling(params), self._stopping(params, len(prompt.token_ids))
+        if (
+            params.thinking_token_budget is not None
+            and not prompt.templated
+            and prompt.reply.thinking is Thinking.NEVER
+        ):
+            raise InvalidRequestError("thinking_token_budget needs a chat template, and this prompt has none. Drop it.")
         stopping = _for_reply(stopping, params, prompt.reply)
         self._check_some_token_is_possible(sampling, stopping)
         skip_special_tokens = params.skip_special_tokens is not False
@@ -162,7 +168,8 @@ class RequestRules:
 def _for_reply(stopping: Stopping, params: SamplingParams, reply: ReplyFormat) -> Stopping:
     """Unless the caller has chosen the lengths or the tokens, thinking leaves a quarter of the room for the answer."""
     budget = params.thinking_token_budget if reply.may_think else 0
-    if budget is None and not (params.max_tokens or params.allowed_token_ids or params.logit_bias):
+    steered = params.allowed_token_ids or params.logit_bias or params.logits_processors
+    if budget is None and not (params.max_tokens or steered):
         budget = stopping.max_tokens * 3 // 4
     return dataclasses.replace(
         stopping,

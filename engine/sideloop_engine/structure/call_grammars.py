@@ -16,16 +16,11 @@ from .tool_calls import Tools
 
 _MOST_CALLS = 16
 _DEFINITIONS = ("$defs", "definitions")
-_PLAIN_KEYS = {
-    "type",
-    "properties",
-    "required",
-    "additionalProperties",
-    "title",
-    "description",
-    "$schema",
-    *_DEFINITIONS,
+_BEYOND_PROPERTIES = {
+    *("anyOf", "oneOf", "allOf", "not", "if", "$ref", "enum", "const", "minProperties", "maxProperties"),
+    *("patternProperties", "propertyNames", "dependentRequired", "dependentSchemas", "dependencies"),
 }
+_OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')  # which would point astray from one property
 
 SpecialId = Callable[[str], int | None]  # finds a marker that no text spells
 
@@ -70,7 +65,8 @@ class _Rules:
     def arguments(self, name: str, schema: Schema, form: ToolFormat) -> str:
         tags, properties = form.arguments if isinstance(form.arguments, Tags) else None, schema.get("properties", {})
         whole, required = json_rule(schema), schema.get("required", [])  # the first refuses what no grammar can hold
-        is_plain = schema.keys() <= _PLAIN_KEYS and isinstance(required, list) and properties.keys() >= set(required)
+        is_plain = isinstance(required, list) and properties.keys() >= set(required)
+        is_plain &= _BEYOND_PROPERTIES.isdisjoint(schema) and not _OTHER_REFERENCE.search(whole)
         if tags and not is_plain:
             raise InvalidRequestError(
                 f"In this model's format a call of {name!r} cannot be forced, since its parameters are more than a "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from .formats import MARKER, THINK_TAGS, ThinkingFormat
@@ -41,11 +41,17 @@ class ReplyFormat:
     def parse(self, written: str, *, final: bool, is_constrained: bool = False) -> Reply:
         form, padding = self.thinking_format, "\n" if is_constrained else None  # such an answer may begin with a space
         reasoning, rest = split_reasoning(written, self.thinking, form, final=final, padding=padding)
-        pieces, calls = split_tool_calls(rest, self.tools, final=final) if self.tools else ([rest], [])
-        if form.silent and (form.answer_head or (reasoning and not is_constrained)):
-            pieces = [re.sub("|".join(map(re.escape, form.silent)), "", piece) for piece in pieces]
-            held = 0 if final else max(partial_marker_length(pieces[-1], marker) for marker in form.silent)
-            pieces[-1] = pieces[-1][: len(pieces[-1]) - held]
+        tools = self.tools and replace(self.tools, is_constrained=is_constrained)
+        pieces, calls = split_tool_calls(rest, tools, final=final) if tools else ([rest], [])
+        if form.silent and (form.answer_head or (len(rest) < len(written) and not is_constrained)):
+            pieces = [_without_markup(piece, form, final or piece is not pieces[-1]) for piece in pieces]
         if len(pieces) == 1:  # space before a call is no part of the text
             return Reply(reasoning, pieces[0].rstrip() if self.tools and not final else pieces[0], calls)
         return Reply(reasoning, "\n".join(filter(None, [pieces[0].rstrip(), *map(str.strip, pieces[1:])])), calls)
+
+
+def _without_markup(text: str, form: ThinkingFormat, final: bool) -> str:
+    """A line break parts two messages. Markup that was cut short goes too, if it began with a whole control token."""
+    text = re.sub("|".join(map(re.escape, form.silent)), lambda m: "\n" * form.closer.startswith(m[0]), text)
+    kept = len(text) - max(partial_marker_length(text, marker) for marker in form.silent)
+    return text if final and not MARKER.match(text, kept) else text[:kept]

@@ -12,6 +12,7 @@ import regex
 
 from .arguments import Reading, decode, read_object, read_tags
 from .formats import Tags, ToolFormat
+from .markers import search
 
 _NAME_FIRST = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
 
@@ -22,6 +23,7 @@ class Tools:
     parameters: Mapping[str, Mapping[str, Any]]  # each tool's schema, by name
     choice: str  # "auto", "required" or "named"
     chosen_name: str | None = None
+    is_constrained: bool = False
 
 
 class Call(NamedTuple):
@@ -44,7 +46,7 @@ def _named_call(text: str, start: int, name: str, tools: Tools) -> _Attempt:
     if name not in tools.parameters:
         return _Attempt(None)
     if isinstance(form.arguments, Tags):
-        reading = read_tags(text, start, form.arguments, form.closer, tools.parameters[name])
+        reading = read_tags(text, start, form.arguments, form.closer, tools.parameters[name], tools.is_constrained)
     else:
         reading = read_object(text, start, form.quote)
     if (arguments := _value(reading)) is None:
@@ -109,9 +111,7 @@ def split_tool_calls(text: str, tools: Tools, *, final: bool) -> tuple[list[str]
     pieces: list[str] = []
     calls: list[Call] = []
     start, searched, end = 0, 0, len(text)
-    while searched < len(text) and (
-        opening := regex.search(tools.format.opener, text, pos=searched, partial=not final)
-    ):
+    while searched < len(text) and (opening := search(tools.format.opener, text, searched, final=final)):
         if not final and (opening.partial or opening.end() == len(text)):
             end = opening.start()
             break

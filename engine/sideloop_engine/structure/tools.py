@@ -7,12 +7,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import regex
+
 from ..errors import InvalidRequestError
 from ..protocol import limits
 from ..protocol.checks import brief, check
 from ..protocol.plain import as_dict, as_list
 from ..protocol.schemas import drop_nulls, is_pydantic, read_schema
-from .formats import ToolFormat
+from .formats import NAME, ToolFormat
 from .tool_calls import Tools
 
 _SCHEMA_KEYS = ("inputSchema", "input_schema", "parameters_json_schema")  # MCP's, Anthropic's and others' names
@@ -104,6 +106,10 @@ def choose_tools(tools: list[dict[str, Any]], choice: Any, tool_format: ToolForm
         )
         for function in (tool["function"] for tool in tools)
     }
+    for name in parameters if tool_format.arguments != "object" else ():
+        head = regex.match(tool_format.opener, tool_format.head.replace(NAME, name) + "<")
+        if head is None or head["name"] != name:
+            raise InvalidRequestError(f"This model's format cannot spell the tool {name!r}. Use letters, digits and _.")
     if choice is None or choice in ("auto", "required"):
         return Tools(tool_format, parameters, choice or "auto")
     name = choice.get("function", choice) if isinstance(choice, Mapping) else choice

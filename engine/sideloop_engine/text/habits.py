@@ -56,7 +56,7 @@ class Habits:
         functions = [{"name": self._secret + "z" * number, "arguments": {"a": 1}} for number in range(count)]
         calls = [{"id": i, "type": "function", "function": f} for i, f in zip(ids, functions, strict=True)]
         turns = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls, **fields}]
-        turns += [{"role": "tool", "content": "!", "tool_call_id": i} for i in ids if results]
+        turns += [{"role": "tool", "content": "!?!", "tool_call_id": i} for i in ids if results]
         return self._try(turns, tools=_TOOLS) if self.takes_tools else ""
 
     def _find_thinking_format(self, added: Collection[str]) -> ThinkingFormat | None:
@@ -152,4 +152,5 @@ class Habits:
             short_ids=bool(self._tool_use()) and not self._tool_use(call_id="call_" + 20 * "0"),
             reasoning_as_chunk=not by_key and why in as_chunk and "'thinking'" not in as_chunk,
             text_or_reasoning=by_key and not self._tool_use(reasoning=why, content="."),
+            late_text=why in self._tool_use(content=why).partition("!?!")[2],
         )

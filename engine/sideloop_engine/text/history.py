@@ -17,6 +17,7 @@ class Needs(NamedTuple):
     short_ids: bool  # of nine letters and digits
     reasoning_as_chunk: bool  # of the content
     text_or_reasoning: bool  # not both, beside a call
+    late_text: bool  # a call's text would follow its results and end the turn, so it becomes reasoning
 
 
 def may_need_fitting(message: Message) -> bool:
@@ -31,23 +32,35 @@ def fit(messages: list[Message], needs: Needs) -> list[Message]:
         message, at = messages[at], at + 1
         if message["role"] == "assistant":
             message = _with_reasoning(message, needs, is_current=at > last_question)
-        calls = message.get("tool_calls")
-        if not calls or not all(isinstance(c, dict) and isinstance(c.get("function"), dict) for c in calls):
+        if not _has_calls(message):
             fitted.append(message)
             continue
+        while needs.single_calls and at < len(messages) and _is_only_calls(messages[at]):
+            message, at = message | {"tool_calls": message["tool_calls"] + messages[at]["tool_calls"]}, at + 1
         end = next((i for i in range(at, len(messages)) if messages[i]["role"] != "tool"), len(messages))
         fitted += _exchange(message, messages[at:end], needs, at)
         at = end
     return fitted
 
 
+def _has_calls(message: Message) -> bool:
+    calls = message.get("tool_calls") or ()
+    return bool(calls) and all(isinstance(call, dict) and isinstance(call.get("function"), dict) for call in calls)
+
+
+def _is_only_calls(message: Message) -> bool:
+    return _has_calls(message) and not message["content"]
+
+
 def _with_reasoning(message: Message, needs: Needs, is_current: bool) -> Message:
     reasoning, content = next(filter(None, map(message.get, REASONING_KEYS)), None), message["content"]
+    if needs.late_text and content and message.get("tool_calls") and reasoning is None:
+        reasoning = ""
     if not isinstance(reasoning, str):
         return message
     rest = {key: value for key, value in message.items() if key not in REASONING_KEYS}
-    if needs.text_or_reasoning and content and message.get("tool_calls"):
-        return rest | {"content": "", "reasoning": f"{reasoning}\n\n{text_of(content)}"}
+    if (needs.text_or_reasoning or needs.late_text) and content and message.get("tool_calls"):
+        return rest | {"content": "", "reasoning": f"{reasoning}\n\n{text_of(content)}".lstrip()}
     if needs.reasoning_as_chunk and is_current:
         return rest | {"content": [{"type": "thinking", "thinking": reasoning}, *parts_of(content or [])]}
     return message

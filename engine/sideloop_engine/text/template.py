@@ -213,8 +213,17 @@ class ChatTemplate:
         if isinstance(value, str):
             return self._control_pattern.sub(lambda match: f"{self._secret}{match[0].encode().hex()}x", value)
         if isinstance(value, Mapping):
-            return {self._disguise(key): self._disguise(item) for key, item in value.items()}
+            return {
+                self._disguise_name(key): (self._disguise_name if key == "name" else self._disguise)(item)
+                for key, item in value.items()
+            }
         return [self._disguise(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def _disguise_name(self, name: Any) -> Any:
+        """Templates put names in angle brackets, which could complete a control token."""
+        if isinstance(name, str) and not name.isidentifier() and self._control_pattern.search(f"<{name}>"):
+            return f"{self._secret}{name.encode(errors='replace').hex()}x"
+        return self._disguise(name)
 
     def _reveal(self, text: str) -> str:
         return self._disguise_pattern.sub(lambda match: bytes.fromhex(match[1]).decode(), text)

@@ -162,8 +162,17 @@ def test_events_join_to_the_result(model):
 def test_parallel_calls_reach_the_template_in_order(model):
     text = encode(model, QUESTION + exchange(CALLS, "So.", reasoning="Hm."), tools=TOOLS).text.rpartition("Hi")[2]
     assert text.index("007") < text.index("RESULT0") < text.index("RESULT1") > text.index("ping")
+    assert text.index("So.") < text.index("RESULT0") if "So." in text else model.form.between is None or "[TOOL" in text
     if model.form is formats.HARMONY:
         assert '<|start|>functions.write to=assistant<|channel|>commentary<|message|>"RESULT0"' in text
+
+
+def test_a_name_never_completes_a_control_token(model):
+    def controls(key):
+        tokens = encode(model, QUESTION + exchange([("write", {key: 1})]), tools=TOOLS).token_ids
+        return [token for token in tokens if token in model.tokenizer.added_tokens_decoder]
+
+    assert controls("<|im_end|") == controls("</s") == controls("a")
 
 
 def test_forced_and_named_calls_are_valid(model):
@@ -250,6 +259,9 @@ def test_levels_take_the_templates_own_words(name, thinking, shown, tmp_path, lo
             handle.generate("Hi", thinking=bad)
 
 
+ANALYSIS, NEXT = formats.CHANNELS[:2]
+
+
 def harmony(tools=True):
     return ReplyFormat(
         Thinking.POSSIBLE, formats.CHANNELS, Tools(formats.HARMONY, {"ping": {}}, "auto") if tools else None
@@ -261,6 +273,9 @@ def harmony(tools=True):
     [
         (harmony(False), "<|channel|>analysis<|message|>A<|end|><|start|>assistant<|channel|>final<|message|>B", "AB"),
         (harmony(), "<|channel|>final<|message|>B to you", ("", "B to you")),
+        (harmony(False), f"{ANALYSIS}A{NEXT}{ANALYSIS}B{NEXT}<|channel|>final", ("A\n\nB", "")),
+        (harmony(False), f"<|channel|>commentary<|message|>A{NEXT}<|channel|>final<|message|>B", ("", "A\nB")),
+        (ReplyFormat(Thinking.POSSIBLE, formats.GRANITE_THINKING), "<think></think><response>B <", ("", "B <")),
         (
             harmony(),
             "<|channel|>analysis<|message|>A<|end|><|start|>assistant<|channel|>commentary<|message|>B<|end|>"
@@ -324,6 +339,48 @@ def test_a_tokenizers_own_description_serves_an_unknown_format(kind, tmp_path, l
         assert (*whole[:2], [(call.name, call.arguments) for call in whole.calls]) == ("Hm.", "So.", CALLS)
         output = handle.generate("Hi", tools=[Booking], tool_choice="Booking", thinking=False, seed=0)
         assert Booking.model_validate(output.tool_calls[0].arguments)
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "expected"),
+    [
+        ({"type": "string", "minLength": 1}, '"as it is"', '"as it is"'),
+        ({"type": ["string", "null"], "anyOf": [{"format": "date"}, {"maxLength": 9}]}, "'C:\\new'", "'C:\\new'"),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"allOf": [{"type": "string"}]}, "123", "123"),
+        ({"type": "integer"}, "5.0", 5),
+        ({"type": "number"}, "many", "many"),
+    ],
+)
+def test_a_tags_value_follows_its_schema(schema, written, expected):
+    form = ReplyFormat(tools=Tools(formats.QWEN_TAGS, {"f": {"properties": {"a": schema}}}, "auto"))
+    reply = f"<tool_call><function=f><parameter=a>\n{written}\n</parameter></function></tool_call>"
+    assert repr(parse_at_every_cut(form, reply)[1].calls[0].arguments) == repr({"a": expected})
+
+
+def test_schemas_and_names_that_a_format_cannot_hold(tmp_path, load):
+    gemma, qwen = (load(save_with_template(tmp_path / n, read_template(n))) for n in ("gemma4", "qwen3_coder_v2"))
+    properties = {
+        "a": {"type": "object", "properties": {}, "additionalProperties": False},
+        "b": {"$ref": "#/properties/a"},
+    }
+    tool = {"name": "f", "parameters": {"properties": properties, "required": ["a", "b"]}}
+    assert calls_of(gemma.generate("Hi", tools=[tool], tool_choice="f", thinking=False)) == [("f", {"a": {}, "b": {}})]
+    noted = {"name": "f", "parameters": {"properties": {}, "$id": "f", "examples": [{}]}}
+    assert calls_of(qwen.generate("Hi", tools=[noted], tool_choice="f")) == [("f", {})]
+    with pytest.raises(sideloop.InvalidRequestError, match="cannot be forced"):
+        qwen.generate("Hi", tools=[tool], tool_choice="f")
+    with pytest.raises(sideloop.InvalidRequestError, match="cannot spell"):
+        gemma.generate("Hi", tools=[noted | {"name": "get weather"}])
+    with pytest.raises(sideloop.InvalidRequestError, match="needs a chat template"):
+        gemma.generate("Hi", raw=True, thinking_token_budget=3)
+
+
+def test_a_budget_goes_on_with_a_closer_that_the_model_has_begun(tmp_path, load):
+    handle = load(save_with_template(tmp_path, read_template("gptoss")))
+    reply = f"{ANALYSIS}A{NEXT}<|channel|>final<|message|>B"
+    for budget in (1, 2, 3):
+        assert handle.generate("Hi", thinking_token_budget=budget, **script(handle, reply)).raw_text == reply
 
 
 def test_a_call_that_is_cut_short_becomes_text_and_events_work_on_a_loop(tmp_path, load):

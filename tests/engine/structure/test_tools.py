@@ -1,12 +1,14 @@
 """Tools in the prompt, and calls in the reply."""
 
 import json
+import re
 from typing import Literal
 
 import pytest
 
 import sideloop
 import tiny_tools
+from real_templates import read_template, save_with_template
 from support import force
 from tiny_tools import LAMP, OSLO, calls_of
 
@@ -130,3 +132,11 @@ def test_what_cannot_work_is_an_error(serve, tiny, smol):
         tool_choice="lamp",
     )
     refused("a list", handle, tools=ping)
+
+
+def test_a_conversations_parallel_calls_each_get_their_result_where_a_turn_takes_one(tmp_path, load):
+    handle = load(save_with_template(tmp_path, read_template("llama3_1")))
+    force(handle, handle.tokenizer.encode('{"name": "ping", "parameters": {}}; ' * 2, add_special_tokens=False))
+    chat = handle.conversation(tools=TOOLS)
+    results = [{"role": "tool", "content": "PONG", "tool_call_id": call.id} for call in chat.generate("Hi").tool_calls]
+    assert re.findall("ping|PONG", chat.generate(results).prompt.rpartition("Hi")[2]) == ["ping", "PONG"] * 2

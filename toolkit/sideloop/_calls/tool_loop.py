@@ -131,6 +131,10 @@ def _as_text(returned: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
+    if hasattr(value, "reset_index"):  # pandas, whose index may hold a group's key, and whose nulls are of many kinds
+        if any(value.index.names) or value.index.dtype.kind != "i":
+            value = value.reset_index()
+        value = value.astype(object).where(value.notna(), None)
     try:
         return as_json(value)
     except TypeError:

@@ -117,7 +117,11 @@ class Client:
         encoded = requests.encode(model, prompt, settings)
         reply = model.prompts.encode([{"role": "user", "content": "?"}]).reply
         text, form = encoded.text or self.handle.tokenizer.decode(encoded.token_ids), reply.thinking_format
-        thinking = Thinking.BEGUN if text.rfind(form.opener) > text.rfind(form.closer) else Thinking.POSSIBLE
+        before, opened, after = text.rpartition(form.opener)
+        ends = [form.closer, *map(model.vocabulary.token_text, model.rules.eos_token_ids)]
+        is_marker = not after.strip() or before[-1:] in ("", "\n", ">", "]")  # and not a word within a sentence
+        is_open = opened and is_marker and not any(end in after for end in ends)
+        thinking = Thinking.BEGUN if is_open else Thinking.POSSIBLE
         return dataclasses.replace(encoded, reply=dataclasses.replace(reply, thinking=thinking))
 
     def _truncated(self, prompt: Any, count: int, is_chat: bool) -> Any:
