@@ -174,7 +174,6 @@ def test_errors_have_openais_shape_and_come_before_any_event(tiny_folder, load, 
     lamp = {"type": "function", "function": LAMP}
     refused(openai.BadRequestError, "ignores 'tools'", tools=[lamp], tool_choice="required")
     refused(openai.BadRequestError, "tools.1. has the type 'web_search'", tools=[lamp, {"type": "web_search"}])
-    refused(openai.BadRequestError, "reasoning_effort: ", reasoning_effort="much")
     refused(openai.AuthenticationError, "API key", extra_headers={"Authorization": "Bearer other"})
     refused(openai.APIStatusError, "413", messages=[{"role": "user", "content": "x" * 2**23}])
     with pytest.raises(openai.APIError if stream else openai.BadRequestError, match="rule out every token"):
@@ -274,6 +273,7 @@ def ask(client, route, **body):
         {"temperature": 0, "n": 2},
         {"stop": ""},
         {"stop": ["", "zzz"]},
+        {"reasoning_effort": "default"},
         {"reasoning_effort": "low", "verbosity": "low", "prediction": {"type": "content", "content": "a"}},
         {"tools": [{"type": "function", "function": LAMP}], "tool_choice": "none"},
         {
@@ -334,7 +334,11 @@ def test_no_list_of_any_route_is_read_past_its_limit_or_its_first_wrong_item():
         ("embeddings", lambda: {"input": [[1]] * 3000}, "input: It has 3,000 entries"),
         ("embeddings", lambda: {"input": [[1], [1, "a"]]}, "input.1.1: "),
         ("responses", lambda: {"input": [1] * 10**5}, "input: It has"),
-        ("messages", lambda: {"messages": [{"role": "user", "content": [1] * 10**5}], **SHORT}, "content: It has"),
+        (
+            "messages",
+            lambda: {"messages": [{"role": "user", "content": [1] * 10**5}], **SHORT},
+            "30,000 parts",
+        ),
         ("embeddings", lambda: {"input": [[5], [5, 9906]]}, "check_embedding_ctx_length=False"),
         ("embeddings", lambda: {"input": "a", "dimensions": 3}, "must be 48"),
     ],

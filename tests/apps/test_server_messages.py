@@ -1,16 +1,19 @@
 """/v1/messages, through the official client."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import anthropic
 import pytest
 import server_support
 from server_support import HI, WEATHER, call_text
 
-from support import inject
+from support import Gate, inject
 from tiny_tools import Pet
 
 serving, served, thinker = server_support.serving, server_support.served, server_support.thinker
 
 TOOLS = [{"name": "weather", "input_schema": WEATHER, "cache_control": {"type": "ephemeral"}}]
+STREAMED = {"messages": HI, "tools": TOOLS, "stream": True}
 BOTH_WAYS = pytest.mark.parametrize("streamed", [False, True])
 
 
@@ -140,3 +143,26 @@ def test_errors_have_anthropics_shape(served, streamed):
     refused(413, "request_too_large", None, system="x" * 2**23)
     inject(served.handle, lambda plan: 1 / 0)
     refused(200 if streamed else 500, "api_error", "ZeroDivisionError")
+
+
+def test_a_streamed_call_that_turns_out_malformed_ends_in_an_error(served):
+    served.script(call_text("Oslo").replace("}}", "}") + call_text("Rome"))
+    assert [block.input for block in create(served, False, tools=TOOLS).content[1:]] == [{"city": "Rome"}]
+    with Gate(served.handle) as gate, ThreadPoolExecutor(1) as pool:
+        opening = pool.submit(served.anthropic.messages.create, model="tiny", max_tokens=500, **STREAMED)
+        gate.wait()
+        gate.step(len(served.handle.tokenizer.encode(call_text("Oslo").partition("Oslo")[0])))
+        events = iter(opening.result())
+        next(event for event in events if event.type == "content_block_start")
+        gate.open()
+        with pytest.raises(anthropic.APIStatusError, match="malformed"):
+            list(events)
+
+
+def test_parts_are_counted_before_they_are_built_and_instructions_go_first(served):
+    flood = [{"role": "user", "content": [{"type": "thinking"}] * 9000}] * 4
+    for path, key in (("/v1/messages", "messages"), ("/v1/responses", "input")):
+        assert "30,000 parts" in served.http.post(path, json={key: flood}).text
+    served.script("Hello")
+    served.openai.responses.create(input=[*HI, {"role": "developer", "content": "Be brief."}, *HI])
+    assert [message["role"] for message in served.requests[-1]["messages"]] == ["system", "user"]

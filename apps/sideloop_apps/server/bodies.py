@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt
 import sideloop
 
 from .fields import MAX_ENTRIES, Body, Entries, Prompts, Sampled, Tokens, Variables, at_most
-from .turn import THINKING, Effort, Turn, check_functions, only_allowed
+from .turn import THINKING, Turn, check_functions, only_allowed
 
 _MAX_TOKENIZED_CHARACTERS = 2**22  # a million take about a second
 
@@ -89,6 +89,9 @@ class Message(BaseModel):
         return given | {"role": "system" if self.role == "developer" else self.role}
 
 
+_SCHEMA_KEYS = {"function", "parameters", "input_schema", "inputSchema", "parameters_json_schema"}
+
+
 class _ChatPrompt(Body):
     """What goes to the chat template, besides the messages."""
 
@@ -98,7 +101,7 @@ class _ChatPrompt(Body):
     chat_template_kwargs: Variables | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
-    reasoning_effort: Effort | None = None
+    reasoning_effort: str | None = None
     verbosity: str | None = None
 
     def turn(self, messages: list[Message]) -> Turn:
@@ -106,18 +109,20 @@ class _ChatPrompt(Body):
             raise sideloop.InvalidRequestError(
                 "Exactly one of add_generation_prompt and continue_final_message must be true."
             )
-        check_functions(tool.get("type") for tool in self.tools or ())
+        check_functions(tool.get("type") if _SCHEMA_KEYS.isdisjoint(tool) else None for tool in self.tools or ())
         tools, choice = self.tools or [], self.tool_choice
         if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
             tools, choice = only_allowed(tools, choice.get("allowed_tools"))
+        # A template that lacks one of these ignores it, as OpenAI's models do.
+        own_effort = None if self.reasoning_effort in THINKING else self.reasoning_effort
+        wishes = {name: v for name, v in (("verbosity", self.verbosity), ("reasoning_effort", own_effort)) if v}
         return Turn(
             [message.as_given() for message in messages],
             tools,
             choice,
             one_call=self.parallel_tool_calls is False,
             thinking=THINKING.get(self.reasoning_effort),
-            # A template that lacks verbosity ignores it, as OpenAI's models do.
-            variables=({"verbosity": self.verbosity} if self.verbosity else {}) | (self.chat_template_kwargs or {}),
+            variables=wishes | (self.chat_template_kwargs or {}),
             continues=bool(self.continue_final_message),
         )
 

@@ -25,6 +25,7 @@ MAX_PROMPTS = 2048
 MAX_ENTRIES = 10_000
 MAX_TOKENS = 2**20
 _MAX_VARIABLES = 256
+_MAX_PARTS, _NESTING = 30_000, ("content", "output", "summary")
 
 # These tell a server how to cache, bill, log or schedule, and have no bearing on a reply.
 _HINTS = {
@@ -42,6 +43,20 @@ def _check_length(limit: int, value: Any) -> Any:
 
 def at_most(limit: int) -> BeforeValidator:
     return BeforeValidator(partial(_check_length, limit))
+
+
+def _check_parts(entries: Any) -> Any:
+    """In all, since Pydantic would otherwise build each one before the handle could count them."""
+    level, count = _check_length(MAX_ENTRIES, entries) if isinstance(entries, list) else [], 0
+    for _ in range(2):  # a tool's result has parts of its own
+        lists = [own for e in level if isinstance(e, dict) for key in _NESTING if isinstance(own := e.get(key), list)]
+        if (count := count + sum(map(len, lists))) > _MAX_PARTS:
+            raise PydanticCustomError("too_long", f"It has over {_MAX_PARTS:,} parts in all, which is the limit")
+        level = [part for parts in lists for part in parts]
+    return entries
+
+
+few_parts = BeforeValidator(_check_parts)
 
 
 def _until_one_fails(value: Any, validate: Callable[[Any], Any]) -> Any:

@@ -11,7 +11,7 @@ import sideloop
 
 Message = dict[str, Any]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-THINKING: dict[Effort | None, bool | str] = {
+THINKING: dict[str | None, bool | str] = {
     "none": False,
     "minimal": "low",
     "low": "low",
@@ -71,9 +71,11 @@ def joined(pieces: Iterable[Message]) -> list[Message]:
     """One message for each run of pieces with one role, since templates want turns to alternate.
 
     A piece has a list of parts for its content, and perhaps reasoning or calls. Tools' results stay apart.
+    Instructions go first, which is the only place where many templates take them.
     """
     messages: list[Message] = []
-    for role, run in itertools.groupby(pieces, lambda piece: piece["role"]):
+    ordered = sorted(pieces, key=lambda piece: piece["role"] != "system")
+    for role, run in itertools.groupby(ordered, lambda piece: piece["role"]):
         alike = list(run)
         if role == "tool":
             messages += [piece | {"content": piece["content"] or ""} for piece in alike]

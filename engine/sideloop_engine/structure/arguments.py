@@ -41,7 +41,7 @@ def decode(text: str) -> Any:
     """Raises ValueError."""
     try:
         value = json.loads(text, parse_constant=_not_json, strict=False)
-        json.dumps(value, ensure_ascii=False).encode()  # a lone surrogate could never go back into a prompt
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # refuses 1e999 and lone surrogates
         return value
     except RecursionError:
         raise ValueError("it is nested too deeply") from None

@@ -13,7 +13,7 @@ from ..errors import InvalidRequestError, PromptTooLongError
 from ..protocol import limits
 from ..protocol.checks import brief, check
 from ..protocol.plain import as_dict, as_list
-from ..structure.formats import THINK_TAGS
+from ..structure.formats import HARMONY, THINK_TAGS
 from ..structure.reasoning import Thinking
 from ..structure.reply import ReplyFormat
 from ..structure.tools import choose_tools, describe_tools
@@ -182,6 +182,8 @@ class PromptEncoder:
         template, chosen = (pictures and self._image_template) or self._template, None
         if thinking is not None:
             variables = {**template.habits.thinking_variables(thinking), **(variables or {})}
+        if tools and template.habits.tool_format is HARMONY:  # its template insists on what is optional
+            tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
         if tools:
             variables = {**(variables or {}), "tools": tools}
             if tool_choice != "none":

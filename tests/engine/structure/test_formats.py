@@ -379,6 +379,7 @@ def test_schemas_and_names_that_a_format_cannot_hold(tmp_path, load):
 def test_a_budget_goes_on_with_a_closer_that_the_model_has_begun(tmp_path, load):
     handle = load(save_with_template(tmp_path, read_template("gptoss")))
     reply = f"{ANALYSIS}A{NEXT}<|channel|>final<|message|>B"
+    assert "type bare" in handle.generate("Hi", tools=[{"name": "bare"}], max_tokens=1).prompt
     for budget in (1, 2, 3):
         assert handle.generate("Hi", thinking_token_budget=budget, **script(handle, reply)).raw_text == reply
 

@@ -30,7 +30,9 @@ class EventReader:
             fresh: list[Event] = []
             for number, call in enumerate(reply.calls):
                 is_known = (index, number) in self._places
-                if not call.is_broken and ((fragment := self._new((index, number), call.json)) or not is_known):
+                # Its last brace waits until it is valid, so the fragments of one that is not never join to JSON.
+                shown = call.json if call.arguments is not None else call.json.removesuffix("}")
+                if not call.is_broken and ((fragment := self._new((index, number), shown)) or not is_known):
                     event = Event("tool_call", fragment, index, self._mailbox.call_id(index, number), call.name)
                     (begun if is_known else fresh).append(event)
             if reasoning := self._new((index, "reasoning"), reply.reasoning):

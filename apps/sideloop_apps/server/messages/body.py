@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 import sideloop
 
 from ..errors import CodedError
-from ..fields import Body, Entries, SampledOnce, Variables, text_as
+from ..fields import Body, Entries, SampledOnce, Variables, few_parts, text_as
 from ..turn import THINKING, Effort, Turn, check_functions, function_tool, joined
 from .blocks import Blocks, Text
 
@@ -57,7 +57,7 @@ class _OutputConfig(Body):
 class Prompt(SampledOnce):
     hints = Body.hints | {"cache_control", "context_management", "diagnostics", "inference_geo", "speed"}
 
-    messages: Annotated[Entries[_Message], Field(min_length=1)]
+    messages: Annotated[Entries[_Message], Field(min_length=1), few_parts]
     system: Annotated[Entries[Text], text_as("text")] | None = None
     tools: Entries[_Tool] | None = None
     tool_choice: _ToolChoice | None = None

@@ -11,7 +11,7 @@ import sideloop
 from ..encoding import named_event
 from ..errors import Failure
 from ..run import Run, Update
-from ..segments import Segment, Segments
+from ..segments import Segment, Segments, Step
 
 _SIGNATURE = "sideloop"  # it proves nothing, but clients send back only the thinking that has one
 _DELTAS = {
@@ -60,8 +60,16 @@ class MessageWriter:
         opening, self._begun = "" if self._begun else _event("message_start", message=self.whole()), True
         if update.output.finished:
             self._stop |= self._why_it_ended(update.output.outputs[0])
-        steps = self._segments.steps(update.events, update.output.finished)
+        steps = self._checked(self._segments.steps(update.events, update.output.finished), update.output)
         return opening + "".join(event for step in steps for event in _step_events(*step))
+
+    def _checked(self, steps: Iterator[Step], output: sideloop.RequestOutput) -> Iterator[Step]:
+        """These clients complete a call's partial JSON and run it, so only an error can take one back."""
+        for step, segment in steps:
+            is_broken = step == "close" and segment.kind == "tool_call" and segment.arguments() is None
+            if is_broken and (output.tool_calls or output.finish_reason in (None, "stop")):
+                raise sideloop.EngineError(f"The model's call of {segment.name!r} was malformed or cut off. Try again.")
+            yield step, segment
 
     async def end(self) -> str:
         return _event("message_delta", delta=self._stop, usage=self._usage()) + _event("message_stop")

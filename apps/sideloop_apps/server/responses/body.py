@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 import sideloop
 
-from ..fields import Body, Entries, SampledOnce, Variables, at_most
+from ..fields import Body, Entries, SampledOnce, Variables, at_most, few_parts
 from ..turn import THINKING, Effort, Message, Turn, check_functions, function_tool, joined, only_allowed, text_part
 from .items import Item
 
@@ -65,7 +65,7 @@ def _as_items(given: Any) -> Any:
 class Create(SampledOnce):
     hints = Body.hints | {"stream_options", "client_metadata", "max_tool_calls"}  # the last counts only hosted tools
 
-    input: Annotated[Entries[Item], BeforeValidator(_as_items)] = Field(default_factory=list)
+    input: Annotated[Entries[Item], few_parts, BeforeValidator(_as_items)] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool | None = None

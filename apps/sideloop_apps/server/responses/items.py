@@ -48,8 +48,11 @@ class _Message(BaseModel):
     type: Literal["message"]
     role: Literal["user", "assistant", "system", "developer"]
     content: _Content | None
+    tool_calls: Any = None
 
     def piece(self) -> Message:
+        if self.tool_calls:
+            raise sideloop.InvalidRequestError("A message here has no tool_calls. Send each as a function_call item.")
         role = "system" if self.role == "developer" else self.role
         return {"role": role, "content": [part.part() for part in self.content or ()]}
 

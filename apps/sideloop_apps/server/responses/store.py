@@ -22,11 +22,12 @@ class _Entry(NamedTuple):
     """As JSON, whose size is known. It has its whole conversation, so that it outlives the responses before it."""
 
     response: str
+    output: str  # also on its own, since a response repeats the request's tools
     history: str
 
     @property
     def size(self) -> int:
-        return len(self.response) + len(self.history)
+        return sum(map(len, self))
 
 
 def item_id(prefix: str, response_id: str, position: int) -> str:
@@ -43,7 +44,7 @@ class Store:
 
     def add(self, history: list[Message], response: dict[str, Any]) -> None:
         pieces = [_ITEM.validate_python(item).piece() for item in response["output"]]
-        entry = _Entry(dumps(response), dumps(history + pieces))
+        entry = _Entry(dumps(response), dumps(response["output"]), dumps(history + pieces))
         if entry.size > MAX_BYTES:  # it would push out all the others, and then itself
             return
         self._entries[response["id"]] = entry
@@ -60,7 +61,7 @@ class Store:
     def pieces(self, item_ids: list[str]) -> dict[str, Message]:
         """Output items by their ids."""
         owners = {f"resp_{name.partition('_')[2].partition('_')[0]}" for name in item_ids} & self._entries.keys()
-        items = {item["id"]: item for owner in owners for item in json.loads(self.response(owner))["output"]}
+        items = {item["id"]: item for owner in owners for item in json.loads(self._entry(owner).output)}
         if (missing := next((name for name in item_ids if name not in items), None)) is not None:
             message = f"The item {missing[:100]!r} is in no response that is stored here. Send the item itself."
             raise NotFoundError(message, "input", "item_not_found")
