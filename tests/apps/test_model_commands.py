@@ -104,7 +104,7 @@ def test_show_knows_of_tools_thinking_and_pictures_without_the_weights(command, 
 
 def test_doctor_reports_even_a_broken_library(command, monkeypatch):
     report = facts(command("doctor"))
-    assert f"torch {torch.__version__}" in report["libraries"]
+    assert f"torch {torch.__version__.partition('+')[0]}" in report["libraries"]
     assert {"sideloop", "processor", "cores", "memory", "gpu", "prepared cache", "hub cache"} <= report.keys()
     assert not any("failed" in fact for fact in report.values())
     monkeypatch.setitem(sys.modules, "torch", None)

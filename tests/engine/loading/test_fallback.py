@@ -40,7 +40,8 @@ def test_nothing_is_said_of_fused_or_of_a_runner_that_was_asked_for(tiny_folder,
 @pytest.mark.parametrize(("family", "successor"), [("phi3", "paged"), ("gemma2", "paged"), ("lfm2", "native")])
 def test_a_hook_after_the_load_hands_over_with_the_unfinished_requests(family, successor, tmp_path, load, capsys):
     folder = save_model(tmp_path / "base", family, **copy.deepcopy(SETTINGS[family]))
-    model, adapted = reference_model(folder), adapt(folder, tmp_path / "adapter", r=3)
+    model = reference_model(folder, attn_implementation="eager")  # in older releases, sdpa leaves out the soft cap
+    adapted = adapt(folder, tmp_path / "adapter", r=3)
     handle = load(model, tokenizer=folder)
     handle.load_lora("a", tmp_path / "adapter")
     fused = runner_of(handle)
