@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import os
 import platform
 import re
@@ -11,6 +10,7 @@ from collections.abc import Callable
 import psutil
 
 from ..system import hardware
+from ..system.libraries import version_of
 from ..system.progress import size_text
 
 _LIBRARIES = (
@@ -23,13 +23,7 @@ _VARIABLES = ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_XET", "CUDA_VISIBLE_DEVICES", "N
 
 
 def _libraries() -> str:
-    def version(name: str) -> str:
-        try:
-            return f"{name} {importlib.metadata.version(name)}"
-        except importlib.metadata.PackageNotFoundError:
-            return f"no {name}"
-
-    return ", ".join(map(version, _LIBRARIES))
+    return ", ".join(f"{name} {found}" if (found := version_of(name)) else f"no {name}" for name in _LIBRARIES)
 
 
 def _cores() -> str:

@@ -20,6 +20,7 @@ from ..structure.tools import choose_tools, describe_tools
 from ..vision.images import ImagePolicy
 from ..vision.layout import ImageExpander
 from ..vision.picture import Picture
+from .habits import SAMPLE_QUESTION, SAMPLE_TOOLS
 from .messages import Message, attach, image_parts, normalize_messages, text_of
 from .prompt import Prompt
 from .template import ChatTemplate
@@ -64,10 +65,8 @@ class PromptEncoder:
 
     @property
     def takes_tools(self) -> bool:
-        tool = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
         with contextlib.suppress(InvalidRequestError):
-            variables = {"tools": describe_tools([tool])}
-            return bool(self._template and self._template.tool_format([{"role": "user", "content": "?"}], variables))
+            return bool(self._template and self._template.tool_format([SAMPLE_QUESTION], {"tools": SAMPLE_TOOLS}))
         return False
 
     def encode(

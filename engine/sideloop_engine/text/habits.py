@@ -22,9 +22,9 @@ Render = Callable[[list[Message], Mapping[str, Any]], str]
 
 # Each with the values of `reasoning_effort` that may stand for it, the nearest first.
 _LEVELS = {"low": ("low", "medium", "high"), "medium": ("medium", "high"), "high": ("high", "xhigh")}
-_QUESTION: Message = {"role": "user", "content": "?"}
+SAMPLE_QUESTION: Message = {"role": "user", "content": "?"}
 _SCHEMA = {"type": "object", "properties": {}}
-_TOOLS = [{"type": "function", "function": {"name": "f", "description": "", "parameters": _SCHEMA}}]
+SAMPLE_TOOLS = [{"type": "function", "function": {"name": "f", "description": "", "parameters": _SCHEMA}}]
 _BY_SAMPLE = (
     formats.QWEN_TAGS,
     formats.GLM_TAGS,
@@ -55,9 +55,9 @@ class Habits:
         ids = [f"{call_id}{number}" for number in range(count)]
         functions = [{"name": self._secret + "z" * number, "arguments": {"a": 1}} for number in range(count)]
         calls = [{"id": i, "type": "function", "function": f} for i, f in zip(ids, functions, strict=True)]
-        turns = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls, **fields}]
+        turns = [SAMPLE_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls, **fields}]
         turns += [{"role": "tool", "content": "!?!", "tool_call_id": i} for i in ids if results]
-        return self._try(turns, tools=_TOOLS) if self.takes_tools else ""
+        return self._try(turns, tools=SAMPLE_TOOLS) if self.takes_tools else ""
 
     def _find_thinking_format(self, added: Collection[str]) -> ThinkingFormat | None:
         if formats.CHANNELS.opener in self._source:
@@ -73,14 +73,16 @@ class Habits:
     @cached_property
     def _switches(self) -> list[str]:
         names = [name for name in ("enable_thinking", "thinking") if name in self._source]
-        return [n for n in names if self._try([_QUESTION], **{n: True}) != self._try([_QUESTION], **{n: False})]
+        return [
+            n for n in names if self._try([SAMPLE_QUESTION], **{n: True}) != self._try([SAMPLE_QUESTION], **{n: False})
+        ]
 
     @cached_property
     def _efforts(self) -> list[str]:
         """The values of `reasoning_effort` that it takes."""
         values = ("none", "low", "medium", "high", "xhigh", "unheard of") if "reasoning_effort" in self._source else ()
         switched = dict.fromkeys(self._switches, True)
-        written = {v: text for v in values if (text := self._try([_QUESTION], reasoning_effort=v, **switched))}
+        written = {v: text for v in values if (text := self._try([SAMPLE_QUESTION], reasoning_effort=v, **switched))}
         if len(set(written.values())) < 2:
             return []
         return list(_LEVELS) if "unheard of" in written else list(written)

@@ -121,7 +121,7 @@ class ModelCache:
         self, pack: Callable[[], PackedWeights], spec: ModelSpec, check_cancelled: Callable[[], None]
     ) -> tuple[PackedWeights, bool]:
         """The weights, and whether they are mapped. Even their packer maps them, to share the pages with others."""
-        self._is_unchanged()
+        self._is_unchanged()  # stamps the weights that have just been downloaded
         if found := self.weights(check_cancelled):
             return found[1], True
         with self._store.taking_turns(self._key, self._files.name, check_cancelled):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import importlib.metadata
 import os
 import re
 import sys
@@ -18,6 +17,7 @@ from sideloop_kernels.cpu.target import HOST
 from ...checkpoints.checkpoint import find_weights, weight_files
 from ...checkpoints.filenames import parts_of
 from ...checkpoints.files import ModelFiles
+from ...system.libraries import version_of
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "gguf")
 _BESIDE_WEIGHTS = re.compile(r"token|vocab|merges|template|config|tekken|\.(model|jinja|py|bpe|codes|spm)$")
@@ -28,13 +28,6 @@ Stamps = dict[str, tuple[object, ...] | None]  # by path. None for a file that i
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
-
-
-def _version(library: str) -> str | None:
-    try:
-        return importlib.metadata.version(library)
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def installation() -> str:
@@ -49,7 +42,7 @@ def software() -> str:
     for package in (Path(__file__).parents[2], Path(sideloop_kernels.__file__).parent):
         for path in sorted(map(str, package.rglob("*.py"))):
             source.update(Path(path).read_bytes())
-    return digest(source.hexdigest(), list(map(_version, _LIBRARIES)))
+    return digest(source.hexdigest(), list(map(version_of, _LIBRARIES)))
 
 
 def weight_stamps(files: ModelFiles) -> Stamps:
