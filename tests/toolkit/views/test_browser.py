@@ -1,67 +1,19 @@
-"""JupyterLab and the Gradio page in headless Chromium. SIDELOOP_SCREENSHOTS names a folder to save pictures in."""
+"""The Gradio page in headless Chromium."""
 
-import os
 import re
-import shutil
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import gradio_client
-import nbformat
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from browser import HOSTILE, assert_grows, assert_stayed_text, snap
 from sideloop._views.escaping import undefuse
 from sideloop.gradio import chat_interface
 from support import DEADLINE, SMOL, Gate, eventually, force, is_idle, serving
 from tiny import make_tokenizer, save_model
 from tiny_vision import ONE_TILE, SMOL_VLM, disc
-
-expect.set_options(timeout=DEADLINE * 1000)
-HOSTILE = (
-    '<script>window.ran=1</script> <img src="/fetched" onerror="window.ran=1"> ![pic](/fetched) '
-    "[link](javascript:window.ran=1) <b>tag</b> and `a<b` with **bold**"
-    '\n\nSee http://127.0.0.1/`x <img src="/fetched"> `\n\n[a](`) <img src="/fetched"> `\n\n    <img src="/fetched">'
-)
-
-
-@pytest.fixture
-def page():
-    names = ("chromium", "chromium-browser", "google-chrome", "chrome")
-    browser_path = os.environ.get("SIDELOOP_BROWSER") or next(filter(None, map(shutil.which, names)), None)
-    if browser_path is None:
-        stop = pytest.fail if os.environ.get("SIDELOOP_REQUIRE_BROWSER") else pytest.skip
-        stop("no Chromium was found: install it, or set SIDELOOP_BROWSER to its path")
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser_path).new_page(
-            viewport={"width": 1000, "height": 760}
-        )
-        page.set_default_timeout(DEADLINE * 1000)
-        page.requested = []
-        page.on("request", lambda request: page.requested.append(request.url))
-        page.route(re.compile(r"https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
-        yield page
-
-
-def snap(page, name, height=760):
-    if folder := os.environ.get("SIDELOOP_SCREENSHOTS"):
-        page.screenshot(path=Path(folder) / f"{name}.png", clip={"x": 0, "y": 0, "width": 1000, "height": height})
-
-
-def assert_grows(locator):
-    expect(locator).to_contain_text(re.compile(r"\w+ \w+"))
-    length = len(locator.inner_text())
-    eventually(lambda: len(locator.inner_text()) > length + 20, "growing text")
-
-
-def assert_stayed_text(page, locator):
-    expect(locator).to_contain_text("bold")
-    for literal in ("<script>window.ran=1</script>", '<img src="/fetched"', "<b>tag</b>", "a<b"):
-        assert literal in undefuse(locator.inner_text())
-    assert not locator.locator('img, script, a[href^="javascript"]').count()
-    assert page.evaluate("window.ran") is None
-    assert not [url for url in page.requested if "fetched" in url]
 
 
 @contextmanager
@@ -231,83 +183,3 @@ def test_the_chat_command_with_a_login(page, tmp_path):
         expect(page.get_by_test_id("bot")).to_contain_text("scattering")
         expect(page.locator("button.stop-button")).to_have_count(0)
         snap(page, "gradio")
-
-
-@pytest.mark.slow
-def test_jupyterlab(page, tmp_path):
-    sources = [
-        f"import sideloop, time\nhandle = sideloop.load({SMOL!r})",
-        'handle.stream("Why is the sky blue?", ignore_eos=True, max_tokens=8000)',
-        'print("Meanwhile,", handle.stats().running, "is running.")',
-        "chat = sideloop.notebook.ChatWidget(handle, ignore_eos=True, max_tokens=8000)\nchat",
-        'while handle.stats().running: time.sleep(0.01)\nprint("All", "idle")',
-        'sideloop.notebook.compare("Name a colour.", handle, [{"top_k": 1}, {"seed": 1}], max_tokens=8, logprobs=3)',
-        f"output = handle.generate('Hi', max_tokens=1)\noutput.outputs[0].text = {HOSTILE!r}\noutput",
-        "sideloop.gradio.chat_interface(handle).launch(quiet=True)",
-        f"sideloop.notebook.ChatWidget(sideloop.load({SMOL_VLM!r}, **{ONE_TILE}), max_tokens=16)",
-    ]
-    path = tmp_path / "demo.ipynb"
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)), metadata=kernel), path)
-    command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
-    command += ["--expose-app-in-browser", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
-    command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
-    env = os.environ | {f"JUPYTER{name}_DIR": str(tmp_path / name) for name in ("_CONFIG", "_RUNTIME")}
-    with serving(
-        command, r"(http://127\.0\.0\.1:[1-9]\d*)/lab(\?token=\w+)", tmp_path / "log", cwd=tmp_path, env=env
-    ) as (_, url):
-
-        def do(name, arguments=None):
-            page.evaluate(
-                "([name, arguments]) => { jupyterapp.commands.execute(name, arguments) }", [name, arguments or {}]
-            )
-
-        def run(index):
-            page.evaluate("index => { jupyterapp.shell.currentWidget.content.activeCellIndex = index }", index)
-            do("notebook:run-cell-and-select-next")
-            cell = page.locator(f'.jp-Cell[data-windowed-list-index="{index}"]')
-            expect(cell.locator(".jp-InputPrompt")).to_have_text(f"[{index + 1}]:")
-            return cell.locator(".jp-OutputArea")
-
-        page.goto(f"{url[1]}/doc/tree/demo.ipynb{url[2]}")
-        expect(page.get_by_text("| Idle")).to_be_visible()
-        run(0)
-        page.evaluate("() => jupyterapp.shell.collapseLeft()")
-        page.add_style_tag(content=".Toastify { display: none }")
-        live = run(1)
-        assert_grows(live)
-        expect(run(2)).to_contain_text("Meanwhile, 1 is running.")
-        snap(page, "notebook", height=440)
-        live.get_by_role("button", name="Stop").click()
-        expect(live).to_contain_text("stopped")
-        expect(live.get_by_role("button")).to_have_count(0)
-        do("docmanager:save")
-        eventually(lambda: page.wait_for_timeout(50) or "stopped" in path.read_text(), "the text in the saved file")
-
-        chat = run(3)
-        chat.get_by_placeholder("Type a message").fill("Tell me about <tea>.")
-        chat.get_by_placeholder("Type a message").press("Enter")
-        expect(chat).to_contain_text("Tell me about <tea>.")
-        assert_grows(chat)
-        chat.get_by_role("button", name="Stop").click()
-        expect(chat).to_contain_text("stopped")
-        expect(run(4)).to_contain_text("All idle")
-        expect(run(5).get_by_text("reached the length limit")).to_have_count(2)
-        if os.environ.get("SIDELOOP_SCREENSHOTS"):
-            do("apputils:change-theme", {"theme": "JupyterLab Dark"})
-            page.wait_for_timeout(2500)
-            snap(page, "notebook-dark")
-        assert_stayed_text(page, run(6))
-        expect(run(7).frame_locator("iframe").get_by_text("Write a haiku").first).to_be_visible()
-
-        chat = run(8)
-        disc("blue").save(tmp_path / "shape.png")
-        with page.expect_file_chooser() as chooser:
-            chat.get_by_role("button", name="Image").click()
-        chooser.value.set_files(tmp_path / "shape.png")
-        expect(chat.locator("img")).to_have_count(1)
-        chat.get_by_placeholder("Type a message").fill("What colour is the circle?")
-        chat.get_by_placeholder("Type a message").press("Enter")
-        expect(chat).to_contain_text(re.compile("blue", re.IGNORECASE))
-        chat.get_by_placeholder("Type a message").scroll_into_view_if_needed()
-        snap(page, "notebook-image")

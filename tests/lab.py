@@ -1,0 +1,143 @@
+"""A real JupyterLab to type into, in a browser."""
+
+import contextlib
+import itertools
+import os
+import sys
+import textwrap
+
+import nbformat
+from playwright.sync_api import expect
+
+from support import eventually, serving
+
+_PANEL = "jupyterapp.shell.currentWidget"
+
+
+class Cell:
+    def __init__(self, lab, index):
+        self._lab, self._index = lab, index
+        self._node = lab.page.locator(f'.jp-Cell[data-windowed-list-index="{index}"]')
+        self.output = self._node.locator(".jp-OutputArea").first
+
+    def start(self, code=None):
+        """Run it, with other code if that is given, and do not wait."""
+        self._lab.page.evaluate(
+            f"""([index, code]) => {{
+                const notebook = {_PANEL}.content, cells = notebook.model.sharedModel;
+                if (index === cells.cells.length) cells.addCell({{cell_type: "code", metadata: {{trusted: true}}}});
+                if (code !== null) cells.getCell(index).setSource(code);
+                notebook.activeCellIndex = index;
+                const outputs = () => cells.getCell(index).getOutputs();
+                window.running = jupyterapp.commands.execute("notebook:run-cell")
+                    .then(() => !outputs().some(output => output.output_type === "error"));
+            }}""",
+            [self._index, code and textwrap.dedent(code).strip()],
+        )
+        return self
+
+    def run(self, code=None):
+        self.start(code)
+        assert self._lab.page.evaluate("running"), self.text
+        return self
+
+    @property
+    def text(self):
+        return self.output.inner_text().strip()
+
+    def button(self, name):
+        return self.output.get_by_role("button", name=name)
+
+
+class Lab:
+    def __init__(self, page, folder, setup):
+        self.page, self.folder, self.path = page, folder, folder / "demo.ipynb"
+        self._setup, self._is_set_up, self._indices, self._flags = setup, False, itertools.count(), itertools.count()
+
+    def begin(self):
+        """Leave one empty cell, and a kernel that has run the setup."""
+        self._indices = itertools.count()
+        if not self._is_set_up:
+            Cell(self, 0).run(self._setup)
+            self._is_set_up = True
+        self.page.evaluate(f"""() => {{
+            const cells = {_PANEL}.content.model.sharedModel, count = cells.cells.length;
+            cells.addCell({{cell_type: "code", metadata: {{trusted: true}}}});
+            cells.deleteCellRange(0, count);
+        }}""")
+
+    def start(self, code):
+        return Cell(self, next(self._indices)).start(code)
+
+    def run(self, code):
+        """Run a new cell to its end."""
+        return Cell(self, next(self._indices)).run(code)
+
+    @contextlib.contextmanager
+    def busy(self, step="time.sleep(0.05)"):
+        """A cell repeats `step` for as long as the block lasts. With "pass" it also holds the GIL."""
+        flag = self.folder / f"done-{next(self._flags)}"
+        cell = self.start(f"import os\nprint('busy', flush=True)\nwhile not os.path.exists({flag.name!r}): {step}")
+        try:
+            expect(cell.output).to_contain_text("busy")
+            yield cell
+        finally:
+            flag.touch()
+        self._wait_for_kernel("idle")
+
+    def do(self, command, **arguments):
+        script = "async ([name, given]) => { await jupyterapp.commands.execute(name, given) }"
+        self.page.evaluate(script, [command, arguments])
+
+    def save(self):
+        """Return the notebook as it was saved."""
+        self.page.evaluate(f"async () => {{ await {_PANEL}.context.save() }}")
+        return nbformat.read(self.path, as_version=4)
+
+    def reload(self):
+        """Save, and load the page again. The kernel goes on."""
+        self.save()
+        self.page.reload()
+        self.wait_until_open()
+
+    def reopen_with_a_new_kernel(self):
+        self.save()
+        self.page.evaluate(f"async () => {{ await {_PANEL}.sessionContext.shutdown() }}")
+        self._is_set_up = False
+        self.page.reload()
+        self.wait_until_open()
+        self._wait_for_kernel("idle")
+
+    def set_theme(self, name):
+        """Either Light or Dark."""
+        self.do("apputils:change-theme", theme=f"JupyterLab {name}")
+        expect(self.page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {name}")
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+    def wait_until_open(self):
+        self.page.wait_for_function(f"window.{_PANEL.replace('.', '?.')}?.sessionContext?.session?.kernel")
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+        self.page.evaluate("() => jupyterapp.shell.collapseLeft()")
+        self.page.add_style_tag(content=".Toastify { display: none }")
+
+    def _wait_for_kernel(self, status):
+        eventually(lambda: self.page.evaluate(f"{_PANEL}.sessionContext.session?.kernel?.status") == status, status)
+
+
+@contextlib.contextmanager
+def running_lab(page, folder, setup):
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    lab = Lab(page, folder, setup)
+    nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()], metadata=kernel), lab.path)
+    command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
+    command += ["--expose-app-in-browser", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
+    command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    env = os.environ | {f"JUPYTER{name}_DIR": str(folder / name) for name in ("_CONFIG", "_RUNTIME", "_DATA")}
+    ready = r"(http://127\.0\.0\.1:[1-9]\d*)/lab(\?token=\w+)"
+    with serving(command, ready, folder / "log", cwd=folder, env=env) as (_, url):
+        page.on("dialog", lambda dialog: dialog.accept())  # "Leave this page?"
+        page.goto(f"{url[1]}/doc/tree/{lab.path.name}{url[2]}")
+        lab.wait_until_open()
+        expect(page.get_by_text("| Idle")).to_be_visible()
+        yield lab
+        page.context.close()
