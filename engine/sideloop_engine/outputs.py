@@ -17,6 +17,8 @@ class Logprob:
     rank: int | None = None
     """Counted from 1."""
     decoded_token: str | None = None
+    hex_bytes: str | None = dataclasses.field(default=None, repr=False, compare=False)
+    """The token's bytes, where they are not whole characters and `decoded_token` has U+FFFD in their place."""
 
 
 @dataclass(frozen=True)

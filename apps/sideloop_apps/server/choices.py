@@ -27,11 +27,10 @@ def _likeliest(step: Step, count: int) -> list[sideloop.Logprob]:
 
 def _described(entry: sideloop.Logprob) -> dict[str, Any]:
     token = entry.decoded_token or ""
-    whole = "\N{REPLACEMENT CHARACTER}" not in token  # else it is part of a character
     return {
         "token": token,
         "logprob": max(entry.logprob, _LOWEST_LOGPROB),
-        "bytes": [*token.encode()] if whole else None,
+        "bytes": [*(bytes.fromhex(entry.hex_bytes) if entry.hex_bytes else token.encode())],
     }
 
 

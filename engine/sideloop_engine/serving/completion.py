@@ -37,6 +37,11 @@ class Completion(Job):
         self._logprobs: list[dict[int, Logprob]] = []
         if request.prompt_logprobs is not None and index == 0:
             self.unreported = range(self.prompt_length - 1)
+        # The last given token is forced in a step instead, so that it is scored, and can end the reply, like any other.
+        self._forced = request.reply_start[-1] if request.reply_start else None
+        for token_id in request.reply_start[:-1]:
+            self._take(token_id, may_stop=False)
+            self._logprobs.append({})
 
     def chunk(self, num_tokens: int) -> Chunk:
         scoring = (
@@ -46,7 +51,7 @@ class Completion(Job):
 
     @property
     def room_ahead(self) -> int:
-        if self._guide or self._request.logits_processors or self.gap != 1 or not self._output_ids:
+        if self._guide or self._request.logits_processors or self.gap != 1 or not self.progress.num_tokens:
             return 0  # the first token comes alone, and so at once
         room = self._stopping.max_tokens - len(self._output_ids) - 1
         return min(room, self._budget.room_ahead) if self._budget else room
@@ -77,7 +82,8 @@ class Completion(Job):
         )
 
     def _mask(self) -> bytes | None:
-        if self._budget and (forced := self._budget.forced) is not None:
+        forced = self._budget.forced if self._budget and self._forced is None else self._forced
+        if forced is not None:
             return (1 << forced).to_bytes(-(-self._stopping.vocab_size // 64) * 8, "little")
         return self._guide.mask if self._guide else None
 
@@ -96,23 +102,25 @@ class Completion(Job):
             if self.finished:
                 return
 
+    def _take(self, token_id: int, *, may_stop: bool) -> str | None:
+        """Add a token, and return the stop string that it completes."""
+        self.token_ids.append(token_id)
+        self._output_ids.append(token_id)
+        stop_string = self._transcript.push(token_id, may_stop=may_stop)
+        if self._guide is not None:
+            self._guide.advance(token_id, self._transcript.text + self._transcript.held_text)
+        if self._budget is not None:
+            self._budget.advance(token_id, self._transcript.text + self._transcript.held_text)
+            self._budget = None if self._budget.is_over else self._budget
+        return stop_string
+
     def _append(self, sampled: Sampled) -> None:
-        self.token_ids.append(sampled.token_id)
-        self._output_ids.append(sampled.token_id)
-        cumulative_logprob = self.progress.cumulative_logprob
+        cumulative_logprob, self._forced = self.progress.cumulative_logprob, None
         if sampled.logprobs is not None:
             cumulative_logprob += sampled.logprobs[0].logprob
             self._logprobs.append(self._named(sampled))
-
-        stop_string = self._transcript.push(
-            sampled.token_id, may_stop=len(self._output_ids) >= self._stopping.min_tokens
-        )
+        stop_string = self._take(sampled.token_id, may_stop=len(self._output_ids) + 1 >= self._stopping.min_tokens)
         text, held_text = self._transcript.text, self._transcript.held_text
-        if self._guide is not None:
-            self._guide.advance(sampled.token_id, text + held_text)
-        if self._budget is not None:
-            self._budget.advance(sampled.token_id, text + held_text)
-            self._budget = None if self._budget.is_over else self._budget
         finish_reason, stop_reason = self._reasons(sampled.token_id, stop_string)
         now = time.perf_counter()
         self.progress = Progress(

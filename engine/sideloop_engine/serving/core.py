@@ -177,8 +177,7 @@ class EngineCore:
             self.scheduler.advance(job, job.gap - 1)
         self.scheduler.roll_back(job)
         if job.progress is not before:
-            if result.tokens:
-                self._generated_tokens += job.progress.num_tokens - before.num_tokens
+            self._generated_tokens += min(len(result.tokens), job.progress.num_tokens - before.num_tokens)
             if job.index == 0 and not before.num_tokens:
                 self._cached_tokens += job.num_cached
             mailbox.publish(job.index, job.progress)

@@ -8,7 +8,7 @@ from collections.abc import Sequence as Tokens
 from ..outputs import Logprob
 from ..protocol.plan import Chunk, ChunkResult, Sample, Sampled, Scoring
 from ..scheduling.sequence import Sequence
-from ..text.detokenizer import Vocabulary
+from ..text.detokenizer import BROKEN, Vocabulary
 from ..vision.layout import ImageLayout
 from .mailbox import Mailbox, Progress
 
@@ -72,5 +72,9 @@ class Job(Sequence):
         return Scoring(rows.start - self.num_computed, targets, num_logprobs) if rows else None
 
     def _named(self, sampled: Sampled) -> dict[int, Logprob]:
-        name = self._vocabulary.token_text
-        return {s.token_id: Logprob(s.logprob, s.rank, name(s.token_id)) for s in sampled.logprobs or ()}
+        named = {}
+        for entry in sampled.logprobs or ():
+            text = self._vocabulary.token_text(entry.token_id)
+            hex_bytes = self._vocabulary.hex_bytes(entry.token_id) if BROKEN in text else None
+            named[entry.token_id] = Logprob(entry.logprob, entry.rank, text, hex_bytes)
+        return named

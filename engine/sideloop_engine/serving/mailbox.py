@@ -152,7 +152,11 @@ class Mailbox:
         if not progress.first_token_at:
             return RequestMetrics()
         decoding_seconds = progress.last_token_at - progress.first_token_at
-        pace = (progress.num_tokens - 1) / decoding_seconds if decoding_seconds else None
+        pace = (
+            (progress.num_tokens - (len(self.request.reply_start) or 1)) / decoding_seconds
+            if decoding_seconds
+            else None
+        )
         return RequestMetrics(progress.first_token_at - self._submitted_at, pace)
 
 

@@ -52,6 +52,7 @@ class Request:
     json_type: type | None = None  # what `.parsed` gives: a Pydantic class, or `dict` for plain JSON
     continuations: tuple[tuple[int, ...], ...] = ()  # the completions' tokens, if they are given and not sampled
     pooling: str | None = None  # "mean" or "last", to embed each of `continuations`
+    reply_start: tuple[int, ...] = ()  # each completion's first tokens
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,24 @@ class RequestRules:
         request = Request(request_id, prompt, params.n or 1, sampling, stopping, skip_special_tokens, priority)
         processors = tuple(params.logits_processors or ())
         return dataclasses.replace(request, prompt_logprobs=prompt_logprobs, logits_processors=processors)
+
+    def starting_with(self, request: Request, tokens: tuple[int, ...]) -> Request:
+        self.check_token_ids("reply_start", tokens)
+        sampling, stopping = request.sampling, request.stopping
+        ends, last = stopping.eos_token_ids | stopping.stop_token_ids, tokens[-1]
+        if len(tokens) > stopping.max_tokens:
+            raise InvalidRequestError(
+                f"reply_start has {len(tokens):,} tokens, and max_tokens and the context leave the reply "
+                f"{stopping.max_tokens:,}. Shorten it, or raise max_tokens."
+            )
+        if not ends.isdisjoint(tokens[:-1]):
+            raise InvalidRequestError("reply_start goes on after a token that ends a reply. Cut it there.")
+        is_banned = sampling.logit_bias.get(last) == -math.inf or (last in ends and len(tokens) <= stopping.min_tokens)
+        if is_banned or last not in (sampling.allowed_token_ids or [last]):
+            raise InvalidRequestError(
+                f"reply_start ends with the token {last}, which allowed_token_ids, logit_bias or min_tokens forbids."
+            )
+        return dataclasses.replace(request, reply_start=tokens)
 
     def make_scoring(
         self, request_id: str, prompt: Prompt, given: Sequence[tuple[int, ...]], priority: int, pooling: str | None

@@ -9,6 +9,11 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 BROKEN = "\N{REPLACEMENT CHARACTER}"
+# Byte-level BPE spells a printable byte as itself, and the others, in order, from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_SPELT_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))
+}
 
 
 class Vocabulary:
@@ -41,6 +46,13 @@ class Vocabulary:
     def token_text(self, token_id: int) -> str:
         """How a token reads in mid-text. Decoded alone, it could lose its leading space."""
         return self.decode([*self.anchor, token_id])[self._anchor_length :]
+
+    def hex_bytes(self, token_id: int) -> str | None:
+        """Of a token that is not whole characters."""
+        spelt = self._tokenizer.id_to_token(token_id)
+        if token_id in self.byte_ids:
+            return str(spelt[3:5].lower())
+        return bytes(map(_SPELT_BYTES.__getitem__, spelt)).hex() if _SPELT_BYTES.keys() >= set(spelt) else None
 
 
 class Detokenizer:

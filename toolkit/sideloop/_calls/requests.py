@@ -55,7 +55,9 @@ def generation(prompt: object, model: LoadedModel, request_id: str, given: Given
     kind, tools = next((kind for kind in CONSTRAINTS if kind in given), None), encoded.reply.tools
     must_call = tools is not None and tools.choice != "auto"
     if kind is None and not must_call:
-        return request
+        return model.rules.starting_with(request, given["reply_start"]) if given.get("reply_start") else request
+    if given.get("reply_start"):
+        raise InvalidRequestError(f"{kind or 'tool_choice'} decides how the reply starts, so reply_start cannot.")
     if must_call and kind:
         raise InvalidRequestError(f"tool_choice makes the reply a call, so {kind} would have no effect. Drop one.")
     if clash := next((name for name in _CUTTING_SHORT if given.get(name)), None):

@@ -10,7 +10,7 @@ from sideloop_engine.adapters import LoRARequest
 from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.params import KEYWORD_ADVICE, SAMPLING_FIELDS, SamplingParams
 from sideloop_engine.protocol.checks import check, check_keywords
-from sideloop_engine.protocol.plain import is_null
+from sideloop_engine.protocol.plain import as_list, is_null
 
 PROMPT_KEYWORDS = (
     "raw",
@@ -46,11 +46,12 @@ class PromptSettings(QueueSettings, total=False):
 
 
 class Settings(PromptSettings, total=False):
-    """With those for writing a reply: tools, and for type checkers alone, `SamplingParams`' fields."""
+    """With those for writing a reply: tools, its start, and for type checkers alone, `SamplingParams`' fields."""
 
     tools: Sequence[Any] | None
     tool_choice: Any
     thinking: bool | Literal["low", "medium", "high"] | None
+    reply_start: Sequence[int] | None
     n: int | None
     temperature: float | None
     top_k: int | None
@@ -100,6 +101,10 @@ def check_settings(params: object, settings: Mapping[str, Any], kind: type = Set
         given["timeout"] = check.number("timeout", given["timeout"], lambda s: s >= 0, "of seconds, at least 0")
     if "priority" in given:
         given["priority"] = check.integer("priority", given["priority"])
+    if "reply_start" in given:
+        if not isinstance(tokens := as_list(given["reply_start"]), list | tuple):
+            check.refuse("reply_start", tokens, "a list of token ids. To begin with text, use continue_final_message")
+        given["reply_start"] = tuple(check.integer("Each of reply_start", token, 0) for token in tokens)
     return given | sampling_params(given).given()
 
 

@@ -59,6 +59,7 @@ class ToolLoop:
                 stacklevel=3,
             )
         self.settings.pop("images", None)
+        self.settings.pop("reply_start", None)
         self.settings["tool_choice"] = "auto"  # a model that must always call could never answer
         return not self.is_over
 
