@@ -1,4 +1,5 @@
 import asyncio
+import errno
 import itertools
 import json
 import os
@@ -6,7 +7,9 @@ import queue
 import shutil
 import subprocess
 import sys
+import textwrap
 
+import filelock
 import pandas
 import pytest
 
@@ -207,16 +210,105 @@ def test_a_full_disk_loses_nothing_earlier(tiny, tiny_folder, tmp_path):
     assert work_for(tiny, PROMPTS[:20], tmp_path / "run")[1] == 20 - saved < 20
 
 
-def test_a_killed_batch_resumes_and_redoes_nothing_that_was_saved(tiny, tiny_folder, tmp_path):
+def test_another_process_is_refused_until_it_is_killed_and_nothing_saved_is_redone(tiny, tiny_folder, tmp_path):
     path, prompts = tmp_path / "run", [f"Row {i}" for i in range(1500)]
     code = (
         "import sys, sideloop; sideloop.load(sys.argv[1]).batch("
         f"(f'Row {{i}}' for i in range(10**9)), checkpoint=sys.argv[2], progress=False, **{SHORT}).results()"
     )
     with subprocess.Popen([sys.executable, "-c", code, tiny_folder, path]) as process:
-        eventually(lambda: path.exists() and path.stat().st_size > 20_000)
-        process.kill()
+        try:
+            eventually(lambda: path.exists() and path.stat().st_size > 20_000)
+            (tmp_path / "link").symlink_to(path)
+            for name in (path, tmp_path / "link"):
+                with pytest.raises(sideloop.InvalidRequestError, match="in use by a batch in another process"):
+                    tiny.batch(prompts, checkpoint=name)
+        finally:
+            process.kill()
+    assert {file.name for file in tmp_path.iterdir()} == {"run", "link"}
     saved = [json.loads(line)["position"] for line in path.read_bytes().split(b"\n")[1:-1]]
     results, done = work_for(tiny, prompts, path)
     assert done == len(set(range(1500)) - set(saved)) < 1500
     assert texts(results) == texts(tiny.batch(prompts, **SHORT).results())
+
+
+def saved_keys(path):
+    return [json.loads(line)["key"] for line in path.read_text().splitlines()[1:]]
+
+
+def is_locked(path):
+    with path.open("rb") as file:
+        return not filelock.lock_descriptor(file.fileno(), blocking=False)
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_batches_that_share_a_checkpoint_do_each_row_once(tiny, tmp_path, link):
+    path, before = tmp_path / "run", tiny.stats().generated_tokens
+    with Gate(tiny) as gate:
+        first = tiny.batch(PROMPTS[:100], checkpoint=path, temperature=2, **SHORT)
+        gate.wait()
+        link(path, tmp_path / "link")
+        second = tiny.batch(PROMPTS, checkpoint=tmp_path / "link", temperature=2, **SHORT)
+        third = tiny.batch(PROMPTS[::-1], checkpoint=path, temperature=2, **SHORT)
+        assert is_locked(path)
+    assert texts(second.results()) == texts(third.results())[::-1]
+    assert texts(first.results()) == texts(second.results())[:100]
+    assert len(saved_keys(path)) == (tiny.stats().generated_tokens - before) / 6 == 150
+    assert not is_locked(path)
+
+
+def test_a_row_that_one_batch_gives_up_is_done_by_the_other(tiny, tmp_path):
+    path = tmp_path / "run"
+    with Gate(tiny) as gate:
+        first = tiny.batch(["A", None], checkpoint=path, **SHORT)
+        gate.wait()
+        waiting, second = (tiny.batch(["A", None], checkpoint=path, **SHORT) for _ in range(2))
+        for batch in (waiting, first):
+            batch.cancel()
+            assert batch.results(return_exceptions=True)[0] is None
+    assert list(second.to_pandas().finish_reason) == ["length", "error"]
+    assert len(saved_keys(path)) == 1
+
+
+def test_a_refused_call_leaves_no_lock(tiny, tmp_path):
+    path = tmp_path / "run"
+    path.write_text("mine")
+    for settings in ({}, {"progress": "no"}):
+        with pytest.raises(sideloop.InvalidRequestError):
+            tiny.batch(["Hi"], checkpoint=path, **settings)
+        assert not is_locked(path)
+        path.write_text("")
+
+
+def test_a_file_system_without_locks_gets_a_warning(tiny, tmp_path, monkeypatch):
+    def no_locks(*arguments, **options):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(filelock, "lock_descriptor", no_locks)
+    with pytest.warns(UserWarning, match="cannot be locked"):
+        assert [work_for(tiny, ["A"], tmp_path / "run")[1] for _ in range(2)] == [1, 0]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs fork")
+def test_a_forked_child_is_another_process_and_keeps_no_lock(tmp_path):
+    code = """
+        import os, signal, sys, sideloop
+        from sideloop._calls.saved_rows import SavedRows
+        rows = SavedRows(sys.argv[1], "model")
+        if os.fork():
+            signal.pause()
+        try:
+            SavedRows(sys.argv[1], "model")
+        except sideloop.InvalidRequestError as error:
+            print(error, flush=True)
+            sys.stdin.read()
+    """
+    command = [sys.executable, "-c", textwrap.dedent(code), tmp_path / "run"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as parent:
+        try:
+            assert "another process" in parent.stdout.readline()
+            assert is_locked(tmp_path / "run")
+        finally:
+            parent.kill()
+        parent.wait()
+        assert not is_locked(tmp_path / "run")  # while the child lives on

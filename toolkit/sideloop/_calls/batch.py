@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import time
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from sideloop_engine.protocol.checks import check
 from sideloop_engine.serving.mailbox import Mailbox
 from sideloop_engine.system.latch import Latch, Listeners
 
+from .._bridge.call_site import current_call_site
 from .._bridge.dispatcher import Dispatcher
 from .._bridge.stream import Updates
 from .._bridge.threads import start_for_caller
@@ -25,6 +27,9 @@ from .saved_rows import SavedRows
 from .starting import Starter
 
 Row = tuple[Any, Any]  # a prompt and its SamplingParams
+
+# Notebooks' batches that have a checkpoint: the file, the place of the call, and which run of its cell that was.
+_started_by_cells: weakref.WeakKeyDictionary[Batch, tuple[object, object, int]] = weakref.WeakKeyDictionary()
 
 
 def _rows(prompts: Any, params: Any) -> Iterator[Row]:
@@ -50,6 +55,14 @@ def progress_bar(total: int | None, shown: bool) -> Any:
 
     without_monitor_thread = type("Bar", (tqdm,), {"monitor_interval": 0})
     return without_monitor_thread(total=total, unit="row", mininterval=0.2, miniters=1, disable=not shown)
+
+
+def _without_frames(error: Exception) -> Exception:
+    """A row's error outlives the batch, and its frames would keep the model loaded."""
+    cause: BaseException | None = error
+    while cause is not None and cause.__traceback__ is not None:
+        cause = cause.with_traceback(None).__cause__ or cause.__context__
+    return error
 
 
 def _time_from_first_step(dispatcher: Dispatcher, mailbox: Mailbox, seconds: float) -> None:
@@ -84,7 +97,6 @@ class Batch:
             maker.by_content(starter, maker.settings(None))  # fails here, and not in every row
         self._length = len(prompts) if isinstance(prompts, Sized) else None
         self._index = prompts.index if hasattr(prompts, "iloc") else None
-        self._checkpoint = None if checkpoint is None else SavedRows(checkpoint, starter.fingerprint())
         self._window = model.scheduling.max_num_seqs
         self._process_id = os.getpid()
 
@@ -97,9 +109,18 @@ class Batch:
         self._cancelled: Latch[bool] = Latch()
         self._done: Latch[bool] = Latch()
         self._changed, self._row_recorded = Listeners(), Listeners()  # for our two threads, and for readers
-        self._bar = progress_bar(self._length, check.flag("progress", progress))
-        for job in (partial(self._feed, starter, rows), self._collect):
-            start_for_caller("batch", job)
+        progress = check.flag("progress", progress)
+        self._checkpoint = None if checkpoint is None else SavedRows(checkpoint, starter.fingerprint())
+        try:
+            self._replace_earlier_run()
+            self._bar = progress_bar(self._length, progress)
+            for job in (partial(self._feed, starter, rows), self._collect):
+                start_for_caller("batch", job)
+        except BaseException:  # an interrupt must not leave the checkpoint locked
+            self.cancel()
+            if self._checkpoint is not None:
+                self._checkpoint.close()
+            raise
 
     @property
     def done(self) -> bool:
@@ -164,6 +185,15 @@ class Batch:
         total = "" if self._length is None else f" of {self._length:,}"
         return f"<sideloop.Batch: {state}, {len(self._completed):,}{total} rows ended, {len(self.errors):,} failed>"
 
+    def _replace_earlier_run(self) -> None:
+        """Whoever runs a cell again wants its batch as the cell now has it, and not the earlier one as well."""
+        if self._checkpoint is None or (site := current_call_site()) is None or not site.is_direct:
+            return
+        for batch, (path, place, run) in list(_started_by_cells.items()):
+            if (path, place) == (self._checkpoint.path, site.place) and run != site.run and not batch.done:
+                batch.cancel()
+        _started_by_cells[self] = self._checkpoint.path, site.place, site.run
+
     @contextlib.contextmanager
     def _cancelling_on_interrupt(self) -> Iterator[list[Listeners]]:
         if self._process_id != os.getpid() and not self.done:
@@ -218,14 +248,17 @@ class Batch:
             self._done.set(True)
 
     def _start_row(self, starter: Starter, position: int, prompt: Any, params: Any) -> None:
+        key = ""
         try:
             prompt, settings = self._maker.with_pictures(starter, prompt), self._maker.settings(params)
-            key = (
-                self._checkpoint.next_key(prompt, self._maker.by_content(starter, settings)) if self._checkpoint else ""
-            )
-            if self._checkpoint and (saved := self._checkpoint.find(key)) and self._maker.stands(saved, settings):
-                self._record(position, self._maker.outcome(saved, settings))
-                return
+            if self._checkpoint is not None:
+                key = self._checkpoint.next_key(prompt, self._maker.by_content(starter, settings))
+                if not self._checkpoint.claim(key, self._cancelled):
+                    return
+                if (saved := self._checkpoint.find(key)) and self._maker.stands(saved, settings):
+                    self._release(key)
+                    self._record(position, self._maker.outcome(saved, settings))
+                    return
             timeout = settings.pop("timeout", None)
             if mailbox := self._submit(starter, prompt, settings):
                 if timeout is not None:
@@ -237,7 +270,12 @@ class Batch:
                 if mailbox.ending.is_set():  # before the collector knew of it
                     self._changed.notify()
         except Exception as error:
-            self._record(position, error)
+            self._release(key)
+            self._record(position, _without_frames(error))
+
+    def _release(self, key: str) -> None:
+        if self._checkpoint is not None:
+            self._checkpoint.release(key)
 
     def _submit(self, starter: Starter, prompt: Any, settings: Mapping[str, Any]) -> Mailbox | None:
         while True:
@@ -254,6 +292,7 @@ class Batch:
             if self._checkpoint is not None:
                 self._checkpoint.save(key, position, output)
             self._record(position, self._maker.outcome(output, settings))
+        self._release(key)
 
     def _record(self, position: int, outcome: Outcome) -> None:
         if (error := error_of(outcome)) is not None:
