@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 from sideloop_engine.protocol.options import LOAD_OPTIONS, LoadOptions, parse_options
 from sideloop_engine.protocol.settings import summary
 
-from . import _rerun
+from . import _output_history, _rerun
 from ._bridge.background import BackgroundTask, CheckCancelled, run_apart
 from ._bridge.off_loop import import_backends
+from ._calls.starting import starter_of
 from ._handle import Handle
 
 if TYPE_CHECKING:
@@ -56,12 +57,14 @@ class _Load:
         self.earlier = earlier if earlier and not earlier.closed else None
 
     def start(self) -> BackgroundTask[LoadedModel]:
+        _output_history.release()  # first, so that the old model's memory is there for the new one
         model = self._model
         name = repr(os.fspath(model)) if isinstance(model, str | os.PathLike) else f"The {type(model).__name__}"
         return BackgroundTask(partial(_load, model, self._options), f"{name} could not be loaded.")
 
     def finish(self, model: LoadedModel) -> Handle:
         handle = Handle(model)
+        _output_history.watch(handle, starter_of(handle))
         if self._identity is not None:
             _rerun.handles[self._identity] = handle
         return handle

@@ -1,7 +1,4 @@
-"""Running a notebook's load cell again gives the handle that it gave before.
-
-IPython keeps every displayed value and many tracebacks alive, so each run would otherwise add a whole model.
-"""
+"""Running a notebook's load cell again, edited or not, gives the handle that it gave before."""
 
 from __future__ import annotations
 
@@ -14,7 +11,7 @@ from typing import Any
 
 from sideloop_engine.protocol.options import LoadOptions
 
-from ._bridge.threads import current_shell
+from ._bridge.call_site import current_call_site
 
 handles: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 _calls: dict[int, Counter[Hashable]] = {}  # in the current run of a cell
@@ -32,14 +29,15 @@ def _stamps(source: object) -> Hashable:
 
 def call_identity(model: object, options: LoadOptions) -> Hashable | None:
     """What stays the same when a cell runs again, and differs for any other call. None outside IPython."""
-    shell = current_shell()
-    if shell is None or not all(isinstance(part, str | os.PathLike | None) for part in (model, options.tokenizer)):
+    site = current_call_site()
+    if site is None or not all(isinstance(part, str | os.PathLike | None) for part in (model, options.tokenizer)):
         return None
-    run = shell.execution_count
-    if run not in _calls:
+    if site.run not in _calls:
         _calls.clear()
-    call = (shell.history_manager.input_hist_raw[-1], _stamps(model), _stamps(options.tokenizer), options)
-    counts = _calls.setdefault(run, Counter())
+    # An assignment is about to drop what its variable held, so even without a cell's id it is the same call.
+    place = (site.cell_id, site.variable) if site.variable else site.place
+    call = (place, _stamps(model), _stamps(options.tokenizer), options)
+    counts = _calls.setdefault(site.run, Counter())
     counts[call] += 1
     return call, counts[call]
 
