@@ -29,6 +29,7 @@ def new_page(browser):
 def snap(page, name, height=760):
     if folder := os.environ.get("SIDELOOP_SCREENSHOTS"):
         page.screenshot(path=Path(folder) / f"{name}.png", clip={"x": 0, "y": 0, "width": 1000, "height": height})
+    return bool(folder)
 
 
 def assert_grows(locator):

@@ -19,6 +19,7 @@ class Cell:
         self._lab, self._index = lab, index
         self._node = lab.page.locator(f'.jp-Cell[data-windowed-list-index="{index}"]')
         self.output = self._node.locator(".jp-OutputArea").first
+        self.view = self.output.locator(".sideloop-view")  # the live one, and not the saved HTML that it hides
 
     def start(self, code=None):
         """Run it, with other code if that is given, and do not wait."""
