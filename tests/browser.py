@@ -41,7 +41,7 @@ def assert_grows(locator):
 def assert_stayed_text(page, locator):
     expect(locator).to_contain_text("bold")
     for literal in ("<script>window.ran=1</script>", '<img src="/fetched"', "<b>tag</b>", "a<b"):
-        assert literal in locator.inner_text().replace("\N{WORD JOINER}", "")
+        assert literal in locator.inner_text()
     assert not locator.locator('img, script, a[href^="javascript"]').count()
     assert page.evaluate("window.ran") is None
     assert not [url for url in page.requested if "fetched" in url]

@@ -7,6 +7,7 @@ import inspect
 import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import gradio as gr
@@ -18,34 +19,49 @@ from sideloop_engine.text.messages import normalize_messages
 from ._bridge.off_loop import off_the_loop
 from ._calls.conversation import Conversation
 from ._calls.starting import starter_of
+from ._chat.loading import Loading
+from ._chat.service import ChatService
 from ._handle import Handle
 from ._views.escaping import escape, unescape
 from ._views.gradio_content import decode_history, read_content
-from ._views.gradio_page import guard, literal_chatbot, recover_from_errors, tab_is_gone
+from ._views.gradio_page import built_apart, show_own_front_end, tab_is_gone
+from ._views.growing import GrowingMarkdown
 
 if TYPE_CHECKING:
     from collections.abc import AsyncGenerator
 
-__all__ = ["chat_fn", "chat_interface", "to_markdown", "to_messages"]
+__all__ = ["Loading", "chat_fn", "chat_interface", "to_markdown", "to_messages"]
 
 _UPDATE_SECONDS = 0.04
 _THINKING = re.compile(r"\A<details(?: open)?><summary>Thinking</summary>\n.*?\n\n</details>\s*", re.DOTALL)
 # Gradio dedents a message, which would spoil code and bring a tag in it to life. These unseen lines prevent that.
 _MARGIN = "[//]: #\n[//]: #\n\n"
-_EXAMPLES = ["Why is the sky blue?", "Write a Python function that reverses a string.", "Write a haiku about tea."]
 
 History = Sequence[Any]
 
 
+def _quoted(thinking: str) -> str:
+    """So that a code fence left open in the thinking ends with it, and cannot swallow the answer."""
+    return escape("".join(f"> {line}\n" for line in thinking.splitlines()))
+
+
+class _ReplyMarkdown:
+    def __init__(self) -> None:
+        self._answer, self._thinking = GrowingMarkdown(escape), GrowingMarkdown(_quoted)
+
+    def of(self, output: RequestOutput, *, final: bool) -> str:
+        # Tabs are expanded as Gradio will, so that we both see the same blocks.
+        answer = "".join(self._answer.parts(output.text.expandtabs(), final=final))
+        if not output.reasoning:
+            return answer if inspect.cleandoc(answer).rstrip() == answer.rstrip() else _MARGIN + answer
+        opening = "<details>" if output.text else "<details open>"
+        thinking = "".join(self._thinking.parts(output.reasoning.expandtabs(), final=final or bool(output.text)))
+        return f"{opening}<summary>Thinking</summary>\n\n{thinking}\n</details>\n\n{answer}"
+
+
 def to_markdown(output: RequestOutput) -> str:
     """A reply for a Chatbot: its thinking in a collapsible block, and any tag or image in it as plain text."""
-    answer = escape(output.text.expandtabs())  # as Gradio will, so that we both see the same blocks
-    if not output.reasoning:
-        return answer if inspect.cleandoc(answer).rstrip() == answer.rstrip() else _MARGIN + answer
-    opening = "<details>" if output.text else "<details open>"
-    # Quoted, so that a code fence left open in the thinking ends with it and cannot swallow the answer.
-    thinking = escape("\n".join(f"> {line}" for line in output.reasoning.expandtabs().splitlines()))
-    return f"{opening}<summary>Thinking</summary>\n\n{thinking}\n\n</details>\n\n{answer}"
+    return _ReplyMarkdown().of(output, final=True)
 
 
 def to_messages(history: History, message: Any = None) -> list[dict[str, Any]]:
@@ -90,7 +106,11 @@ async def _outputs(
         if conversation.num_dropped:
             gr.Info(f"The context is full, so the model did not see the oldest {conversation.num_dropped} messages.")
     except SideloopError as error:
-        raise gr.Error(str(error).replace("&", "&amp;").replace("<", "&lt;"), print_exception=False) from None
+        raise _shown(error) from None
+
+
+def _shown(error: SideloopError) -> gr.Error:
+    return gr.Error(str(error).replace("&", "&amp;").replace("<", "&lt;"), print_exception=False)
 
 
 def chat_fn(handle: Handle, **defaults: Any) -> Callable[[Any, History], AsyncIterator[str]]:
@@ -99,58 +119,58 @@ def chat_fn(handle: Handle, **defaults: Any) -> Callable[[Any, History], AsyncIt
 
     async def chat(message: Any, history: History) -> AsyncIterator[str]:
         async with aclosing(_outputs(handle, message, history, defaults)) as outputs:
+            markdown = _ReplyMarkdown()
             async for output in outputs:
-                yield to_markdown(output)
+                yield markdown.of(output, final=output.finished)
 
     return chat
 
 
-def chat_interface(handle: Handle, *, system: str = "", **defaults: Any) -> gr.ChatInterface:
+def chat_interface(handle: Handle | Loading, *, system: str = "", **defaults: Any) -> gr.ChatInterface:
     """A complete chat page. Call its `launch()`, which in a notebook shows it inline."""
-    start = starter_of(handle).resolved(defaults)
+    return built_apart(partial(_page, ChatService(handle, system, defaults), system, defaults))
+
+
+def _page(service: ChatService, system: str, defaults: Mapping[str, Any]) -> gr.ChatInterface:
+    start = service.known.start if service.known else {}
 
     async def chat(
-        message: Any, history: History, system: str, temperature: float, top_p: float, max_tokens: float
+        message: Any,
+        history: History,
+        system: str,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        max_tokens: float | None = None,
     ) -> AsyncIterator[tuple[str, str]]:
-        chosen = {"temperature": temperature, "top_p": top_p, "max_tokens": round(max_tokens)}
-        if chosen["max_tokens"] == start["max_tokens"]:  # left unset, it keeps room for an answer after thinking
-            del chosen["max_tokens"]
-        settings = {**defaults, **chosen, "system": system if system and system.strip() else None}
-        async with aclosing(_outputs(handle, message, history, settings)) as outputs:
+        try:
+            controls = await service.controls()
+        except SideloopError as error:
+            raise _shown(error) from None
+        chosen = {"temperature": temperature, "top_p": top_p, "max_tokens": max_tokens and round(max_tokens)}
+        prompt, changed = controls.settings({"system": system or "", **chosen})
+        settings = {**defaults, **changed, "system": prompt}
+        async with aclosing(_outputs(controls.handle, message, history, settings)) as outputs:
+            markdown = _ReplyMarkdown()
             async for output in outputs:
-                yield to_markdown(output), output.summary()
+                yield markdown.of(output, final=output.finished), output.summary()
 
-    longest = max(handle.max_model_len, start["max_tokens"])
-    controls = [
-        gr.Textbox(system, label="System prompt", lines=2),
-        gr.Slider(0, max(2, start["temperature"]), start["temperature"], step=0.05, label="Temperature"),
-        gr.Slider(min(0.05, start["top_p"]), 1, start["top_p"], step=0.05, label="Top-p"),
-        gr.Slider(1, longest, start["max_tokens"], step=1, label="Longest reply, in tokens"),
-    ]
-    figures = gr.Markdown(elem_id="figures", min_height=24)
-    box = None
-    if handle.takes_images:
-        box = gr.MultimodalTextbox(
-            placeholder="Attach an image, and ask about it",
-            show_label=False,
-            file_types=["image", ".heic", ".heif"],
-            file_count="multiple",
-            stop_btn=True,
-            autofocus=True,
-        )
+    takes_images = service.known is not None and service.known.handle.takes_images
+    box: Any = gr.Textbox(render=False)
+    box.preprocess = lambda message: message  # a model that is still loading may turn out to take {"text", "files"}
+    if takes_images:
+        box = gr.MultimodalTextbox(file_types=["image", ".heic", ".heif"], file_count="multiple", render=False)
+    numbers = {"temperature": "Temperature", "top_p": "Top-p", "max_tokens": "Longest reply, in tokens"}
+    figures = gr.Markdown(visible=False, render=False)
     page = gr.ChatInterface(
         chat,
-        multimodal=handle.takes_images,
+        multimodal=takes_images,
         textbox=box,
-        chatbot=literal_chatbot(),
-        additional_inputs=list(controls),
-        additional_inputs_accordion=gr.Accordion("Settings", open=False, render=False),
+        additional_inputs=[
+            gr.Textbox(system, label="System prompt", render=False),
+            *(gr.Number(start.get(name), label=label, render=False) for name, label in numbers.items()),
+        ],
         additional_outputs=[figures],
-        examples=None if handle.takes_images else [[example] for example in _EXAMPLES],
-        cache_examples=False,
-        editable=not handle.takes_images,  # an edit would lose the message's images
         title="sideloop",
-        description=escape(handle.model_name),
         api_name="chat",
         concurrency_limit=None,
         analytics_enabled=False,
@@ -158,7 +178,6 @@ def chat_interface(handle: Handle, *, system: str = "", **defaults: Any) -> gr.C
     )
     with page:
         figures.render()  # type: ignore[no-untyped-call]
-        recover_from_errors(page)
-    guard(page)
+    show_own_front_end(page, service.answer)
     page.queue(default_concurrency_limit=None)
     return page

@@ -19,10 +19,12 @@ _NEEDLESS_FLAGS = (
 
 
 def _chat(arguments: argparse.Namespace) -> None:
+    from sideloop.gradio import Loading
+
     from ..chat import serve
 
-    with load_model(arguments) as handle:
-        serve(handle, arguments.host, arguments.port, arguments.auth)
+    loading = Loading(arguments.model, **flag_values(arguments, LOAD_FLAGS))
+    serve(loading, arguments.host, arguments.port, arguments.auth, open_browser=not arguments.no_browser)
 
 
 def _service(module: str, extra: str, arguments: argparse.Namespace) -> None:
@@ -121,6 +123,7 @@ def add_commands(commands: Commands) -> None:
     chat.add_argument(
         "--auth", type=_login, action="append", metavar="USER:PASSWORD", help="require a login; may be repeated"
     )
+    chat.add_argument("--no-browser", action="store_true", help="do not open the page in a browser")
     _add_serve(commands)
     services: list[tuple[str, Action, str, int]] = [
         ("flask", partial(_service, "flask_app", "flask"), "serve a threaded Flask app", 5000),

@@ -2,12 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+
+class Step(NamedTuple):
+    text: str
+    fraction: float | None = None
+
+
+Watcher = Callable[[Step | None], None]  # None when a step is over
+_watcher: ContextVar[Watcher] = ContextVar("progress_watcher", default=lambda _: None)
+
+
+@contextlib.contextmanager
+def watched(watcher: Watcher) -> Iterator[None]:
+    """Besides the terminal, `watcher` is told of the work that starts within, on any thread."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 def notify(message: str) -> None:
+    _watcher.get()(Step(message[0].upper() + message[1:]))
     print(f"sideloop: {message}", file=sys.stderr, flush=True)
 
 
@@ -20,16 +42,25 @@ def cancellable_bar(check_cancelled: Callable[[], None], *, quiet: bool = False)
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled
     from tqdm.auto import tqdm
 
+    watcher = _watcher.get()  # here, since a download's own threads have another context
+
     class CancellableBar(tqdm):  # type: ignore[type-arg]
         monitor_interval = 0  # tqdm's monitor thread would outlive the work
 
         def __init__(self, *args: Any, **options: Any) -> None:
             options["disable"] = quiet or are_progress_bars_disabled()
             options["desc"] = (options.get("desc") or "").rpartition("/")[2]  # without the Hub's commit
+            self._title, self._total, self._done = options["desc"], options.get("total"), options.get("initial", 0)
+            self._counts_bytes = options.get("unit") == "B"
             super().__init__(*args, **options)
 
         def update(self, n: float | None = 1) -> bool | None:
             check_cancelled()
+            self._done += n or 0  # a bar that is turned off does not count
+            if self._total and not quiet:
+                sizes = f": {size_text(self._done)} of {size_text(self._total)}"
+                text = f"Downloading {self._title}{sizes}" if self._counts_bytes else self._title
+                watcher(Step(text, self._done / self._total) if self._done < self._total else None)
             return super().update(n)
 
     return CancellableBar

@@ -1,6 +1,7 @@
 """Reading images as people have them, and the servers and views that take them."""
 
 import base64
+import contextlib
 import http.server
 import io
 import json
@@ -9,6 +10,7 @@ import struct
 import threading
 import zlib
 
+import gradio
 import httpx
 import numpy as np
 import openai
@@ -18,6 +20,7 @@ import torch
 from PIL import Image
 
 import sideloop
+from chat_page import launched
 from sideloop import compat
 from sideloop.gradio import to_messages
 from sideloop.notebook import ChatWidget
@@ -26,7 +29,7 @@ from sideloop_apps.server import create_app
 from sideloop_apps.services import wire
 from sideloop_engine.protocol import limits
 from sideloop_engine.vision.images import ImagePolicy
-from support import running_app, share
+from support import eventually, running_app, share
 from tiny_vision import TinyVision, data_url, disc, noise, saved, turn
 
 SHORT = {"max_tokens": 6, "ignore_eos": True, "logprobs": 0}
@@ -268,43 +271,48 @@ def test_the_other_services_and_gradio_read_no_path_either(seer, tmp_path):
         to_messages([], {"text": "Hi", "files": [str(path)]})
 
 
-def test_the_chat_page_fetches_no_url_and_opens_no_path(seer, site, tmp_path):
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_the_chat_page_fetches_no_url_and_opens_no_path(seer, site, tmp_path, is_nested):
     CLEAN.save(path := tmp_path / "private.png")
-    page = sideloop.gradio.chat_interface(seer)
-    api = page.launch(prevent_thread_lock=True, quiet=True)[1] + "gradio_api"
+    with gradio.Blocks(analytics_enabled=False) if is_nested else contextlib.nullcontext() as outer:
+        page = sideloop.gradio.chat_interface(seer, max_tokens=2)
+    (event,) = (outer or page).fns
+    (front_end,) = (block._id for block in page.blocks.values() if isinstance(block, gradio.HTML))
 
-    def send(event, *data):
-        httpx.post(f"{api}/queue/join", json={"data": data, "fn_index": event, "session_hash": "one"})
-        return httpx.get(f"{api}/queue/data", params={"session_hash": "one"}).text
+    def send(*data):
+        httpx.post(f"{url}gradio_api/queue/join", json={"data": data, "fn_index": event, "session_hash": "one"})
+        return httpx.get(f"{url}gradio_api/queue/data", params={"session_hash": "one"}).text
 
-    try:
-        submit, sync = (next(i for i, f in page.fns.items() if f.inputs == [c]) for c in (page.textbox, page.chatbot))
-        assert '"success":true' in send(submit, {"text": "Hi", "files": []})  # which gives the session its own textbox
-        for meta in ({}, {"meta": {"_type": "gradio.FileData"}}):
-            assert "fetches no URL" in send(submit, {"text": "Hi", "files": [{"path": f"{site[0]}/cat.png", **meta}]})
-        part = {
-            "type": "component",
-            "component": "image",
-            "value": {"path": str(path)},
-            "constructor_args": {},
-            "props": {},
-        }
-        assert "only text and uploads" in send(sync, [{"role": "assistant", "content": [part]}])
-    finally:
-        page.close(verbose=False)
+    with launched(outer or page) as url:
+        usual = [{"text": "Hi", "files": []}, None, "", 0, 1, 2]
+        assert '"success":true' in send(*usual)
+        file = {"path": f"{site[0]}/cat.png", "meta": {"_type": "gradio.FileData"}}
+        for place in (0, 2, 3, 4, 5):
+            assert "fetches no URL" in send(*usual[:place], {"text": "Hi", "files": [file]}, *usual[place + 1 :])
+        for named in (file["path"], str(path)):
+            assert '"success":false' in send({"text": "Hi", "files": [{"path": named}]}, *usual[1:])
+            question = {"turns": [{"text": "Hi", "files": [{"name": "cat.png", "data": named}]}], "settings": {}}
+            body = {"component_id": front_end, "fn_name": "call", "session_hash": "one"}
+            answer = httpx.post(
+                f"{url}gradio_api/component_server", json=body | {"data": {"method": "ask", "argument": question}}
+            )
+            assert answer.json()["error"].startswith("cat.png ")
 
 
 def test_the_widget_sends_uploads_and_retries_with_them(seer):
     widget, expected = ChatWidget(seer, max_tokens=6), seer.generate("Hi", images=CLEAN, max_tokens=6)
-    files = {"cat.png": saved(CLEAN), "<b>.png": b"?"}
-    details = {"type": "image/png", "size": 1, "last_modified": 0}
-    widget._upload.set_state({"value": [{"name": k, "content": memoryview(v), **details} for k, v in files.items()]})
-    assert widget._tray.value.count("<img") == 1
-    assert "&lt;b&gt;.png is damaged" in widget._tray.value
-    widget._input.value = "Hi"
-    widget._buttons["Send"].click()
-    assert widget._stream.result().token_ids == widget.retry().result().token_ids == expected.token_ids
-    assert (widget._tray.value, widget._transcript.value.count("<img")) == ("", 1)
+
+    def attach(name, content):
+        argument = {"name": name, "data": base64.b64encode(content).decode()}
+        return widget._view.receive({"method": "attach", "argument": argument})
+
+    with pytest.raises(sideloop.InvalidRequestError, match=r"^<b>\.png is damaged"):
+        attach("<b>.png", b"?")
+    widget._view.receive({"method": "ask", "argument": {"text": "Hi", "files": [attach("cat.png", saved(CLEAN))]}})
+    eventually(lambda: len(widget.conversation.messages) == 2)
+    assert widget.conversation.messages[1]["content"] == expected.text
+    assert widget.retry().result().token_ids == expected.token_ids
+    assert widget._view.saved["text/html"].count("<img") == 1
     assert len(widget.conversation.messages) == 2
 
 

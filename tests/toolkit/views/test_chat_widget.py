@@ -1,38 +1,95 @@
 """ChatWidget in a real JupyterLab."""
 
+import io
 import re
 
 import pytest
 from playwright.sync_api import expect
 
 from browser import assert_grows, snap
+from chat_page import Chat
 from tiny_vision import ONE_TILE, SMOL_VLM, disc
 
-
-def send(chat, text):
-    chat.output.get_by_placeholder("Type a message").fill(text)
-    chat.output.get_by_placeholder("Type a message").press("Enter")
+pytestmark = pytest.mark.slow
+ENDLESS = "ignore_eos=True, max_tokens=8000"
 
 
-@pytest.mark.slow
-def test_a_reply_streams_and_stops(lab):
-    chat = lab.run("sideloop.notebook.ChatWidget(handle, ignore_eos=True, max_tokens=8000)")
-    send(chat, "Tell me about <tea>.")
-    expect(chat.output).to_contain_text("Tell me about <tea>.")
-    assert_grows(chat.output)
+def test_typing_sending_and_stopping_all_get_past_a_running_cell(lab):
+    question = "What is the capital of Peru? def __init__(self): a*b*c"
+    chat = Chat(lab.run(f"chat = sideloop.notebook.ChatWidget(handle, {ENDLESS})\nchat").output)
+    with lab.busy():
+        chat.box.press_sequentially(question)
+        chat.box.press("Enter")
+        expect(chat.questions).to_have_text([question])
+        assert_grows(chat.replies)
+        chat.button("Stop").click()
+        expect(chat.root).to_contain_text("stopped")
+        chat.edit(0, "And of Chile?")
+        expect(chat.questions).to_have_text(["And of Chile?"])
+        assert_grows(chat.replies)
+        snap(lab.page, "widget")
+        chat.button("Clear").click()
+        expect(chat.questions).to_have_count(0)
+        chat.type("word " * 9000)
+        expect(chat.problem).to_contain_text("too long")
+    lab.run("while handle.stats().running: time.sleep(0.01)\nassert chat.conversation.messages == []")
+
+
+def test_it_goes_on_through_a_reload_and_is_saved_without_a_kernel(lab):
+    earlier = [{"role": "user", "content": "Hi <b>"}, {"role": "assistant", "content": "**Hello**"}]
+    cell = lab.run(f"sideloop.notebook.ChatWidget(handle, messages={earlier}, {ENDLESS})")
+    chat = Chat(cell.output)
+    expect(chat.button("Clear")).to_be_enabled()
+    chat.button("Retry").click()
+    assert_grows(chat.replies)
+    lab.reload()
+    assert_grows(chat.replies)
     chat.button("Stop").click()
-    expect(chat.output).to_contain_text("stopped")
-    lab.run("while handle.stats().running: time.sleep(0.01)")
+    expect(chat.root).to_contain_text("stopped")
+    figures = chat.root.locator(".figures").inner_text()
+    lab.set_theme("Dark")
+    chat.button("Settings").click()
+    expect(chat.root).to_have_class(re.compile("dark"))
+    snap(lab.page, "widget-dark")
+    lab.set_theme("Light")
+    lab.reopen_with_a_new_kernel()
+    expect(cell.output).to_contain_text(figures)
+    assert "Hi <b>" in cell.text
+    assert "widget" not in cell.text
 
 
-@pytest.mark.slow
-def test_it_answers_about_an_uploaded_picture(lab, tmp_path):
-    chat = lab.run(f"sideloop.notebook.ChatWidget(sideloop.load({SMOL_VLM!r}, **{ONE_TILE}), max_tokens=16)")
-    disc("blue").save(tmp_path / "shape.png")
-    with lab.page.expect_file_chooser() as chooser:
-        chat.button("Image").click()
-    chooser.value.set_files(tmp_path / "shape.png")
-    expect(chat.output.locator("img")).to_have_count(1)
-    send(chat, "What colour is the circle?")
-    expect(chat.output).to_contain_text(re.compile("blue", re.IGNORECASE))
-    snap(lab.page, "notebook-image")
+def test_settings_and_an_alternative_token_reach_the_conversation(lab):
+    chat = Chat(lab.run("chat = sideloop.notebook.ChatWidget(handle)\nchat").output)
+    with lab.busy():
+        chat.button("Settings").click()
+        chat.root.get_by_label("System prompt").press_sequentially("Be brief.")
+        chat.root.get_by_role("spinbutton", name="Longest reply").fill("20")
+        chat.button("Close settings").click()
+        chat.ask("Why is the sky blue?")
+        expect(chat.root).to_contain_text("20 tokens")
+        chat.button("Token probabilities").click()
+        tokens = chat.root.locator(".sl-token")
+        start = "".join(tokens.all_text_contents()[:4]) + chat.choose_alternative(4, 2)
+        expect(chat.root.locator(".sl-token-text")).to_have_text(re.compile(f"^{re.escape(start)}."))
+        chat.wait_until_done()
+    lab.run(f"""
+        system, _, reply = chat.conversation.messages
+        assert system["content"] == "Be brief." and reply["content"].startswith({start!r})
+    """)
+
+
+def test_running_its_cell_again_stops_the_reply(lab):
+    cell = lab.run(f"sideloop.notebook.ChatWidget(handle, {ENDLESS})")
+    Chat(cell.output).send("Why is the sky blue?")
+    cell.run()
+    lab.run("for _ in range(500): time.sleep(0.01 * handle.stats().running)\nassert not handle.stats().running")
+
+
+def test_it_answers_about_an_uploaded_picture_inside_a_layout(lab):
+    widget = f"sideloop.notebook.ChatWidget(sideloop.load({SMOL_VLM!r}, **{ONE_TILE}), max_tokens=16)"
+    chat, picture = Chat(lab.run(f"import ipywidgets\nipywidgets.VBox([{widget}])").output), io.BytesIO()
+    disc("blue").save(picture, "PNG")
+    chat.attach("shape.png", picture.getvalue())
+    chat.send("What colour is the circle?")
+    expect(chat.replies).to_contain_text(re.compile("blue", re.IGNORECASE))
+    snap(lab.page, "widget-image")

@@ -12,8 +12,10 @@ from markdown_it import MarkdownIt
 
 import sideloop
 from jupyter import running_kernel
-from sideloop._views.escaping import defuse, escape, undefuse, unescape
+from sideloop._views.escaping import escape, unescape
+from sideloop._views.growing import GrowingMarkdown
 from sideloop._views.live import follow
+from sideloop._views.markup import markdown_html
 from sideloop.gradio import chat_fn, to_markdown, to_messages
 from support import ENDLESS, eventually, is_idle
 
@@ -24,8 +26,24 @@ PIECES += ["[a](", ")"]
 @given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join))
 def test_escaped_markdown_has_no_image_and_reads_back(text):
     assert "<img" not in MarkdownIt("js-default", {"html": True}).render(escape(text))
-    assert "<img" not in MarkdownIt("js-default", {"html": True}).render(defuse(text))
-    assert unescape(escape(text)) == undefuse(defuse(text)) == text
+    assert unescape(escape(text)) == text
+
+
+@given(st.lists(st.sampled_from([*PIECES, "1", ". ", "\r\n", "# ", "|-|", "="]), max_size=30))
+def test_markdown_rendered_as_it_grows_is_what_it_would_be_whole(pieces):
+    for render in (escape, markdown_html):
+        growing, text = GrowingMarkdown(render), ""
+        for piece in pieces:
+            text += piece
+            assert "".join(growing.parts(text)) == render(text)
+
+
+def test_growing_markdown_renders_each_block_a_bounded_number_of_times():
+    rendered, paragraph = [], "A few words, and then a few more.\n\n"
+    growing = GrowingMarkdown(lambda text: rendered.append(len(text)) or text)
+    for count in range(1, 500):
+        growing.parts(paragraph * count)
+    assert max(rendered) <= 2 * len(paragraph)
 
 
 @pytest.mark.parametrize("text", ["Hi\n\n    <img src=x>", "def f():\n    return 1", "    a<b"])
@@ -90,7 +108,7 @@ def test_the_chat_widgets_actions(tiny):
     assert [message["content"] for message in widget.conversation.messages][1::2] == ["One", "Two"]
     assert widget.send("word " * 10**7) is None
     assert widget.retry() is None
-    assert "too long" in widget._transcript.value
+    assert "too long" in widget._view.saved["text/html"]
     assert len(widget.conversation.messages) == 5
     widget.clear()
     assert widget.conversation.messages == []

@@ -32,7 +32,7 @@ from . import requests
 from .settings import check_settings
 from .starting import Prepared, Starter, starter_of
 from .stream import Stream
-from .tool_loop import ToolLoop, unanswered
+from .tool_loop import MAX_TURNS, ToolLoop, are_functions, unanswered
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 
 Message = dict[str, Any]
 Content = str | Sequence[Mapping[str, Any]]
+Watch = Callable[[Stream, ToolLoop | None], None]
 
 _NO_ANSWER = {"role": "assistant", "content": "(I was stopped before I could answer.)"}
 
@@ -124,7 +125,7 @@ class Conversation:
         content: Content | None = None,
         params: SamplingParams | None = None,
         *,
-        max_turns: int = 8,
+        max_turns: int = MAX_TURNS,
         **settings: Unpack[Settings],
     ) -> RequestOutput:
         """Add a user turn, and call the `tools` until the model answers, for `max_turns` replies at most.
@@ -132,21 +133,16 @@ class Conversation:
         Returns the last reply. Without `content`, it goes on from the results that end the history.
         """
         with self._tool_loop(params, settings, max_turns) as loop:
-            while True:
-                with self._stream(content, None, loop.settings, loop) as stream:
-                    output = stream.result()
-                self._settle()
-                loop.call_functions(output)
-                if not loop.goes_on(output):
-                    return output
-                content = None
+            output = self._run(content, loop, lambda *_: None)
+        loop.warn_if_out_of_turns()
+        return output
 
     async def arun(
         self,
         content: Content | None = None,
         params: SamplingParams | None = None,
         *,
-        max_turns: int = 8,
+        max_turns: int = MAX_TURNS,
         **settings: Unpack[Settings],
     ) -> RequestOutput:
         """Like `run`. Async functions run in the calling task, and the others on a thread."""
@@ -157,6 +153,7 @@ class Conversation:
                 self._settle()
                 await loop.acall_functions(output)
                 if not loop.goes_on(output):
+                    loop.warn_if_out_of_turns()
                     return output
                 content = None
 
@@ -166,7 +163,7 @@ class Conversation:
         if (turn := self._abandon_turn()) and turn.content is not None:
             parts = [as_dict(part) for part in parts_of(as_list(turn.content))]
             return text_of([part for part in parts if isinstance(part, Mapping)])
-        if not (starts := _turn_starts(messages)):
+        if not (starts := turn_starts(messages)):
             return None
         asked = messages[starts[-1]]["content"]
         del messages[starts[-1] :]
@@ -208,6 +205,17 @@ class Conversation:
             prepare = partial(self._prepare, turn, content, params, settings)
             return self._begin(turn, await self._starter.astart(prepare, Stream))
 
+    def _run(self, content: Any, loop: ToolLoop, watch: Watch) -> RequestOutput:
+        while True:
+            with self._stream(content, None, loop.settings, loop) as stream:
+                watch(stream, loop)
+                output = stream.result()
+            self._settle()
+            loop.call_functions(output)
+            if not loop.goes_on(output):
+                return output
+            content = None
+
     def _check_idle(self, loop: ToolLoop | None = None) -> None:
         self._settle()
         if self._loop is not None and self._loop is not loop and not self._loop.is_over:
@@ -232,7 +240,8 @@ class Conversation:
         self._check_idle(loop)
         turn = _Turn(list(self._messages), content, loop)
         try:
-            self._turn = turn
+            if loop is None or not loop.is_over:  # another thread may have ended the loop, and begun a turn
+                self._turn = turn
             yield turn
         finally:
             if self._turn is turn and turn.mailbox is None:
@@ -281,20 +290,24 @@ class Conversation:
         if turn is None or turn.mailbox is None or not turn.mailbox.ending.is_set():
             return
         output = turn.mailbox.output()
-        if not turn.mailbox.error() and (output.text or output.tool_calls or output.finish_reason != "abort"):
-            reply = _reply(output, turn.mailbox.request.prompt.reply.tools)
-            if output.tool_calls and output.reasoning:  # the model picks up its thought when the results come
-                reply[0]["reasoning"] = output.reasoning
-            if turn.loop is not None:  # calls and results join in one step, so that no interrupt can part them
-                turn.loop.results = list(map(unanswered, output.tool_calls))
-                reply += turn.loop.results
-            self._messages[:] = [*turn.messages, *reply]
-            self._num_dropped += turn.num_dropped
-        self._turn = None
+        joins = not turn.mailbox.error() and (output.text or output.tool_calls or output.finish_reason != "abort")
+        reply = _reply(output, turn.mailbox.request.prompt.reply.tools)
+        if output.tool_calls and output.reasoning:  # the model picks up its thought when the results come
+            reply[0]["reasoning"] = output.reasoning
+        results = list(map(unanswered, output.tool_calls)) if turn.loop else []
+        whole = [*turn.messages, *reply, *results]
+        # No call is made from here on, so no other thread can settle it too, and no interrupt parts calls and results.
+        if self._turn is turn:
+            if joins:
+                if turn.loop is not None:
+                    turn.loop.results = results
+                self._messages[:] = whole
+                self._num_dropped += turn.num_dropped
+            self._turn = None
 
     def _fit(self, messages: list[Message], settings: Mapping[str, Any]) -> tuple[list[Message], Prompt]:
         """Drop whole turns from the start until there is room for a reply. System messages before them stay."""
-        context, starts = self._starter.context_length, _turn_starts(messages)
+        context, starts = self._starter.context_length, turn_starts(messages)
 
         @functools.cache
         def without(turns: int) -> tuple[list[Message], Prompt]:
@@ -320,6 +333,17 @@ class Conversation:
         return without(cuts[bisect.bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda n: length(n) <= limit)])
 
 
+def run_watched(conversation: Conversation, content: Any, settings: Mapping[str, Any], watch: Watch) -> None:
+    """Like `run`, but `watch` gets each reply as it starts. Tools that are only described are left uncalled."""
+    if are_functions(conversation.settings.get("tools")):
+        with conversation._tool_loop(None, settings, MAX_TURNS) as loop:  # noqa: SLF001
+            conversation._run(content, loop, watch)  # noqa: SLF001
+    else:
+        with conversation.stream(content, **settings) as stream:
+            watch(stream, None)
+            stream.result()
+
+
 def _new_messages(content: Any, has_pictures: bool) -> list[Any]:
     if not isinstance(content, str | list | tuple) or not (content or (has_pictures and content == "")):
         check.refuse("A turn", content, "a string that is not empty, or a list of parts")
@@ -337,5 +361,5 @@ def _reply(output: RequestOutput, tools: Tools | None) -> list[Message]:
     return [{"role": "assistant", "content": output.text, **({"tool_calls": calls} if calls else {})}]
 
 
-def _turn_starts(messages: list[Message]) -> list[int]:
+def turn_starts(messages: list[Message]) -> list[int]:
     return [i for i, message in enumerate(messages) if message["role"] == "user"]

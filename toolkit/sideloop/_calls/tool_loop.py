@@ -21,6 +21,7 @@ from .._bridge.user_code import on_a_loop, on_a_thread
 
 Function = Callable[..., Any]
 
+MAX_TURNS = 8
 _NOT_CALLED = "Error: the run was stopped, so this call was not made."
 _INTERRUPTED = "Error: this call was interrupted before it gave a result. It may have had an effect."
 _logger = logging.getLogger("sideloop")
@@ -30,11 +31,24 @@ def unanswered(call: ToolCall) -> dict[str, Any]:
     return {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": _NOT_CALLED}
 
 
+def is_unanswered(result: Mapping[str, Any]) -> bool:
+    return result["content"] in (_NOT_CALLED, _INTERRUPTED)
+
+
+def are_functions(tools: Any) -> bool:
+    """As against descriptions of tools, which the caller answers."""
+    return all(map(_is_function, as_list(tools) or ()))
+
+
+def _is_function(tool: object) -> bool:
+    return callable(tool) and not isinstance(tool, type) and not inspect.isasyncgenfunction(tool)
+
+
 class ToolLoop:
     def __init__(self, settings: dict[str, Any], max_turns: int) -> None:
         self.settings = settings  # of the next reply
         self.results: list[dict[str, Any]] = []  # the history's messages for the last reply's calls, to be filled in
-        self.is_over = False
+        self.is_over = self.is_out_of_turns = False
         self._max_turns = self._turns_left = check.integer("max_turns", max_turns, 1)
         self._functions = _by_name(settings.get("tools"))
 
@@ -53,15 +67,18 @@ class ToolLoop:
         self._turns_left -= 1
         is_waiting = bool(output.tool_calls) and not self._is_stopped(output)
         self.is_over = not (is_waiting and self._turns_left)
-        if is_waiting and self.is_over:
-            warnings.warn(
-                f"The model is still calling tools after max_turns={self._max_turns}. Call run() to go on.",
-                stacklevel=3,
-            )
+        self.is_out_of_turns = is_waiting and self.is_over
         self.settings.pop("images", None)
         self.settings.pop("reply_start", None)
         self.settings["tool_choice"] = "auto"  # a model that must always call could never answer
         return not self.is_over
+
+    def warn_if_out_of_turns(self) -> None:
+        if self.is_out_of_turns:
+            warnings.warn(
+                f"The model is still calling tools after max_turns={self._max_turns}. Call run() to go on.",
+                stacklevel=3,
+            )
 
     def _is_stopped(self, output: RequestOutput) -> bool:
         return self.is_over or output.finish_reason == "abort"
@@ -79,7 +96,7 @@ def _by_name(tools: Any) -> dict[str, Function]:
     if not isinstance(tools := as_list(tools), list | tuple | None):
         check.refuse("tools", tools, "a list of functions")
     for i, tool in enumerate(tools or ()):
-        if not callable(tool) or isinstance(tool, type) or inspect.isasyncgenfunction(tool):
+        if not _is_function(tool):
             raise InvalidRequestError(
                 f"tools[{i}] is {brief(tool)}, and run needs a function that returns a result. "
                 "Pass one, or use generate and answer its tool_calls yourself."

@@ -13,7 +13,6 @@ _MAY_SWALLOW_A_BACKTICK = re.compile(r"""\]\((?![^\s()`"'\\]*\))|(?:://|www\.)\S
 _ESCAPES = {"&": "&amp;", "<": "&lt;", "![": "!&#91;"}
 _UNSAFE, _ESCAPED = re.compile(r"&(?=#?\w+;)|<|!\["), re.compile("|".join(_ESCAPES.values()))
 _ORIGINALS = {escaped: original for original, escaped in _ESCAPES.items()}
-_JOINER = "\N{WORD JOINER}"
 _DIAGRAM, _DIAGRAM_AS_TEXT = "mermaid", "text mermaid"  # a rendered diagram can fetch images
 
 
@@ -56,14 +55,3 @@ def unescape(text: str) -> str:
     return _outside_code(
         text, lambda part: _ESCAPED.sub(lambda m: _ORIGINALS[m[0]], part), (_DIAGRAM_AS_TEXT, _DIAGRAM)
     )
-
-
-def defuse(text: str) -> str:
-    """Like `escape`, for text that can be edited: an invisible joiner breaks up each tag, and no entity shows."""
-    return _outside_code(
-        text, lambda part: _UNSAFE.sub(lambda m: m[0][0] + _JOINER + m[0][1:], part), (_DIAGRAM, _JOINER + _DIAGRAM)
-    )
-
-
-def undefuse(text: str) -> str:
-    return text.replace(_JOINER, "")

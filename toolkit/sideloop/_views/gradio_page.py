@@ -2,50 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+import json
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import gradio as gr
-from gradio.context import LocalContext
-from gradio.events import Dependency
+from gradio.context import Context, LocalContext, get_render_context
 
-from sideloop_engine.text.messages import text_of
-
-from .escaping import defuse, undefuse
-from .gradio_content import is_file, is_upload, read_parts
+from . import assets
+from .gradio_content import is_upload
 
 _UNREAD_UPDATES = 50  # two seconds of a reply
 
 
-def _map_user_text(messages: Any, change: Callable[[str], str]) -> Any:
-    def changed(content: Any) -> list[Any]:
-        items = content if isinstance(content, list) else [content]
-        files = [item for item in items if is_file(item)]
-        text = text_of(read_parts([item for item in items if not is_file(item)]))
-        return files + [{"type": "text", "text": change(text)}] * bool(text or not files)
-
-    return [{**m, "content": changed(m["content"])} if m["role"] == "user" else m for m in messages or ()]
-
-
-def _check_payload(value: Any) -> None:
-    """Gradio would download a URL that a client names as a file, and open a path that it names in a component."""
-    if isinstance(value, dict) and (
-        value.get("type") == "component" or ("path" in value and not is_upload(value["path"]))
-    ):
-        raise gr.Error("This page takes only text and uploads, and fetches no URL.", print_exception=False)
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _check_payload(item)
+def built_apart(build: Callable[[], gr.ChatInterface]) -> gr.ChatInterface:
+    """Within another Blocks, a page would give that its events as it makes them. So it is made first, then rendered."""
+    with _outside_any_blocks():
+        page = contextvars.Context().run(build)
+    if get_render_context() is not None:
+        page.render()  # type: ignore[no-untyped-call]
+    return page
 
 
-def guard(page: Any) -> None:
-    """On the page, since its components are made anew for each session."""
-    preprocess = page.preprocess_data
+@contextlib.contextmanager
+def _outside_any_blocks() -> Iterator[None]:
+    outer = Context.root_block, Context.block
+    Context.root_block = Context.block = None
+    try:
+        yield
+    finally:
+        Context.root_block, Context.block = outer
 
-    async def checked(block_fn: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
-        _check_payload(inputs)
-        return await preprocess(block_fn, inputs, *arguments, **keywords)
 
-    page.preprocess_data = checked
+def show_own_front_end(page: gr.ChatInterface, answer: Callable[[str, Any], Awaitable[dict[str, Any]]]) -> None:
+    """Of the stock interface, only its API stays."""
+    for number, event in list(page.fns.items()):
+        if event.api_name == page.api_name:
+            for component in event.inputs:
+                _take_only_uploads(component)
+        else:
+            del page.fns[number]
+    for child in page.children:
+        child.visible = False
+
+    async def call(request: Any) -> dict[str, Any]:
+        method, argument = (request.get("method"), request.get("argument")) if isinstance(request, dict) else ("", None)
+        is_alone = LocalContext.blocks.get(None) is page and len(page.children) == num_children
+        return await answer(str(method), argument) | ({"is_alone": is_alone} if method == "hello" else {})
+
+    styles = json.dumps("\n".join(map(assets.read, ("tokens.css", "chat.css", "page.css"))))
+    script = f'import("{assets.module_url("page.js")}").then((page) => page.start(element, server.call, {styles}));'
+    with page:
+        gr.HTML(js_on_load=script, server_functions=[call], apply_default_css=False)
+    num_children = len(page.children)
+
+
+def _take_only_uploads(component: Any) -> None:
+    """Gradio would download a URL that a client names as a file. On the component, so that it holds in any Blocks."""
+    move = component.async_move_resource_to_block_cache
+
+    async def checked(path: Any) -> Any:
+        if not is_upload(path):
+            raise gr.Error("This page takes only text and uploads, and fetches no URL.", print_exception=False)
+        return await move(path)
+
+    component.async_move_resource_to_block_cache = checked
 
 
 def tab_is_gone() -> bool:
@@ -61,30 +84,3 @@ def tab_is_gone() -> bool:
     except (AttributeError, KeyError):  # called outside a page's queue
         return False
     return bool(heartbeat_ended and unread >= _UNREAD_UPDATES)
-
-
-def recover_from_errors(page: Any) -> None:
-    """Gradio locks the text box for a reply, and after an error would leave it locked."""
-    unlocked = gr.update(interactive=True, submit_btn=True, stop_btn=False)
-    for number, event in list(page.fns.items()):
-        if page.null_component in event.outputs:  # the events that call the chat function
-            Dependency(None, {"id": number}, number, event.fn).failure(
-                lambda: dict(unlocked), None, page.textbox, queue=False, api_visibility="undocumented"
-            )
-
-
-def literal_chatbot() -> gr.Chatbot:
-    """A Chatbot on which the user's own tags and images stay text too."""
-    chatbot = gr.Chatbot(
-        show_label=False,
-        scale=1,
-        min_height=320,
-        height="58vh",
-        latex_delimiters=[],
-        buttons=["copy"],
-        allow_tags=False,
-    )
-    show, read = chatbot.postprocess, chatbot.preprocess
-    chatbot.postprocess = lambda value: show(_map_user_text(value, defuse))  # type: ignore[method-assign]
-    chatbot.preprocess = lambda payload: _map_user_text(read(payload), undefuse)  # type: ignore[method-assign]
-    return chatbot

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from markdown_it import MarkdownIt
 
 _FAINT = "opacity:.65;font-size:.85em"
+_MOST_HIGHLIGHTED = 20_000  # characters
 
 
 @functools.cache
@@ -24,6 +25,28 @@ def markdown_parser() -> MarkdownIt:
     from markdown_it import MarkdownIt
 
     return MarkdownIt("js-default", {"html": False, "breaks": True}).disable("image")
+
+
+def _highlighted(code: str, language: str, _: str) -> str:
+    """Empty, for the renderer to escape it, if the language is unknown or the code is long."""
+    import pygments.formatters
+    import pygments.lexers
+    import pygments.util
+
+    if not language or len(code) > _MOST_HIGHLIGHTED:
+        return ""
+    try:
+        lexer = pygments.lexers.get_lexer_by_name(language, stripnl=False)
+    except pygments.util.ClassNotFound:
+        return ""
+    return pygments.highlight(code, lexer, pygments.formatters.HtmlFormatter(nowrap=True, classprefix="sl-"))
+
+
+def markdown_html(text: str) -> str:
+    """With the code's parts in classes, for a chat's style sheet to colour."""
+    parser = markdown_parser()
+    options: Any = type(parser.options)({**parser.options, "highlight": _highlighted})  # type: ignore[typeddict-item]
+    return str(parser.renderer.render(parser.parse(text), options, {}))
 
 
 def _without_maths(content: str) -> str:

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import base64
 import contextvars
 import functools
 import logging
-import re
 import sys
 import uuid
 from collections import deque
 from collections.abc import Callable
-from importlib import resources
 from typing import Any, ClassVar
 
 import anywidget
@@ -21,26 +18,13 @@ from IPython import display as ipython_display
 from sideloop_engine.errors import SideloopError
 
 from . import early_messages
+from .assets import link, read
 
 _logger = logging.getLogger("sideloop")
 _publish: Any = ipython_display.display
 _WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
 _FINISHED_KEPT = 50
 _finished: deque[View] = deque()  # a page that was closed at the time gets their final state when it opens again
-
-
-def read(name: str) -> str:
-    return (resources.files(__package__) / "web" / name).read_text(encoding="utf-8")
-
-
-def link(source: str) -> str:
-    """A widget's module has no address to be relative to, so those that it imports travel inside it."""
-    return re.sub(r'(?<=from ")\./([\w-]+\.js)(?=")', lambda match: _module_url(match[1]), source)
-
-
-@functools.cache
-def _module_url(name: str) -> str:
-    return "data:text/javascript;base64," + base64.b64encode(link(read(name)).encode()).decode()
 
 
 class View(anywidget.AnyWidget):

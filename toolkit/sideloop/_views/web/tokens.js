@@ -13,7 +13,7 @@ function visibleToken(text) {
   return text.replace(/^ +| +$/g, (spaces) => "␣".repeat(spaces.length)).replaceAll("\n", "↵").replaceAll("\t", "⇥");
 }
 
-class TokenView {
+export class TokenView {
   // `onChoose(tokenIds)` gets the reply up to and with the chosen alternative. Without it, they only show.
   constructor(onChoose) {
     this.onChoose = onChoose;

@@ -1,0 +1,64 @@
+"""The chat's front end, as a user works it. `root` is a page, or a notebook cell's output."""
+
+from contextlib import contextmanager
+
+from playwright.sync_api import expect
+
+from sideloop.gradio import chat_interface
+
+
+@contextmanager
+def launched(blocks, **options):
+    try:
+        yield blocks.launch(prevent_thread_lock=True, quiet=True, **options)[1]
+    finally:
+        blocks.close(verbose=False)
+
+
+def chat_page(handle, **settings):
+    return launched(chat_interface(handle, **settings))
+
+
+class Chat:
+    def __init__(self, root):
+        self.root = root.locator(".root").first
+        self.box = self.root.get_by_role("textbox", name="Message", exact=True)
+        self.questions = self.root.locator(".bubble:visible")
+        self.replies = self.root.get_by_role("article", name="Reply")
+        self.problem = self.root.locator(".composer").get_by_role("alert")
+        self.meter = self.root.get_by_role("meter")
+
+    def button(self, name):
+        return self.root.get_by_role("button", name=name, exact=True)
+
+    def send(self, text):
+        """Return once the reply has begun."""
+        self.type(text)
+        expect(self.box).to_have_value("")
+
+    def type(self, text):
+        self.box.fill(text)
+        self.box.press("Enter")
+
+    def ask(self, text):
+        self.send(text)
+        self.wait_until_done()
+
+    def wait_until_done(self):
+        expect(self.button("Stop")).to_have_count(0)
+
+    def edit(self, index, text):
+        self.button("Edit").nth(index).click()
+        self.root.get_by_label("Edit your message").last.fill(text)
+        self.button("Send again").click()
+
+    def attach(self, name, content):
+        self.root.locator("input[type=file]").set_input_files({"name": name, "mimeType": "", "buffer": content})
+
+    def choose_alternative(self, token, alternative):
+        """In the last reply. Return its text."""
+        self.root.locator(".sl-token:visible").nth(token).click()
+        row = self.root.locator(".sl-alternatives:popover-open button").nth(alternative)
+        text = row.locator("code").inner_text().replace("␣", " ")
+        row.click()
+        return text

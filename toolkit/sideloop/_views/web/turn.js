@@ -1,0 +1,89 @@
+// A user's message and its reply, with what can be done to them.
+
+import { copyButton, fitHeight, h, iconButton, isSubmitKey, setText } from "./dom.js";
+import { ReplyView } from "./reply.js";
+
+function fileView(file) {
+  if (file.thumbnail) return h("img", { src: file.thumbnail, alt: file.name, title: file.name });
+  return h("details.file", {}, h("summary", {}, file.name), h("pre", {}, file.text));
+}
+
+export class TurnView {
+  files = h("div.files");
+  text = h("div.bubble", { dir: "auto" });
+  editor = h("form.editor", { hidden: true });
+  status = h("div.status.pulse", { role: "status" });
+  error = h("div.error", { role: "alert" });
+  note = h("div.note");
+  figures = h("span.figures");
+  place = h("span");
+
+  /** `ask(change)` answers this turn anew, and resolves to whether that began. `step(by)` shows another version. */
+  constructor(ask, step) {
+    this.ask = ask;
+    this.reply = new ReplyView((branch) => ask({ branch }));
+    const answer = () => this.turn.reply.rounds.map((round) => round.text).filter(Boolean).join("\n\n");
+    this.copy = copyButton("Copy the reply", answer);
+    this.retry = iconButton("retry", "Retry", () => ask({}));
+    this.tokens = iconButton("tokens", "Token probabilities", () => {
+      this.showsTokens = !this.showsTokens;
+      this.show(this.turn, this.model);
+    });
+    this.before = iconButton("before", "Earlier version", () => step(-1));
+    this.after = iconButton("after", "Later version", () => step(1));
+    this.versions = h("span.versions", {}, this.before, this.place, this.after);
+    const tools = [copyButton("Copy your message", () => this.turn.text), iconButton("edit", "Edit", () => this.edit())];
+    this.shown = h("div.question", { role: "article", "aria-label": "Your message" }, this.files, this.text, h("div.actions", {}, ...tools));
+    const actions = h("div.actions", {}, this.versions, this.copy, this.retry, this.tokens, this.figures);
+    this.element = h("section.turn", {}, this.shown, this.editor, this.reply.element, this.status, this.error, this.note, actions);
+  }
+
+  show(turn, model) {
+    const files = JSON.stringify(turn.files.map((file) => [file.name, file.text?.length, file.thumbnail]));
+    if (files !== this.shownFiles) this.files.replaceChildren(...turn.files.map(fileView));
+    Object.assign(this, { turn, model, shownFiles: files });
+    const { reply } = turn;
+    const isAsked = Boolean(turn.text || turn.files.length);
+    this.shown.hidden = !isAsked || !this.editor.hidden;
+    setText(this.text, turn.text);
+    this.reply.show(reply, { showsTokens: this.showsTokens, canBranch: reply.model === model });
+    const isAnswered = reply.rounds.some((round) => round.text || round.calls.length);
+    const isSeen = isAnswered || !reply.done;
+    setText(this.status, !reply.done && reply.status);
+    setText(this.error, reply.error);
+    setText(this.note, isSeen ? reply.note : "Not answered, so the model will not see this message.");
+    setText(this.figures, reply.figures);
+    this.copy.hidden = !reply.rounds.some((round) => round.text);
+    this.retry.hidden = !isAsked || !reply.done;
+    this.tokens.hidden = !reply.rounds.some((round) => round.pieces?.length);
+    this.tokens.setAttribute("aria-pressed", Boolean(this.showsTokens));
+    const [before, after] = [turn.versions?.before.length ?? 0, turn.versions?.after.length ?? 0];
+    this.versions.hidden = !before && !after;
+    setText(this.place, `${before + 1}/${before + after + 1}`);
+    [this.before.disabled, this.after.disabled] = [!before, !after];
+  }
+
+  edit() {
+    const close = () => {
+      this.editor.hidden = true;
+      this.show(this.turn, this.model);
+    };
+    const box = h("textarea", { value: this.turn.text, dir: "auto", "aria-label": "Edit your message", oninput: () => fitHeight(box) });
+    box.onkeydown = (event) => {
+      if (event.key === "Escape") close();
+      if (!isSubmitKey(event)) return;
+      event.preventDefault();
+      this.editor.requestSubmit();
+    };
+    this.editor.onsubmit = async (event) => {
+      event.preventDefault();
+      if ((box.value.trim() || this.turn.files.length) && (await this.ask({ text: box.value.toWellFormed() }))) close();
+    };
+    const buttons = [h("button.outlined", { type: "button", onclick: close }, "Cancel"), h("button.filled", {}, "Send again")];
+    this.editor.replaceChildren(box, h("div", {}, ...buttons));
+    this.editor.hidden = false;
+    this.show(this.turn, this.model);
+    fitHeight(box);
+    box.focus();
+  }
+}
