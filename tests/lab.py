@@ -6,11 +6,13 @@ import os
 import sys
 import textwrap
 
+import ipykernel
 import nbformat
 from playwright.sync_api import expect
 
 from support import eventually, serving
 
+CLICKS_GET_THROUGH = ipykernel.version_info >= (7,)
 _PANEL = "jupyterapp.shell.currentWidget"
 
 
@@ -46,6 +48,14 @@ class Cell:
     def text(self):
         return self.output.inner_text().strip()
 
+    @property
+    def printed(self):
+        """From the notebook itself, since the page may be a moment behind."""
+        script = f"index => {_PANEL}.content.model.sharedModel.getCell(index).getOutputs()"
+        return "".join(
+            "".join(output.get("text", "")) for output in self._lab.page.evaluate(script, self._index)
+        ).strip()
+
     def button(self, name):
         return self.output.get_by_role("button", name=name)
 
@@ -75,12 +85,17 @@ class Lab:
         return Cell(self, next(self._indices)).run(code)
 
     @contextlib.contextmanager
-    def busy(self, step="time.sleep(0.05)"):
-        """A cell repeats `step` for as long as the block lasts. With "pass" it also holds the GIL."""
+    def busy(self, step="time.sleep(0.05)", *, on_any_kernel=False):
+        """A cell repeats `step` for as long as the block lasts. With "pass" it also holds the GIL.
+
+        A kernel that would hold the block's clicks back is left idle.
+        """
         flag = self.folder / f"done-{next(self._flags)}"
         cell = self.start(f"import os\nprint('busy', flush=True)\nwhile not os.path.exists({flag.name!r}): {step}")
         try:
             expect(cell.output).to_contain_text("busy")
+            if not (CLICKS_GET_THROUGH or on_any_kernel):
+                flag.touch()
             yield cell
         finally:
             flag.touch()
@@ -107,6 +122,11 @@ class Lab:
         self._is_set_up = False
         self.page.reload()
         self.wait_until_open()
+        self._wait_for_kernel("idle")
+
+    def restart_kernel(self):
+        self.page.evaluate(f"async () => {{ await {_PANEL}.sessionContext.restartKernel() }}")
+        self._is_set_up = False
         self._wait_for_kernel("idle")
 
     def set_theme(self, name):

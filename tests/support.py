@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import re
+import socket
 import subprocess
 import sys
 import textwrap
@@ -212,6 +213,11 @@ def serving(command, ready, log_path, **options):
             for member in [process, *family]:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     member.kill()
+
+
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.outputs import Classification, RequestOutput, Score, Stats
 from sideloop_engine.params import SamplingParams
 from sideloop_engine.protocol.checks import brief, check
+from sideloop_engine.system.latch import Listeners
 
 from . import _rerun
 from ._bridge.background import BackgroundTask
@@ -25,7 +26,8 @@ from ._calls.rows import RowMaker
 from ._calls.settings import PromptSettings, QueueSettings, Settings
 from ._calls.starting import NOT_UPDATED, HasStarter, Starter
 from ._calls.stream import Stream
-from ._views import markup
+from ._views import markup, showing
+from ._views.handle_scene import HandleScene
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -234,14 +236,27 @@ class Handle(HasStarter):
         if self.closed:
             return "closed"
         stats = self.stats()
-        load = f"{stats.running} running, {stats.waiting} waiting"
-        return f"{self.runner} runner on {self.device}, {self.max_model_len:,} tokens of context, {load}"
+        return f"{self._describe_model()}, {stats.running} running, {stats.waiting} waiting"
+
+    def _describe_model(self) -> str:
+        return f"{self.runner} runner on {self.device}, {self.max_model_len:,} tokens of context"
 
     def __repr__(self) -> str:
         return f"<sideloop.Handle {self.model_name!r}: {self._describe()}>"
 
     def _repr_html_(self) -> str:
         return f"<b>{markup.plain_html(self.model_name)}</b>{markup.faint(self._describe())}"
+
+    def _scene(self) -> HandleScene:
+        thread = self._host.started_here()
+        closed = thread.engine.ending.listeners if thread else Listeners()
+        return HandleScene(self, "" if self.closed else self._describe_model(), self._starter.activity, closed)
+
+    def _ipython_display_(self) -> None:
+        showing.display(self._scene())
+
+    def _display_(self) -> Any:
+        return showing.widget(self._scene())
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A Handle cannot be copied or pickled. Share it between threads, or load in each process.")

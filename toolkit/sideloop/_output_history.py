@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import builtins
 import gc
-import re
 import sys
 import weakref
 from collections import Counter
@@ -15,13 +14,11 @@ from collections.abc import Iterable, Mapping
 from types import CodeType, ModuleType
 from typing import Any
 
+from ._bridge.history import Slot, clear, is_output, last_result, output_slots, present
 from ._bridge.threads import current_shell, on_main_thread
 
-_OUTPUT_NAME = re.compile(r"_{1,3}|_\d+")
-_RECENT = ("_", "__", "___")
 _MAX_OBJECTS = 5000  # for each output. What lies beyond counts as the user's, so the limit can only keep a model
 
-Slot = tuple[dict[Any, Any], Any]  # a namespace, and a key in it
 Graph = dict[int, list[int]]  # what each object refers to, by id
 
 # Each model's owner, which keeps its engine running, and its handle.
@@ -52,25 +49,14 @@ def release(spared: Iterable[object] = ()) -> None:
     if _last_collected != (state := (suspects, id(getattr(sys, "last_value", None)))):
         _last_collected = state
         gc.collect()
-    outputs, traceback = _output_slots(shell), _traceback_slots(shell)
+    outputs, traceback = output_slots(shell), _traceback_slots(shell)
     needless = _sole_holders(shell, [*outputs, *traceback], suspects, set(map(id, spared)))
     dropped = [(space, key) for space, key in outputs if id(space[key]) in needless]
     if any(id(space[key]) in needless for space, key in traceback):
         dropped += traceback
-    for space, key in dropped:
-        if key in _RECENT:
-            space[key] = ""  # as in a new session
-        elif key in ("result", "error_in_exec", "tb"):
-            space[key] = None
-        else:
-            del space[key]
     if dropped:
+        clear(dropped)
         gc.collect()
-
-
-def _is_output(shell: Any, name: object) -> bool:
-    """False for a `_` that the user has assigned."""
-    return bool(_OUTPUT_NAME.fullmatch(str(name))) and shell.user_ns_hidden.get(name, shell) is shell.user_ns[name]
 
 
 def _without_a_variable(shell: Any) -> set[int]:
@@ -78,36 +64,14 @@ def _without_a_variable(shell: Any) -> set[int]:
     handles = {id(owner): reference() for owner, reference in list(_watched.items())}
     wanted = set(map(id, handles.values()))
     named = {
-        id(value) for name, value in shell.user_ns.copy().items() if id(value) in wanted and not _is_output(shell, name)
+        id(value) for name, value in shell.user_ns.copy().items() if id(value) in wanted and not is_output(shell, name)
     }
     return {owner for owner, handle in handles.items() if handle is None or not (handle.closed or id(handle) in named)}
 
 
-def _present(slots: Iterable[Slot]) -> list[Slot]:
-    return [(space, key) for space, key in slots if space.get(key) is not None]
-
-
-def _last_result(shell: Any) -> dict[str, Any]:
-    return getattr(shell.last_execution_result, "__dict__", {})
-
-
-def _output_slots(shell: Any) -> list[Slot]:
-    names = [name for name in list(shell.user_ns_hidden) if _OUTPUT_NAME.fullmatch(name)]
-    numbered = shell.history_manager.output_hist
-    return _present(
-        [
-            *[(shell.user_ns, name) for name in names if name in shell.user_ns and _is_output(shell, name)],
-            *[(shell.user_ns_hidden, name) for name in names],
-            *[(numbered, number) for number in numbered],
-            *[(vars(shell.displayhook), name) for name in _RECENT],
-            (_last_result(shell), "result"),
-        ]
-    )
-
-
 def _traceback_slots(shell: Any) -> list[Slot]:
     in_sys = [(vars(sys), name) for name in ("last_type", "last_value", "last_traceback", "last_exc")]
-    return _present([*in_sys, (vars(shell.InteractiveTB), "tb"), (_last_result(shell), "error_in_exec")])
+    return present([*in_sys, (vars(shell.InteractiveTB), "tb"), (last_result(shell), "error_in_exec")])
 
 
 def _sole_holders(shell: Any, slots: list[Slot], owners: set[int], spared: set[int]) -> set[int]:

@@ -14,8 +14,9 @@ import sideloop
 from jupyter import running_kernel
 from sideloop._views.escaping import escape, unescape
 from sideloop._views.growing import GrowingMarkdown
-from sideloop._views.live import follow
+from sideloop._views.live import LiveView
 from sideloop._views.markup import markdown_html
+from sideloop._views.stream_scene import StreamScene
 from sideloop.gradio import chat_fn, to_markdown, to_messages
 from support import ENDLESS, eventually, is_idle
 
@@ -116,7 +117,10 @@ def test_the_chat_widgets_actions(tiny):
 
 def test_a_display_error_does_not_stop_generation(tiny):
     stream = tiny.stream("Hi", **ENDLESS | {"max_tokens": 3000})
-    follow([stream], lambda: 1 / 0)
+    view = LiveView(scene := StreamScene({"": stream}, lambda _: None))
+    scene.html = lambda live: 1 / 0
+    view.follow()
+    view.close()
     assert stream.result().finish_reason == "length"
     eventually(lambda: is_idle(tiny))
 

@@ -22,6 +22,8 @@ from .._bridge.dispatcher import Dispatcher
 from .._bridge.stream import Updates
 from .._bridge.threads import start_for_caller
 from .._bridge.waiting import Condition, wait, wait_async
+from .._views.batch_scene import BatchDisplay, BatchProgress, BatchScene
+from .._views.showing import in_kernel, widget
 from .rows import Outcome, RowMaker, error_of
 from .saved_rows import SavedRows
 from .starting import Starter
@@ -51,7 +53,7 @@ def _rows(prompts: Any, params: Any) -> Iterator[Row]:
 
 
 def progress_bar(total: int | None, shown: bool) -> Any:
-    from tqdm.auto import tqdm
+    from tqdm import tqdm  # text even in a notebook, where tqdm's widget would be saved at zero
 
     without_monitor_thread = type("Bar", (tqdm,), {"monitor_interval": 0})
     return without_monitor_thread(total=total, unit="row", mininterval=0.2, miniters=1, disable=not shown)
@@ -103,6 +105,7 @@ class Batch:
         self._completed: list[tuple[int, Outcome]] = []
         self._errors: dict[int, Exception] = {}
         self._running: dict[Mailbox, tuple[int, str, Mapping[str, Any]]] = {}
+        self._display = BatchDisplay()
         self._num_read = 0
         self._fed = False
         self._failure: Exception | None = None
@@ -113,7 +116,7 @@ class Batch:
         self._checkpoint = None if checkpoint is None else SavedRows(checkpoint, starter.fingerprint())
         try:
             self._replace_earlier_run()
-            self._bar = progress_bar(self._length, progress)
+            self._bar = progress_bar(self._length, progress and not in_kernel())
             for job in (partial(self._feed, starter, rows), self._collect):
                 start_for_caller("batch", job)
         except BaseException:  # an interrupt must not leave the checkpoint locked
@@ -121,6 +124,9 @@ class Batch:
             if self._checkpoint is not None:
                 self._checkpoint.close()
             raise
+        starter.activity.add_batch(self, self._progress, self._done)
+        if progress:
+            self._display.show_progress(self._scene(shows_rows=False))
 
     @property
     def done(self) -> bool:
@@ -194,6 +200,26 @@ class Batch:
                 batch.cancel()
         _started_by_cells[self] = self._checkpoint.path, site.place, site.run
 
+    def _ipython_display_(self) -> None:
+        self._display.show_all(self._scene(shows_rows=True))
+
+    def _display_(self) -> Any:
+        return widget(self._scene(shows_rows=True))
+
+    def _scene(self, *, shows_rows: bool) -> BatchScene:
+        return BatchScene(self._progress, self.cancel, self._done.listeners, shows_rows=shows_rows)
+
+    def _progress(self) -> BatchProgress:
+        return BatchProgress(
+            self.done,
+            self._cancelled.is_set(),
+            self._length,
+            self._completed,
+            self._errors,
+            self._failure,
+            self._display,
+        )
+
     @contextlib.contextmanager
     def _cancelling_on_interrupt(self) -> Iterator[list[Listeners]]:
         if self._process_id != os.getpid() and not self.done:
@@ -219,6 +245,7 @@ class Batch:
                 starter.check_open()  # a closed handle ends the batch, which may be endless
                 if (row := next(rows, None)) is None or cancelled():
                     break
+                self._display.note_prompt(self._num_read, row[0])
                 self._num_read += 1
                 self._start_row(starter, self._num_read - 1, *row)
         except Exception as error:  # the rows that did start still finish
@@ -289,6 +316,7 @@ class Batch:
             self._record(position, error)
         elif (ending := mailbox.ending.value) and not ending.cancelled:
             output = mailbox.output()
+            self._display.note_computed()
             if self._checkpoint is not None:
                 self._checkpoint.save(key, position, output)
             self._record(position, self._maker.outcome(output, settings))

@@ -16,11 +16,13 @@ from sideloop_engine.errors import SideloopError
 from sideloop_engine.serving.mailbox import Mailbox
 from sideloop_engine.vision.images import ImageReader
 
+from .._bridge.activity import Activity
 from .._bridge.background import BackgroundTask, OverdueError
 from .._bridge.dispatcher import Dispatcher
+from .._bridge.future import RequestFuture
 from .._bridge.host import Host, leave_quietly_at_exit
 from .._bridge.off_loop import off_the_loop
-from . import requests
+from . import branches, requests
 from .settings import check_settings, sampling_params
 
 if TYPE_CHECKING:
@@ -48,6 +50,7 @@ class Starter:
         self._host, self._numbers, self.model = host, itertools.count(1), host.model
         model = host.model()  # these three outlast a close
         self.model_name, self.context_length, self.images = model.name, model.rules.context_length, model.images
+        self.activity = Activity()
         weakref.finalize(self, host.drain).atexit = False
 
     def check_open(self) -> None:
@@ -101,6 +104,7 @@ class Starter:
         self.model().check_servable(mailbox.request, mailbox.adapter)
         if not self.model().reuses_prefixes:
             mailbox.cache_salt = os.urandom(16)
+        branches.remember(self, mailbox, given)
         return Prepared(mailbox, timeout, is_overdue=False)
 
     def _refresh_weights(self, finish: Callable[[BackgroundTask[Any]], Any] = BackgroundTask.result) -> None:
@@ -116,10 +120,16 @@ class Starter:
                 thread.engine.submit(mailbox)
             if prepared.timeout < math.inf:
                 thread.dispatcher.time_out(mailbox, prepared.timeout, started)
+            if result is not mailbox:  # as for a batch's rows, which are listed together
+                self.activity.add_request(mailbox, _kind(mailbox, result))
             return result
         except BaseException:
             mailbox.cancel()  # an interrupt must not leave a request that nobody holds
             raise
+
+
+def _kind(mailbox: Mailbox, reader: object) -> str:
+    return "Future" if isinstance(reader, RequestFuture) else "Stream" if mailbox.streamed else "Call"
 
 
 class HasStarter:

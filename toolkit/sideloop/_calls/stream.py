@@ -1,8 +1,15 @@
-"""The stream that users get."""
+"""The stream that users get, and how it and its result show in a notebook."""
 
 from __future__ import annotations
 
+from typing import Any
+
+from sideloop_engine.outputs import RequestOutput
+
 from .._bridge.stream import MailboxStream
+from .._views.showing import in_kernel, widget
+from .._views.stream_scene import StreamScene
+from .branches import find_branch
 
 
 class Stream(MailboxStream):
@@ -13,12 +20,20 @@ class Stream(MailboxStream):
 
     def show(self) -> None:
         """Show the reply live from the cell's own thread, and return at its end. Outside Jupyter, print it."""
-        from .._views.live import show
-
-        show({"": self}, block=True)
+        StreamScene({"": self}, find_branch).show()
         self.result()
 
     def _ipython_display_(self) -> None:
-        from .._views.live import show
+        StreamScene({"": self}, find_branch).display(self)
 
-        show({"": self}, block=False)
+    def _display_(self) -> Any:
+        return widget(StreamScene({"": self}, find_branch))
+
+
+def _display_tokens(output: RequestOutput) -> None:
+    if not (in_kernel() and output.logprobs):
+        raise NotImplementedError  # so IPython asks for `_repr_html_`
+    StreamScene({"": output}, find_branch).display(None)
+
+
+RequestOutput._ipython_display_ = _display_tokens  # type: ignore[attr-defined]  # the engine knows no notebook

@@ -1,121 +1,141 @@
-"""Showing streams in a cell as they grow.
-
-The text is an ordinary display that is updated in place, so it is saved with the notebook and needs no widgets.
-Only the Stop button is a widget, and it goes when the streams end.
-"""
+"""Showing work in a cell as it goes on. A scene says what there is to see, and a `LiveView` keeps that up to date."""
 
 from __future__ import annotations
 
-import contextlib
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import threading
+import time
 from typing import Any
 
-import ipywidgets
-from IPython import display as ipython_display
+import traitlets
 
-from .._bridge.stream import MailboxStream, mailbox_of
-from .._bridge.threads import current_shell, start_for_caller
+from sideloop_engine.system.latch import Latch
+
+from .._bridge.threads import Thread, current_shell, start_for_caller
 from .._bridge.waiting import wait
-from . import markup
+from . import cells
+from .scene import Scene
+from .widget import View
 
 _logger = logging.getLogger("sideloop")
 _UPDATE_SECONDS = 0.1
 _UPDATES_PER_SECOND = 100  # for all views together; Jupyter drops messages above 1,000 a second
-_followed: set[object] = set()
-_display: Any = ipython_display.display
-
-Draw = Callable[[], object]
-
-
-def stream_html(stream: MailboxStream) -> str:
-    output, error = mailbox_of(stream).output(), mailbox_of(stream).error()
-    failure = markup.plain_html(f"{type(error).__name__}: {error}") if error else ""
-    if output.finished and not error:
-        return markup.output_html(output)
-    return markup.reply_html(output.text, output.reasoning) + (failure or markup.faint(output.summary()))
+_SAVE_SECONDS = 1.0
+_DISMISS_SECONDS = 5
+_followed: set[LiveView] = set()
+_unfinished: set[LiveView] = set()
 
 
-def follow(streams: Sequence[MailboxStream], draw: Draw) -> None:
-    """Call `draw` now and then while the streams grow, and once when all have ended. An interrupt cancels them."""
-    mailboxes, token, drawn = [mailbox_of(stream) for stream in streams], object(), None
+class LiveView(View):
+    """It lets go of its scene when there is no more to see or do there, or when its cell runs again."""
 
-    def all_ended() -> bool:
-        return all(mailbox.ending.is_set() for mailbox in mailboxes)
+    script = "live.js"
+    styles = ("tokens.css", "live.css")
+    reads_without_script = True
 
-    def try_to_draw() -> None:
-        try:
-            draw()
-        except Exception:  # generation goes on
-            _logger.debug("A view could not be updated.", exc_info=True)
+    html = traitlets.Unicode().tag(sync=True)
+    tokens = traitlets.Dict().tag(sync=True)
 
-    _followed.add(token)
-    try:
-        sources = [mailbox.ending.listeners for mailbox in mailboxes]
-        while not wait(all_ended, sources, max(_UPDATE_SECONDS, len(_followed) / _UPDATES_PER_SECOND)):
-            if drawn != (drawn := [mailbox.view()[0][0].num_tokens for mailbox in mailboxes]):
-                try_to_draw()
-    finally:
-        _followed.discard(token)
-        for stream in streams:
-            stream.cancel()
-        try_to_draw()
+    def __init__(self, scene: Scene) -> None:
+        self.scene: Scene | None = scene
+        self._closed: Latch[bool] = Latch()
+        super().__init__()
+        self._drawing = threading.RLock()  # so that an older state is never sent after a newer one
+        self._followers: list[Thread] = []
+        self._drawn: object = None
+        self._saved_at = 0.0
+        self._draw(scene)
+
+    def start(self) -> LiveView:
+        """Follow the scene from a thread of its own."""
+        if self.scene is not None:
+            self._followers.append(start_for_caller("view", self.follow))
+        return self
+
+    def follow(self) -> None:
+        """Draw until the scene is over."""
+        if (scene := self.scene) is None:
+            return
+        sources = [*scene.sources(), self._closed.listeners]
+
+        def is_over() -> bool:
+            if getattr(self.comm, "_closed", False):  # as marimo leaves it when the cell runs again
+                self.close()
+            return self._closed.is_set() or scene.is_over()
+
+        _unfinished.add(self)
+        while wait(lambda: is_over() or scene.is_moving(), sources) and not is_over():
+            _followed.add(self)
+            try:
+                wait(is_over, sources, max(_UPDATE_SECONDS, len(_followed) / _UPDATES_PER_SECOND))
+            finally:
+                _followed.discard(self)
+            self.redraw()
+        self.redraw()
+
+    def redraw(self) -> None:
+        if (scene := self.scene) is not None:
+            try:
+                self._draw(scene)
+            except Exception:  # the work goes on
+                _logger.debug("A view could not be updated.", exc_info=True)
+
+    def change_scene(self, scene: Scene) -> None:
+        """To another of the same work."""
+        with self._drawing:
+            self.scene, self._saved_at = scene, 0.0
+            self.redraw()
+
+    def receive(self, message: Any) -> None:
+        if (scene := self.scene) is not None:
+            sources = list(map(id, scene.sources()))
+            scene.act(message)
+            self.redraw()
+            if sources != list(map(id, scene.sources())):  # new work, which the earlier thread may not live to see
+                self.start()
+
+    def close(self) -> None:
+        self.scene = None
+        _unfinished.discard(self)
+        super().close()
+        self._closed.set(True)
+
+    def dismiss(self) -> None:
+        """Close it, and return once none of its threads holds the scene."""
+        self.close()
+        for thread in self._followers:
+            thread.join(_DISMISS_SECONDS)
+
+    def _draw(self, scene: Scene) -> None:
+        with self._drawing:
+            is_over = scene.is_over()  # read first, so that what is drawn is at least as new
+            if self.scene is None or self._drawn == (version := (scene.version(), is_over)):
+                return
+            self._drawn = version
+            with self.hold_sync():
+                self.tokens, self.html = scene.tokens(), scene.html(live=True)
+                if is_over or not self._has_page or time.monotonic() > self._saved_at + _SAVE_SECONDS:
+                    self._saved_at = time.monotonic()
+                    self.save(scene.html(live=False), scene.text())
+            if is_over:
+                _unfinished.discard(self)
+                if not self.tokens:
+                    self.scene = None
+                    self.finish()
 
 
-def in_background(job: Callable[[], None]) -> None:
-    start_for_caller("view", job)
+def _catch_up(_: object) -> None:
+    """After each cell. What a cell waited for is then in the notebook, even if nbconvert stops the kernel at once."""
+    for view in _unfinished.copy():
+        view.redraw()
 
 
-def _bundle(columns: Mapping[str, MailboxStream]) -> dict[str, str]:
-    if list(columns) == [""]:
-        return {"text/html": stream_html(columns[""]), "text/plain": columns[""].text}
-    cells = "".join(
-        f'<div style="flex:1 1 14em;min-width:0"><b>{markup.plain_html(label)}</b>{stream_html(stream)}</div>'
-        for label, stream in columns.items()
-    )
-    return {
-        "text/html": f'<div style="display:flex;flex-wrap:wrap;gap:2em">{cells}</div>',
-        "text/plain": "\n\n".join(f"{label}:\n{stream.text}" for label, stream in columns.items()),
-    }
-
-
-def show(columns: Mapping[str, MailboxStream], *, block: bool) -> None:
-    """Display streams side by side, under their labels. Without a kernel, print them."""
-    streams = list(columns.values())
-    if not hasattr(current_shell(), "kernel"):
-        _print(columns)
-        return
-    if all(mailbox_of(stream).ending.is_set() for stream in streams):
-        _display(_bundle(columns), raw=True)
-        return
-    if block:  # no button, since clicks are held back while a cell runs
-        text = _display(_bundle(columns), raw=True, display_id=True)
-        follow(streams, lambda: text.update(_bundle(columns), raw=True))
-        return
-
-    # Above the text, where it stays still.
-    button = ipywidgets.Button(description="Stop", icon="stop", layout={"width": "6.5em"})
-    for stream in streams:
-        button.on_click(lambda _, stream=stream: stream.cancel())
-    controls = _display(button, display_id=True)
-    text = _display(_bundle(columns), raw=True, display_id=True)
-
-    def run() -> None:
-        follow(streams, lambda: text.update(_bundle(columns), raw=True))
-        with contextlib.suppress(Exception):
-            controls.update({"text/plain": ""}, raw=True)
-            for widget in (button.layout, button.style, button):
-                widget.close()
-
-    in_background(run)
-
-
-def _print(columns: Mapping[str, MailboxStream]) -> None:
-    for label, stream in columns.items():
-        if label:
-            print(f"{label}:")
-        printed = 0
-        for text in stream.texts():
-            print(text[printed:], end="", flush=True)
-            printed = len(text)
-        print()
+def add_to_cell(scene: Scene, subject: object = None) -> LiveView:
+    view, events = LiveView(scene), current_shell().events
+    view.show()
+    if view.scene is not None:
+        cells.on_rerun(view, subject)
+        _unfinished.add(view)
+        if _catch_up not in events.callbacks["post_run_cell"]:
+            events.register("post_run_cell", _catch_up)
+    return view

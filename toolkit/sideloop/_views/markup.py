@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import functools
-import math
+from collections.abc import Iterable, Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +12,14 @@ from sideloop_engine.outputs import Logprob, RequestOutput
 from sideloop_engine.text.messages import text_of
 from sideloop_engine.vision.picture import Picture
 
+from .tokens import pieces
+
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
 
 _FAINT = "opacity:.65;font-size:.85em"
 _MOST_HIGHLIGHTED = 20_000  # characters
+_CELL_CHARACTERS = 160
 
 
 @functools.cache
@@ -91,7 +94,33 @@ def messages_html(messages: list[dict[str, Any]]) -> str:
     )
 
 
-def output_html(output: RequestOutput) -> str:
+def error_html(error: Exception) -> str:
+    return plain_html(f"{type(error).__name__}: {error}")
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= _CELL_CHARACTERS else text[: _CELL_CHARACTERS - 1] + "…"
+
+
+def cells(texts: Iterable[str]) -> list[str]:
+    return [escape(shortened(text)) for text in texts]
+
+
+def table_html(headings: Sequence[str], rows: Sequence[Sequence[str]], num_unbroken: int) -> str:
+    """The cells are HTML already, and those of the first columns stay on one line. Without rows there is no table."""
+
+    def line(tag: str, row: Sequence[str]) -> str:
+        rules = ["white-space:nowrap" if number < num_unbroken else "" for number in range(len(row))]
+        opened = [f'<{tag} style="text-align:left;max-width:none;padding:.35em .6em;{rule}">' for rule in rules]
+        return "<tr>" + "".join(f"{start}{cell}</{tag}>" for start, cell in zip(opened, row, strict=True)) + "</tr>"
+
+    head = f"<thead>{line('th', headings)}</thead>" if headings else ""
+    body = "".join(line("td", row) for row in rows)
+    return _without_maths(f'<table style="margin:.4em 0">{head}<tbody>{body}</tbody></table>') if rows else ""
+
+
+def output_html(output: RequestOutput, tokens_key: str | None = None) -> str:
+    """With a key, each completion's tokens are left to a script, which finds their place by `data-tokens`."""
     parts = []
     for completion in output.outputs:
         if len(output.outputs) > 1:
@@ -102,7 +131,10 @@ def output_html(output: RequestOutput) -> str:
         parts += [
             faint("Calls a tool") + plain_html(f"{call.name}({call.arguments})") for call in completion.tool_calls
         ]
-        if completion.logprobs:
+        if completion.logprobs and tokens_key is not None:
+            parts += [faint("Tokens by probability. Click one for the alternatives.")]
+            parts += [_without_maths(f'<div data-tokens="{tokens_key}.{completion.index}"></div>')]
+        elif completion.logprobs:
             parts += [faint("Tokens by probability. Hover for the alternatives.")]
             parts += [_tokens_html(completion.token_ids, completion.logprobs)]
     return "".join(parts) + faint(output.summary())
@@ -110,14 +142,11 @@ def output_html(output: RequestOutput) -> str:
 
 def _tokens_html(token_ids: list[int], logprobs: list[dict[int, Logprob]]) -> str:
     spans = []
-    for token, step in zip(token_ids, logprobs, strict=True):
-        ranked = sorted(step.values(), key=lambda entry: -entry.logprob)[:20]
-        hover = "\n".join(f"{math.exp(entry.logprob):.1%}  {entry.decoded_token!r}" for entry in ranked)
-        # From orange to blue, which colour-blind readers can tell apart, and translucent to suit any theme.
-        sure = math.exp(step[token].logprob)
-        colour = f"rgba(60,140,255,{sure - 0.5:.2f})" if sure > 0.5 else f"rgba(255,120,0,{1.3 * (0.5 - sure):.2f})"
-        text = escape(step[token].decoded_token or "")
-        spans.append(f'<span title="{escape(hover)}" style="background:{colour};border-radius:3px">{text}</span>')
+    for piece in pieces(token_ids, logprobs):
+        hover = "\n".join(f"{entry['p']:.1%}  {entry['text']!r}" for entry in piece["alternatives"])
+        sure, text = piece["p"], escape(piece["text"])  # the colours are those of tokens.js
+        colour = f"60,140,255,{0.6 * (sure - 0.5):.2f}" if sure > 0.5 else f"255,120,0,{1.1 * (0.5 - sure):.2f}"
+        spans.append(f'<span title="{escape(hover)}" style="background:rgba({colour});border-radius:3px">{text}</span>')
     return _without_maths(f'<div style="white-space:pre-wrap;line-height:1.7">{"".join(spans)}</div>')
 
 

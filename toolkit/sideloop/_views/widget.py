@@ -90,14 +90,13 @@ class View(anywidget.AnyWidget):
         """Add it to the running cell's output."""
         self._is_shown = True
         self._output(update=False)
+        self._close_in_time()
 
     def finish(self) -> None:
         """Leave only the static form, for good."""
         self.finished = True
         self._update_outputs()
-        _finished.extend([self] * self._is_shown)
-        if len(_finished) > _FINISHED_KEPT:
-            _finished.popleft().close()
+        self._close_in_time()
 
     def close(self) -> None:
         if self.comm is not None:
@@ -107,6 +106,12 @@ class View(anywidget.AnyWidget):
 
     def _ipython_display_(self) -> None:
         self.show()
+
+    def _close_in_time(self) -> None:
+        if self.finished and self._is_shown:  # elsewhere, as in marimo, closing would take it off the page
+            _finished.append(self)
+            if len(_finished) > _FINISHED_KEPT:
+                _finished.popleft().close()
 
     def _output(self, *, update: bool) -> None:
         bundle = dict(self.saved)

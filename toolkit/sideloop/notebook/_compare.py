@@ -8,9 +8,11 @@ from typing import Any
 from sideloop_engine.outputs import RequestOutput
 from sideloop_engine.protocol.checks import check
 
+from .._calls.branches import find_branch
 from .._calls.stream import Stream
 from .._handle import Handle
-from .._views.live import show
+from .._views.showing import widget
+from .._views.stream_scene import StreamScene
 
 
 class Comparison:
@@ -24,11 +26,14 @@ class Comparison:
 
     def show(self) -> None:
         """Show the streams from the cell's own thread, and return when all have ended."""
-        show(self.streams, block=True)
+        StreamScene(self.streams, find_branch).show()
         self.results()
 
     def _ipython_display_(self) -> None:
-        show(self.streams, block=False)
+        StreamScene(self.streams, find_branch).display(self)
+
+    def _display_(self) -> Any:
+        return widget(StreamScene(self.streams, find_branch))
 
 
 def compare(

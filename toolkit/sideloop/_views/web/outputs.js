@@ -5,16 +5,21 @@
 const WIDGET_MIME = "application/vnd.jupyter.widget-view+json";
 const WRITE_MS = 1000;
 
+/** Returns whether any cell has the view among its own outputs. */
 function writeOutputs(notebook, marker, data) {
+  let isFound = false;
   for (const { outputs } of notebook.cells) {
     for (let index = 0; index < (outputs?.length ?? 0); index++) {
       const shown = outputs.get(index).data;
       const html = [shown["text/html"] ?? ""].flat().join("");
-      if (html.startsWith(`<div class="${marker}">`) && (WIDGET_MIME in shown || html !== data["text/html"])) {
+      if (!html.startsWith(`<div class="${marker}">`)) continue;
+      isFound = true;
+      if (WIDGET_MIME in shown || html !== data["text/html"]) {
         outputs.set(index, { output_type: "display_data", data, metadata: {} });
       }
     }
   }
+  return isFound;
 }
 
 /** Lays a view from `build(el)` over each output that has the marker, now or later. Returns what removes them. */
@@ -60,7 +65,7 @@ export function keepOutputs(model, build) {
 
   function write() {
     timer = clearTimeout(timer);
-    if (!isStopped && !context.isDisposed) writeOutputs(context.model, marker(), model.get("saved"));
+    return !isStopped && !context.isDisposed && writeOutputs(context.model, marker(), model.get("saved"));
   }
   function beforeSave(_, state) {
     if (state === "started") write();
@@ -70,6 +75,11 @@ export function keepOutputs(model, build) {
     isStopped = true;
     uncover?.();
     context.saveState.disconnect(beforeSave);
+    context.disposed.disconnect(stop);
+  }
+  function finish() {
+    // What shows and is in no cell's outputs is in an Output widget. That cannot be written, so its cover stays.
+    if (write() || !document.getElementsByClassName(marker()).length) stop();
   }
   async function start() {
     await context.ready;
@@ -82,7 +92,8 @@ export function keepOutputs(model, build) {
   }
 
   model.on("change:saved", () => (timer ??= setTimeout(write, WRITE_MS)));
-  model.on("change:finished comm_live_update", stop); // the second when the kernel restarts
+  model.on("change:finished", finish);
+  model.on("comm_live_update", stop); // as when the kernel restarts
   context.disposed.connect(stop);
   start();
   return { write, stop };

@@ -1,0 +1,38 @@
+"""Closing a cell's views when it runs again or is deleted.
+
+Nothing is cancelled here. The view and IPython's output history let go, so a stream stops only if nobody else holds it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from .._bridge.history import forget_output
+from .._bridge.threads import current_shell
+
+_views: dict[str, list[tuple[weakref.ref[Any], weakref.ref[Any] | None]]] = {}  # with their subjects, by cell id
+
+
+def _request_metadata() -> dict[str, Any]:
+    return current_shell().parent_header.get("metadata") or {}
+
+
+def on_rerun(view: Any, subject: object) -> None:
+    if cell_id := _request_metadata().get("cellId"):
+        _views.setdefault(cell_id, []).append((weakref.ref(view), None if subject is None else weakref.ref(subject)))
+        events = current_shell().events
+        if _before_cell not in events.callbacks["pre_run_cell"]:
+            events.register("pre_run_cell", _before_cell)
+
+
+def _before_cell(info: Any) -> None:
+    if not info.store_history:  # a cell within a cell, as `%%capture` runs one
+        return
+    metadata = _request_metadata()
+    for cell_id in [metadata.get("cellId", ""), *metadata.get("deletedCells", ())]:
+        for view_reference, subject_reference in _views.pop(cell_id, ()):
+            if (view := view_reference()) is not None:
+                if view.scene is not None and subject_reference and (subject := subject_reference()) is not None:
+                    forget_output(current_shell(), subject)
+                view.dismiss()
