@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PEERS := $(VENV)/.peers
+RECIPES := $(VENV)/.recipes
 CLIENTS := $(VENV)/clients/.installed
 
 # The install compiles nothing, so without this every process of a test would compile torch again.
@@ -21,8 +22,12 @@ run: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: $(PEERS) $(CLIENTS)
+test-slow: $(PEERS) $(CLIENTS) $(RECIPES)
 	$(BIN)/python $(PYTEST) -m slow $(ARGS)
+
+$(RECIPES): $(INSTALLED)
+	$(BIN)/python -m pip install --no-compile -c constraints.txt -e ".[recipes]"
+	touch $@
 
 test-clients: $(CLIENTS)
 	$(BIN)/python -m pytest tests/apps/test_clients.py $(ARGS)
