@@ -49,9 +49,9 @@ class Vocabulary:
 
     def hex_bytes(self, token_id: int) -> str | None:
         """Of a token that is not whole characters."""
-        spelt = self._tokenizer.id_to_token(token_id)
+        spelt = self._tokenizer.id_to_token(token_id) or ""
         if token_id in self.byte_ids:
-            return str(spelt[3:5].lower())
+            return spelt[3:5].lower()
         return bytes(map(_SPELT_BYTES.__getitem__, spelt)).hex() if _SPELT_BYTES.keys() >= set(spelt) else None
 
 

@@ -312,7 +312,7 @@ def test_the_widget_sends_uploads_and_retries_with_them(seer):
     eventually(lambda: len(widget.conversation.messages) == 2)
     assert widget.conversation.messages[1]["content"] == expected.text
     assert widget.retry().result().token_ids == expected.token_ids
-    assert widget._view.saved["text/html"].count("<img") == 1
+    eventually(lambda: widget._view.saved["text/html"].count("<img") == 1)
     assert len(widget.conversation.messages) == 2
 
 

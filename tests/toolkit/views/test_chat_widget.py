@@ -85,6 +85,17 @@ def test_running_its_cell_again_stops_the_reply(lab):
     lab.run("for _ in range(500): time.sleep(0.01 * handle.stats().running)\nassert not handle.stats().running")
 
 
+def test_a_chat_whose_cell_has_run_again_lives_only_if_the_user_holds_it(lab, tiny_folder):
+    lab.run(f"import gc, weakref\nother = sideloop.load({str(tiny_folder)!r})\nalive = weakref.ref(other)")
+    cell = lab.run("kept = sideloop.notebook.ChatWidget(other, max_tokens=3, allowed_token_ids=[70])\nkept")
+    cell.run("del other")
+    chat = Chat(cell.run("kept").output)
+    chat.ask("Hi")
+    expect(chat.root).to_contain_text("3 tokens")
+    cell.run("del kept")
+    lab.run("gc.collect(); gc.collect()\nassert alive() is None")
+
+
 def test_it_answers_about_an_uploaded_picture_inside_a_layout(lab):
     widget = f"sideloop.notebook.ChatWidget(sideloop.load({SMOL_VLM!r}, **{ONE_TILE}), max_tokens=16)"
     chat, picture = Chat(lab.run(f"import ipywidgets\nipywidgets.VBox([{widget}])").output), io.BytesIO()

@@ -20,7 +20,8 @@ class Controls:
         self.handle, self.defaults = handle, dict(defaults)
         handle.conversation(**defaults)  # a bad keyword fails here, and not at the first message
         resolved = starter_of(handle).resolved(defaults)
-        self.start = {"system": system} | {name: resolved[name] for name in ("temperature", "top_p", "max_tokens")}
+        self.start: dict[str, Any] = {name: resolved[name] for name in ("temperature", "top_p", "max_tokens")}
+        self.start["system"] = system
         if defaults.get("tools"):
             self._encoded(tools=defaults["tools"])  # so does a tool that this model cannot be given
         if handle.thinks:

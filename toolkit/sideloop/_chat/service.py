@@ -6,8 +6,9 @@ import asyncio
 import base64
 import contextlib
 import secrets
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,8 @@ from sideloop_engine.system.latch import Latch
 from sideloop_engine.vision.picture import Picture
 
 from .._bridge.off_loop import off_the_loop
-from .._bridge.waiting import wait_async
+from .._bridge.threads import start_for_caller
+from .._bridge.waiting import wait, wait_async
 from .._calls.conversation import Conversation
 from .._calls.starting import starter_of
 from .._handle import Handle
@@ -43,7 +45,15 @@ class _Followed:
     replying: Replying
     sent: Reply | None = None
     version: int = 0  # of `sent`
-    timers: tuple[asyncio.TimerHandle, ...] = ()
+    asked_at: float = field(default_factory=time.monotonic)
+    forgetting: asyncio.TimerHandle | None = None
+
+    def stop_when_unwanted(self) -> None:
+        """On a thread, since the server's loop may itself be what has gone."""
+        ended = self.replying.ended
+        while not wait(ended.is_set, [ended.listeners], self.asked_at + LEASE_SECONDS - time.monotonic()):
+            if time.monotonic() >= self.asked_at + LEASE_SECONDS:
+                self.replying.stop()
 
 
 async def _until(latch: Latch[Any], seconds: float | None = None) -> None:
@@ -106,11 +116,12 @@ class ChatService:
         handle, earlier = controls.handle, question["turns"][-1].get("reply", {"rounds": []})["rounds"]
         read = partial(_read, question, controls)
         replying = Replying(handle.model_name, handle.max_model_len, read, question.get("branch"), earlier)
-        self._replies[reply_id := secrets.token_urlsafe()] = _Followed(replying)
+        followed = self._replies[reply_id := secrets.token_urlsafe()] = _Followed(replying)
         try:
             await _until(replying.began)
         finally:
             self._renew(reply_id)
+            start_for_caller("lease", followed.stop_when_unwanted)
         if replying.began.value is None:
             self._forget(reply_id)
             return {"error": replying.error}
@@ -139,15 +150,15 @@ class ChatService:
         return {}
 
     def _renew(self, reply_id: str) -> None:
-        followed, later = self._replies[reply_id], asyncio.get_running_loop().call_later
-        for timer in followed.timers:
-            timer.cancel()
-        followed.timers = later(LEASE_SECONDS, followed.replying.stop), later(_KEPT_SECONDS, self._forget, reply_id)
+        followed = self._replies[reply_id]
+        if followed.forgetting:
+            followed.forgetting.cancel()
+        followed.asked_at = time.monotonic()
+        followed.forgetting = asyncio.get_running_loop().call_later(_KEPT_SECONDS, self._forget, reply_id)
 
     def _forget(self, reply_id: str) -> None:
-        if followed := self._replies.pop(reply_id, None):
-            for timer in followed.timers:
-                timer.cancel()
+        if (followed := self._replies.pop(reply_id, None)) and followed.forgetting:
+            followed.forgetting.cancel()
 
 
 def _content(file: File) -> bytes:

@@ -33,6 +33,6 @@ def _before_cell(info: Any) -> None:
     for cell_id in [metadata.get("cellId", ""), *metadata.get("deletedCells", ())]:
         for view_reference, subject_reference in _views.pop(cell_id, ()):
             if (view := view_reference()) is not None:
-                if view.scene is not None and subject_reference and (subject := subject_reference()) is not None:
+                if subject_reference and (subject := subject_reference()) is not None and view.holds_work:
                     forget_output(current_shell(), subject)
                 view.dismiss()

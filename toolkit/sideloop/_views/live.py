@@ -46,6 +46,10 @@ class LiveView(View):
         self._saved_at = 0.0
         self._draw(scene)
 
+    @property
+    def holds_work(self) -> bool:
+        return self.scene is not None
+
     def start(self) -> LiveView:
         """Follow the scene from a thread of its own."""
         if self.scene is not None:

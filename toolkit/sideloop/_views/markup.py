@@ -77,11 +77,15 @@ def pictures_html(content: Any) -> str:
 
 def reply_html(text: str, reasoning: str = "") -> str:
     render = markdown_parser().render
+    return rendered_reply_html(render(text), render(reasoning))
+
+
+def rendered_reply_html(text: str, reasoning: str) -> str:
     thinking = (
         f'<details{"" if text else " open"}><summary style="{_FAINT}">Thinking</summary>'
-        f'<div style="opacity:.75">{render(reasoning)}</div></details>'
+        f'<div style="opacity:.75">{reasoning}</div></details>'
     )
-    return _without_maths((thinking if reasoning else "") + render(text))
+    return _without_maths((thinking if reasoning else "") + text)
 
 
 def messages_html(messages: list[dict[str, Any]]) -> str:

@@ -11,6 +11,7 @@ from sideloop_engine.system.latch import Listeners
 
 from .._bridge.stream import MailboxStream, mailbox_of
 from . import markup
+from .growing import GrowingMarkdown
 from .scene import Scene, stop_button
 from .showing import display, in_kernel
 from .tokens import pieces
@@ -23,6 +24,9 @@ FindBranch = Callable[[RequestOutput], Branch | None]
 class _Column:
     source: MailboxStream | RequestOutput
     earlier_steps: Sequence[dict[int, Logprob]] = ()  # the logprobs of the tokens before the choice
+    growing: tuple[GrowingMarkdown, ...] = dataclasses.field(
+        default_factory=lambda: tuple(GrowingMarkdown(markup.markdown_parser().render) for _ in ("text", "reasoning"))
+    )
 
     def is_over(self) -> bool:
         return isinstance(self.source, RequestOutput) or mailbox_of(self.source).ending.is_set()
@@ -47,7 +51,8 @@ class _Column:
     def html(self, key: str, *, live: bool) -> str:
         is_over, output = self.is_over(), self.output()
         if not is_over:
-            return markup.reply_html(output.text, output.reasoning) + markup.faint(output.summary())
+            text, reasoning = map("".join, map(GrowingMarkdown.parts, self.growing, (output.text, output.reasoning)))
+            return markup.rendered_reply_html(text, reasoning) + markup.faint(output.summary())
         if error := self.error():
             return markup.reply_html(output.text, output.reasoning) + markup.error_html(error)
         return markup.output_html(output, tokens_key=key if live else None)

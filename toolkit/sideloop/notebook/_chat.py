@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from typing import Any
 
 import ipywidgets as widgets
 from IPython.display import display
+from ipywidgets.widgets.widget import (
+    _instances as registry,  # which keeps every open widget, and so its model, for ever
+)
 
 from sideloop_engine.errors import SideloopError
 from sideloop_engine.text.messages import attach, normalize_messages, text_of
@@ -19,6 +23,7 @@ from .._chat.history import turn_of
 from .._chat.records import Turn
 from .._chat.session import Session
 from .._handle import Handle
+from .._views import cells
 from ._chat_view import ChatView
 
 
@@ -33,7 +38,9 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
         history = self.conversation.messages
         system = system or "\n\n".join(text_of(turn["content"]) for turn in history if turn["role"] == "system")
         self._view = ChatView(Session(Controls(handle, system, settings), self.conversation))
+        self._showings: list[_Showing] = []
         super().__init__([self._view])
+        weakref.finalize(self, self._view.close).atexit = False
 
     def send(self, text: str, images: Any = None) -> Stream | None:
         """Stop any running reply, and start a turn. None if it was refused, with the reason on show."""
@@ -65,7 +72,26 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
             session.clear()
 
     def _ipython_display_(self) -> None:
+        registry[self.model_id] = self
         if self.children == (self._view,):
             self._view.show()
         else:  # the user has added to it
             display(self._repr_mimebundle_(), raw=True)  # type: ignore[no-untyped-call]
+        self._showings.append(showing := _Showing(self, self._showings))
+        cells.on_rerun(showing, self)
+
+
+class _Showing:
+    """A chat in one cell's output. When the last goes, the reply stops, and only the user can keep the chat alive."""
+
+    holds_work = True
+
+    def __init__(self, chat: ChatWidget, showings: list[_Showing]) -> None:
+        self._chat, self._showings = weakref.ref(chat), showings
+
+    def dismiss(self) -> None:
+        self._showings.remove(self)
+        if (chat := self._chat()) is not None and chat.comm is not None and not self._showings:
+            chat.stop()
+            registry.pop(chat.model_id, None)
+            chat.comm.on_msg(None)

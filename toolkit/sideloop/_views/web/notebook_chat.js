@@ -32,7 +32,8 @@ export function mount({ model, el, send, press }) {
   });
   const root = h("div.root.notebook", { hidden: true }, view.element);
   const saved = h("div.jp-RenderedHTMLCommon", { innerHTML: model.get("saved")["text/html"].replace(/^<div[^>]*>/, "<div>") });
-  const holder = h("div");
+  // JupyterLab does not see the focus move within a shadow root, and would take what is typed for its shortcuts.
+  const holder = h("div", { onkeydown: (event) => event.stopPropagation() });
   holder.attachShadow({ mode: "open" }).append(h("style", {}, model.get("sheet")), root);
   el.append(saved, holder);
 
