@@ -11,7 +11,7 @@ NOTEBOOKS = ROOT / "notebooks"
 EXPECTED = {
     "quickstart": ["scattering", "Paris"],
     "chat": ["Paris", "temperature=1"],
-    "labelling": ["France", "InvalidRequestError"],
+    "labelling": ["nights", "Tokyo", "InvalidRequestError", "Negative"],
     "training": ["step 4", "It is called Marigold."],
     "extraction": ["probability", "Anna", "34"],
     "adapter": ["lora='sailor'\": 'Ahoy"],

@@ -105,9 +105,10 @@ class Handle(HasStarter):
 
     def batch(
         self,
-        prompts: Iterable[Any],
+        prompts: Any,
         params: SamplingParams | Iterable[SamplingParams] | None = None,
         *,
+        template: str | Sequence[Mapping[str, Any]] | None = None,
         labels: Iterable[str] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         progress: bool = True,
@@ -115,10 +116,10 @@ class Handle(HasStarter):
     ) -> Batch:
         """Start many prompts at low priority. With a `checkpoint` file, rows that it holds are not done again.
 
-        With `labels`, each row is classified.
+        With a `template`, such as "{title}: {body}", `prompts` is a table. With `labels`, each row is classified.
         """
         maker = RowMaker(self._starter, params, labels, settings)
-        return Batch(self._starter, prompts, params, checkpoint, progress, maker)
+        return Batch(self._starter, prompts, params, checkpoint, progress, maker, template)
 
     def score(self, prompt: Prompt, continuations: Iterable[Any], **settings: Unpack[PromptSettings]) -> list[Score]:
         """How likely each continuation, a string or token ids, is after the prompt."""

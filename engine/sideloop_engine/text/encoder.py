@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -13,7 +14,7 @@ from ..errors import InvalidRequestError, PromptTooLongError
 from ..protocol import limits
 from ..protocol.checks import brief, check
 from ..protocol.plain import as_dict, as_list
-from ..structure.formats import HARMONY, THINK_TAGS
+from ..structure.formats import HARMONY, MARKER, THINK_TAGS
 from ..structure.reasoning import Thinking
 from ..structure.reply import ReplyFormat
 from ..structure.tools import choose_tools, describe_tools
@@ -22,7 +23,7 @@ from ..vision.layout import ImageExpander
 from ..vision.picture import Picture
 from .habits import SAMPLE_QUESTION, SAMPLE_TOOLS
 from .messages import Message, attach, image_parts, normalize_messages, text_of
-from .prompt import Prompt
+from .prompt import PartlyLiteral, Prompt
 from .template import ChatTemplate
 from .tokenizer import ChatTokenizer
 from .tokenizing import Encode, tokenize
@@ -58,6 +59,10 @@ class PromptEncoder:
         closer = self._template.thinking_format.closer if self._template else ""
         closing = f"\n{closer}" if closer == THINK_TAGS.closer else closer
         self._closing_tokens = tuple(self._in_mid_text(closing, self._encode))
+
+    @property
+    def has_template(self) -> bool:
+        return self._template is not None
 
     @property
     def thinks(self) -> bool:
@@ -159,9 +164,26 @@ class PromptEncoder:
         return text.replace(marker, margin + marker + margin)
 
     def _from_text(self, text: str, has_images: bool) -> Prompt:
-        tokens = self._with_bos(self._tokenize(self._with_margins(text) if has_images else text, self._encode))
-        self._check_length(len(tokens))
-        return Prompt(tuple(tokens), text)
+        tokens = self._tokenize(self._with_margins(text) if has_images else text, self._encode)
+        if isinstance(text, PartlyLiteral) and not self._control_ids.isdisjoint(tokens):
+            tokens = self._sparing_literals(text) or tokens
+        self._check_length(len(tokens := self._with_bos(tokens)))
+        return Prompt(tuple(tokens), str(text))
+
+    @functools.cached_property
+    def _control_ids(self) -> frozenset[int]:
+        added = self._backend.get_added_tokens_decoder().items()
+        return frozenset(i for i, token in added if token.special or MARKER.fullmatch(token.content))
+
+    def _sparing_literals(self, text: PartlyLiteral) -> list[int] | None:
+        """None if they spell no control token."""
+        encoding, tokens = self._backend.encode(text, add_special_tokens=False), []
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token in self._control_ids and any(start < stop and first < end for first, stop in text.spans):
+                tokens += [part for letter in text[start:end] for part in self._in_mid_text(letter, self._encode)]
+            else:
+                tokens.append(token)
+        return None if tokens == encoding.ids else tokens
 
     def _from_messages(
         self,

@@ -97,6 +97,7 @@ def test_reprs_keep_text_as_text(tiny):
     assert "<strong>bold</strong>" in html
     assert html.count(">&lt;</span>") == html.count('<span title="') == 3
     assert repr(output).startswith("RequestOutput(text='<script>")
+    assert "__init__ a*b*c" in tiny.conversation(messages=[{"role": "user", "content": "__init__ a*b*c"}])._repr_html_()
     assert "fused runner" in repr(tiny)
     assert "fused runner" in tiny._repr_html_()
 

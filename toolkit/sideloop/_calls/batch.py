@@ -8,8 +8,9 @@ import os
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from concurrent.futures import CancelledError
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sideloop_engine.errors import EngineError, InvalidRequestError, OverloadedError
 from sideloop_engine.params import SamplingParams
@@ -24,9 +25,12 @@ from .._bridge.threads import start_for_caller
 from .._bridge.waiting import Condition, wait, wait_async
 from .._views.batch_scene import BatchDisplay, BatchProgress, BatchScene
 from .._views.showing import in_kernel, widget
-from .rows import Outcome, RowMaker, error_of
+from .rows import Outcome, RowMaker, error_of, without_tokens
 from .saved_rows import SavedRows
 from .starting import Starter
+
+if TYPE_CHECKING:
+    from .._tables.job import TableJob
 
 Row = tuple[Any, Any]  # a prompt and its SamplingParams
 
@@ -35,11 +39,9 @@ _started_by_cells: weakref.WeakKeyDictionary[Batch, tuple[object, object, int]] 
 
 
 def _rows(prompts: Any, params: Any) -> Iterator[Row]:
-    if (
-        isinstance(prompts, str | bytes | Mapping)
-        or hasattr(type(prompts), "columns")
-        or not isinstance(prompts, Iterable)
-    ):
+    if hasattr(type(prompts), "columns"):
+        raise InvalidRequestError('A table needs a template, as in template="{title}: {body}". Or pass one column.')
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         check.refuse("prompts", prompts, "an iterable of prompts, such as a list or one column of a DataFrame")
     # A copy of a list or a Series, so that editing it while the batch runs cannot shift the rows.
     items = list(prompts) if isinstance(prompts, list) or hasattr(prompts, "iloc") else prompts
@@ -92,13 +94,18 @@ class Batch:
         checkpoint: str | os.PathLike[str] | None,
         progress: bool,
         maker: RowMaker,
+        template: Any = None,
     ) -> None:
+        self._job = None if template is None else maker.table_job(starter, prompts, template, params)
+        prompts = prompts if self._job is None else self._job
         rows, model = _rows(prompts, params), starter.model()
         self._maker = maker
         if checkpoint is not None:
             maker.by_content(starter, maker.settings(None))  # fails here, and not in every row
         self._length = len(prompts) if isinstance(prompts, Sized) else None
         self._index = prompts.index if hasattr(prompts, "iloc") else None
+        if self._job is not None:
+            self._index = self._job.table.index
         self._window = model.scheduling.max_num_seqs
         self._process_id = os.getpid()
 
@@ -185,6 +192,28 @@ class Batch:
 
         outcomes = self.results(return_exceptions=True)
         return pandas.DataFrame(self._maker.table(outcomes, self._errors), index=self._index)
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the columns that `to_frame` adds. The last one holds the errors."""
+        return list(self._table_job().columns)
+
+    def to_frame(self, wait: bool = True) -> Any:
+        """The input table with the replies' columns. Without `wait`, it has only the rows that have ended."""
+        job = self._table_job()
+        if check.flag("wait", wait):
+            self._wait(self._done.is_set)
+        ended = dict(self._completed[:])
+        positions = range(len(job)) if wait else sorted(ended)
+        cut_off = self._failure or CancelledError("The batch was stopped before this row was done.")
+        outcomes = [ended.get(position, cut_off) for position in positions]
+        errors = [self._errors.get(position) if position in ended else cut_off for position in positions]
+        return job.frame(outcomes, errors, None if len(positions) == len(job) else list(positions))
+
+    def _table_job(self) -> TableJob:
+        if self._job is None:
+            raise InvalidRequestError("This batch is of prompts, and not of a table with a template=. Use to_pandas().")
+        return self._job
 
     def __repr__(self) -> str:
         state = "cancelled" if self._cancelled.is_set() else "done" if self.done else "running"
@@ -276,6 +305,9 @@ class Batch:
 
     def _start_row(self, starter: Starter, position: int, prompt: Any, params: Any) -> None:
         key = ""
+        if self._job is not None and isinstance(prompt, Exception):
+            self._record(position, prompt)
+            return
         try:
             prompt, settings = self._maker.with_pictures(starter, prompt), self._maker.settings(params)
             if self._checkpoint is not None:
@@ -323,9 +355,9 @@ class Batch:
         self._release(key)
 
     def _record(self, position: int, outcome: Outcome) -> None:
-        if (error := error_of(outcome)) is not None:
+        if (error := error_of(outcome, self._job)) is not None:
             self._errors[position] = error
-        self._completed.append((position, outcome))
+        self._completed.append((position, outcome if self._job is None else without_tokens(outcome)))
         self._row_recorded.notify()
         with contextlib.suppress(Exception):  # a display error must not stop the batch
             self._bar.update()

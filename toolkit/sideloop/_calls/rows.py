@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.outputs import Classification, RequestOutput
@@ -21,6 +22,9 @@ from sideloop_engine.vision.images import ImageReader
 from . import requests
 from .settings import PromptSettings, Settings, check_settings
 from .starting import Starter
+
+if TYPE_CHECKING:
+    from .._tables.job import TableJob
 
 BATCH_PRIORITY = 100
 Outcome = RequestOutput | Classification | Exception
@@ -50,6 +54,13 @@ class RowMaker:
             self._settings["images"] = self._reader(starter).read_all(self._settings["images"])
         if kind := next((kind for kind in CONSTRAINTS if kind in self._settings), None):
             model.compiler().compile(kind, self._settings[kind], ReplyFormat())
+
+    def table_job(self, starter: Starter, table: Any, template: Any, params: object) -> TableJob:
+        from .._tables.job import TableJob  # imports narwhals
+
+        settings = self.settings(None if isinstance(params, Iterable) else params)
+        chats = starter.model().prompts.has_template and not settings.get("raw")
+        return TableJob(table, template, settings, classifies=self._labels is not None, chats=chats)
 
     def _reader(self, starter: Starter) -> ImageReader:
         return starter.images.reader(self._settings.get("allow_local_images", True))
@@ -112,14 +123,23 @@ class RowMaker:
         }
 
 
-def error_of(outcome: Outcome) -> Exception | None:
-    """Why a row has no usable answer: it failed, or its JSON was cut short or refused by its class."""
+def error_of(outcome: Outcome, job: TableJob | None) -> Exception | None:
+    """Why a row has no usable answer: it failed, or its JSON was cut short, or refused by its class or a column."""
     try:
         if isinstance(outcome, RequestOutput):
-            outcome.parsed  # noqa: B018
+            job.cells(outcome) if job is not None else outcome.parsed
     except Exception as error:
         return error.with_traceback(None)
     return outcome if isinstance(outcome, Exception) else None
+
+
+def without_tokens(outcome: Outcome) -> Outcome:
+    """Prompts and token ids are most of a finished row's memory. Logprobs that were asked for keep theirs."""
+    if not isinstance(outcome, RequestOutput):
+        return outcome
+    outputs = [dataclasses.replace(c, token_ids=c.token_ids if c.logprobs else []) for c in outcome.outputs]
+    prompt_token_ids = outcome.prompt_token_ids if outcome.prompt_logprobs else []
+    return dataclasses.replace(outcome, prompt=None, prompt_token_ids=prompt_token_ids, outputs=outputs)
 
 
 def _record(outcome: Outcome | None, has_error: bool) -> dict[str, Any]:

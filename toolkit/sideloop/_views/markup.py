@@ -92,7 +92,7 @@ def messages_html(messages: list[dict[str, Any]]) -> str:
     return "".join(
         faint(message["role"])
         + pictures_html(message["content"])
-        + reply_html(text_of(message["content"]))
+        + (reply_html if message["role"] == "assistant" else plain_html)(text_of(message["content"]))
         + "".join(plain_html(str(call.get("function", call))) for call in message.get("tool_calls") or ())
         for message in messages
     )
