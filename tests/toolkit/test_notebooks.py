@@ -33,3 +33,21 @@ def test_notebook(path, tmp_path):
     shown = "".join(output.get("text") or output["data"]["text/plain"] for output in outputs)
     for text in EXPECTED[path.stem]:
         assert text in shown
+
+
+@pytest.mark.slow
+def test_a_notebook_that_runs_with_no_page_saves_its_views_final_states(tiny_folder):
+    sources = {
+        f"import sideloop\nhandle = sideloop.load({str(tiny_folder)!r})\nhandle": "tokens of context",
+        "stream = handle.stream('Hi', max_tokens=3000, ignore_eos=True)\nstream": "3,000 tokens",
+        "both = sideloop.notebook.compare('Hi', handle, [{}, {}], max_tokens=900, ignore_eos=True)\nboth": "900 tokens",
+        "batch = handle.batch(['Hi'] * 150, max_tokens=20)\nbatch": "150 of 150 rows · done",
+        "stream.result(), both.results(), batch.results()\nhandle.batch(['Hi'] * 9, max_tokens=5).results();": "9 of 9",
+    }
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
+    nbclient.NotebookClient(notebook, timeout=240).execute()
+    for cell, text in zip(notebook.cells, sources.values(), strict=True):
+        (shown,) = [output["data"] for output in cell.outputs if "data" in output]
+        assert set(shown) == {"text/html", "text/plain"}
+        assert text in shown["text/html"]
+        assert "<button" not in shown["text/html"]

@@ -23,7 +23,7 @@ _UPDATES_PER_SECOND = 100  # for all views together; Jupyter drops messages abov
 _SAVE_SECONDS = 1.0
 _DISMISS_SECONDS = 5
 _followed: set[LiveView] = set()
-_unfinished: set[LiveView] = set()
+_unfinished: set[LiveView] = set()  # as of the last cell's end
 
 
 class LiveView(View):
@@ -43,8 +43,9 @@ class LiveView(View):
         self._drawing = threading.RLock()  # so that an older state is never sent after a newer one
         self._followers: list[Thread] = []
         self._drawn: object = None
+        self._caught_up: object = None
         self._saved_at = 0.0
-        self._draw(scene)
+        self._draw()
 
     @property
     def holds_work(self) -> bool:
@@ -67,7 +68,6 @@ class LiveView(View):
                 self.close()
             return self._closed.is_set() or scene.is_over()
 
-        _unfinished.add(self)
         while wait(lambda: is_over() or scene.is_moving(), sources) and not is_over():
             _followed.add(self)
             try:
@@ -78,11 +78,20 @@ class LiveView(View):
         self.redraw()
 
     def redraw(self) -> None:
-        if (scene := self.scene) is not None:
-            try:
-                self._draw(scene)
-            except Exception:  # the work goes on
-                _logger.debug("A view could not be updated.", exc_info=True)
+        try:
+            self._draw()
+        except Exception:  # the work goes on
+            _logger.debug("A view could not be updated.", exc_info=True)
+
+    def catch_up(self) -> None:
+        """At the end of each cell. nbconvert heeds only what the running cell sends, and may stop the kernel next."""
+        with self._drawing:
+            if self.scene is None or self.scene.is_over():
+                _unfinished.discard(self)
+            self.redraw()
+            if not self._has_page and self.saved != self._caught_up:
+                self._caught_up = self.saved
+                self._update_outputs()
 
     def change_scene(self, scene: Scene) -> None:
         """To another of the same work."""
@@ -110,10 +119,12 @@ class LiveView(View):
         for thread in self._followers:
             thread.join(_DISMISS_SECONDS)
 
-    def _draw(self, scene: Scene) -> None:
+    def _draw(self) -> None:
         with self._drawing:
+            if (scene := self.scene) is None:
+                return
             is_over = scene.is_over()  # read first, so that what is drawn is at least as new
-            if self.scene is None or self._drawn == (version := (scene.version(), is_over)):
+            if self._drawn == (version := (scene.version(), is_over)):
                 return
             self._drawn = version
             with self.hold_sync():
@@ -121,17 +132,14 @@ class LiveView(View):
                 if is_over or not self._has_page or time.monotonic() > self._saved_at + _SAVE_SECONDS:
                     self._saved_at = time.monotonic()
                     self.save(scene.html(live=False), scene.text())
-            if is_over:
-                _unfinished.discard(self)
-                if not self.tokens:
-                    self.scene = None
-                    self.finish()
+            if is_over and not self.tokens:
+                self.scene = None
+                self.finish()
 
 
 def _catch_up(_: object) -> None:
-    """After each cell. What a cell waited for is then in the notebook, even if nbconvert stops the kernel at once."""
     for view in _unfinished.copy():
-        view.redraw()
+        view.catch_up()
 
 
 def add_to_cell(scene: Scene, subject: object = None) -> LiveView:
