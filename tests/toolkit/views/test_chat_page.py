@@ -15,7 +15,7 @@ from chat_page import Chat, chat_page, launched
 from sideloop._chat import service
 from sideloop.gradio import Loading, chat_interface
 from sideloop_engine.system import progress
-from support import SMOL, Gate, eventually, force, is_idle, serving
+from support import DEADLINE, SMOL, Gate, eventually, force, is_idle, serving
 from tiny import make_tokenizer, save_model
 from tiny_vision import ONE_TILE, SMOL_VLM, disc
 
@@ -240,6 +240,41 @@ def test_two_tabs_lose_none_of_each_others_turns(browser, tiny):
 
 
 @slow
+@pytest.mark.parametrize("change", ["send", "clear", "stop"])
+def test_a_tab_that_wakes_up_behind_a_reply_undoes_nothing(browser, tiny, monkeypatch, change):
+    monkeypatch.setattr(service, "LEASE_SECONDS", DEADLINE)
+    with browser.new_context() as context, chat_page(tiny, allowed_token_ids=[70], max_tokens=10**6) as url:
+        awake, asleep, held = context.new_page(), context.new_page(), []
+        asleep.add_init_script("BroadcastChannel = class { postMessage() {} }")  # as yet, it has heard of nothing
+        first, second = opened(awake, url), Chat(asleep)
+        with Gate(tiny) as gate:
+            first.send("One")
+            gate.wait()
+            gate.step(2)
+            asleep.goto(url)
+            second.button("One").click()
+            expect(second.replies).to_have_count(1)
+            asleep.route("**/component_server*/**", lambda route: held.append(route))
+            eventually(lambda: asleep.wait_for_timeout(10) or held)
+        if change == "send":
+            first.send("Two")
+        first.button("Clear" if change == "clear" else "Stop").click()
+        first.wait_until_done()
+        asleep.unroute("**/component_server*/**")
+        second.wait_until_done()
+        expect(second.root).not_to_contain_text("cut off")
+        second.button("New chat").click()
+        second.send("Other")  # once this is saved, so is whatever came before
+        second.button("Stop").click()
+        second.wait_until_done()
+        asleep.reload()
+        expect(second.root.locator(".name")).to_have_text(["Other"] if change == "clear" else ["Other", "One"])
+        if change != "clear":
+            second.button("One").click()
+            expect(second.questions).to_have_text(["One", "Two"] if change == "send" else ["One"])
+
+
+@slow
 def test_a_click_on_an_alternative_continues_from_it(page, smol):
     with chat_page(smol, max_tokens=30) as url:
         chat = opened(page, url)
@@ -372,8 +407,12 @@ def test_the_chat_command_keeps_each_logins_chats_apart(browser, tmp_path):
         log_in("ada")
         chat.button("Why is the sky blue?").click()
         expect(chat.replies).to_contain_text("scattering")
+        chat.box.fill("Unsent")
         page.get_by_role("link", name="Log out").click()
         log_in("bob")
+        page.go_back()
+        expect(page.get_by_role("navigation")).to_contain_text("bob")
+        expect(chat.box).to_have_value("")
         expect(page.get_by_text("Your chats are kept here")).to_be_visible()
         expect(chat.questions).to_have_count(0)
         page.get_by_role("link", name="Log out").click()

@@ -39,6 +39,8 @@ def in_users_words(error: Exception, context: int) -> str:
         )
     if isinstance(error, ClosedError):
         return "The model has been closed."
+    if isinstance(error, InvalidRequestError) and "reply_start" in str(error):
+        return "The reply cannot go on from that token: it lies past the longest reply, or the settings rule it out."
     if not isinstance(error, SideloopError):
         _logger.error("A chat's reply failed.", exc_info=error)
         return f"Something went wrong: {type(error).__name__}. The program's log has the details."

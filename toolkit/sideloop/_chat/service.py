@@ -34,6 +34,7 @@ from .replying import Replying, in_users_words
 
 LEASE_SECONDS = 8.0  # a reply that no page asks after for this long is stopped. A reload takes less
 _KEPT_SECONDS = 300.0  # for a phone that comes back to its page
+_KEPT_VERSIONS = 16
 _UPDATE_SECONDS, _LOAD_UPDATE_SECONDS, _LONGEST_POLL_SECONDS = 0.04, 0.2, 2.0
 
 Answer = dict[str, Any]
@@ -43,8 +44,8 @@ _questions, _files = pydantic.TypeAdapter(Question), pydantic.TypeAdapter(File)
 @dataclass
 class _Followed:
     replying: Replying
-    sent: Reply | None = None
-    version: int = 0  # of `sent`
+    sent: dict[int, Reply] = field(default_factory=dict)  # the latest few, since each tab is at a version of its own
+    version: int = 0
     asked_at: float = field(default_factory=time.monotonic)
     forgetting: asyncio.TimerHandle | None = None
 
@@ -128,7 +129,7 @@ class ChatService:
         return {"id": reply_id, "about": controls.about()}
 
     async def _poll(self, given: Any) -> Answer:
-        """Waits for news. A page that lacks the last version, after a reload or a lost answer, gets the whole reply."""
+        """Waits for news. A page that has no recent version, after a reload or a lost answer, gets the whole reply."""
         if (followed := self._replies.get(given["id"])) is None:
             return {"gone": True}
         self._renew(given["id"])
@@ -136,25 +137,27 @@ class ChatService:
         while True:
             await _until(followed.replying.ended, _UPDATE_SECONDS)
             state = await off_the_loop(followed.replying.state)
-            found = list(patches(followed.sent if given["version"] == followed.version else None, state, []))
+            found = list(patches(followed.sent.get(given["version"]), state, []))
             if found or state["done"] or asyncio.get_running_loop().time() > deadline:
-                followed.sent, followed.version = state, followed.version + 1
+                followed.version += 1
+                followed.sent[followed.version] = state
+                followed.sent.pop(followed.version - _KEPT_VERSIONS, None)
                 return {"patches": found, "version": followed.version}
 
     async def _stop(self, given: Any) -> Answer:
-        """With "forget", the page also has no more need of it."""
+        """With "forget", this page has no more need of it. Another tab, or a reload, may have yet to see its end."""
         if followed := self._replies.get(given["id"]):
             followed.replying.stop()
-        if given.get("forget"):
-            self._forget(given["id"])
+            if given.get("forget"):
+                self._renew(given["id"], LEASE_SECONDS)
         return {}
 
-    def _renew(self, reply_id: str) -> None:
+    def _renew(self, reply_id: str, kept_seconds: float = _KEPT_SECONDS) -> None:
         followed = self._replies[reply_id]
         if followed.forgetting:
             followed.forgetting.cancel()
         followed.asked_at = time.monotonic()
-        followed.forgetting = asyncio.get_running_loop().call_later(_KEPT_SECONDS, self._forget, reply_id)
+        followed.forgetting = asyncio.get_running_loop().call_later(kept_seconds, self._forget, reply_id)
 
     def _forget(self, reply_id: str) -> None:
         if (followed := self._replies.pop(reply_id, None)) and followed.forgetting:

@@ -53,7 +53,7 @@ class Page {
   toast = h("div.toast", { role: "status", hidden: true });
 
   constructor(server, user) {
-    this.server = server;
+    Object.assign(this, { server, user });
     this.store = new Store(user, (id) => this.changedElsewhere(id), () => this.tell("This browser could not save your chats."));
     this.view = new ChatView({
       ask: (question) => this.ask(this.chat, question),
@@ -92,8 +92,8 @@ class Page {
     for (const entry of await this.store.titles()) this.titles.set(entry.id, entry);
     const { sideloopChat: id, sideloopDraft: draft } = history.state ?? {};
     const { composer } = this.view;
-    composer.box.value = draft ?? "";
-    addEventListener("beforeunload", () => remember({ sideloopDraft: composer.box.value }));
+    if (draft?.user === this.user) composer.box.value = draft.text; // the Back button leads here after another login too
+    addEventListener("beforeunload", () => remember({ sideloopDraft: { user: this.user, text: composer.box.value } }));
     if (this.titles.has(id)) await this.open(id);
     this.ready = this.greet();
   }
@@ -182,6 +182,7 @@ class Page {
   async changedElsewhere(id) {
     const stored = await this.store.chat(id);
     const [chat, following] = [this.opened.get(id), this.following.get(id)];
+    if (stored?.updated < chat?.updated) return; // this tab asked a question while that was read
     if (stored) this.titles.set(id, { id, title: stored.title, updated: stored.updated });
     else this.titles.delete(id);
     if (following && stored?.turns.at(-1)?.running === following.id) chat.title = stored.title;
@@ -194,7 +195,7 @@ class Page {
 
   follow(chat) {
     const turn = chat.turns.at(-1);
-    const save = () => chat.turns.includes(turn) && this.save(chat);
+    const save = () => chat.turns.includes(turn) && this.store.saveReply(chat, following.id);
     let savedAt = Date.now();
     const following = new Following((...request) => this.call(...request), turn, () => {
       if (chat === this.chat) this.show();
@@ -203,7 +204,8 @@ class Page {
     this.following.set(chat.id, following);
     following.ended.then(() => {
       this.following.delete(chat.id);
-      save() || this.show();
+      save();
+      this.show();
     });
   }
 

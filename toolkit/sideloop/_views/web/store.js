@@ -9,6 +9,12 @@ function settled(request) {
   });
 }
 
+function put(table, chat) {
+  const { id, title, updated, turns } = chat;
+  table("titles").put({ id, title, updated, running: turns.at(-1)?.running }, id);
+  table("chats").put(chat, id);
+}
+
 export class Store {
   /** `onChange(id)` tells of a chat that another tab changed, and `onFailure()` that the browser keeps nothing. */
   constructor(user, onChange, onFailure) {
@@ -34,7 +40,7 @@ export class Store {
   async write(id, change) {
     try {
       const transaction = (await this.database).transaction(["titles", "chats", "settings"], "readwrite");
-      change((table) => transaction.objectStore(table));
+      await change((table) => transaction.objectStore(table));
       transaction.commit();
       await settled(transaction);
       if (id) this.otherTabs.postMessage(id);
@@ -52,8 +58,15 @@ export class Store {
   }
 
   save(chat) {
-    const { id, title, updated } = chat;
-    return this.write(id, (table) => [table("titles").put({ id, title, updated }, id), table("chats").put(chat, id)]);
+    return this.write(chat.id, (table) => put(table, chat));
+  }
+
+  /** Only while that reply is the stored chat's running one. Another tab may have ended it, and gone on or deleted the chat. */
+  saveReply(chat, replyId) {
+    return this.write(chat.id, async (table) => {
+      const stored = await settled(table("titles").get(chat.id));
+      if (stored?.running === replyId) put(table, { ...chat, title: stored.title });
+    });
   }
 
   delete(id) {
