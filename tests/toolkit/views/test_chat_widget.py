@@ -78,6 +78,30 @@ def test_settings_and_an_alternative_token_reach_the_conversation(lab):
     """)
 
 
+def test_a_message_stays_in_the_box_while_an_earlier_click_waits_for_the_kernel(lab):
+    chat = Chat(lab.run("chat = sideloop.notebook.ChatWidget(handle, max_tokens=3)\nchat").output)
+    lab.run("sideloop._views.early_messages._listeners.clear()  # as under ipykernel 6")
+    with lab.busy(on_any_kernel=True):
+        chat.button("Why is the sky blue?").click()
+        chat.type("And the sea?")
+    expect(chat.root).to_contain_text("3 tokens")
+    expect(chat.box).to_have_value("And the sea?")
+
+
+def test_a_change_that_overtakes_the_first_state_is_shown(lab):
+    cell = lab.run("""
+        chat = sideloop.notebook.ChatWidget(handle)
+        def overtaken(message, receive=chat._view.receive):
+            del chat._view.receive
+            answer = receive(message)
+            chat.send("word " * 9000)
+            return answer
+        chat._view.receive = overtaken
+        chat
+    """)
+    expect(Chat(cell.output).root).to_contain_text("too long")
+
+
 def test_running_its_cell_again_stops_the_reply(lab):
     cell = lab.run(f"sideloop.notebook.ChatWidget(handle, {ENDLESS})")
     Chat(cell.output).send("Why is the sky blue?")

@@ -11,13 +11,15 @@ function isDark(element) {
 }
 
 export function mount({ model, el, send, press }) {
-  let state, version, fetching;
+  let state, version, newest, fetching;
   let chosen = {}; // what is on its way to the kernel
   const show = () => view.show({ ...state, settings: { ...state.settings, ...chosen } });
   const view = new ChatView({
     async ask({ index, ...question }) {
+      const { sendButton } = view.composer;
+      if (sendButton.hasAttribute("aria-busy")) return false; // an earlier question still waits for the kernel
       const argument = index === undefined ? question : { ...question, fromEnd: state.turns.length - index };
-      await press(view.composer.sendButton, { method: "ask", argument });
+      await press(sendButton, { method: "ask", argument });
       return true;
     },
     attach: (name, data) => send({ method: "attach", argument: { name, data } }),
@@ -44,10 +46,12 @@ export function mount({ model, el, send, press }) {
       root.hidden = false;
       saved.remove();
       show();
+      if (newest > version) fetchState(); // a change overtook the answer
     });
   }
   model.on("msg:custom", (message) => {
     if (!message.patches) return;
+    newest = message.version;
     if (message.version !== version + 1) return fetchState();
     const changed = message.patches.filter(([, path]) => path[0] === "turns" && path.length > 1);
     state = patched(state, structuredClone(message.patches)); // other views of this chat get the same message
