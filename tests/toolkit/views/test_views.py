@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import threading
 
 import gradio
 import ipykernel
@@ -12,13 +13,14 @@ from markdown_it import MarkdownIt
 
 import sideloop
 from jupyter import running_kernel
+from sideloop._calls.tool_loop import ToolLoop
 from sideloop._views.escaping import escape, unescape
 from sideloop._views.growing import GrowingMarkdown
 from sideloop._views.live import LiveView
 from sideloop._views.markup import markdown_html
 from sideloop._views.stream_scene import StreamScene
 from sideloop.gradio import chat_fn, to_markdown, to_messages
-from support import ENDLESS, eventually, is_idle
+from support import DEADLINE, ENDLESS, eventually, is_idle
 
 PIECES = ["<img src=x>", "![a](u)", "`", "``", "```", "\n", "\n\n", "    ", "- ", "> ", "\\", "&lt;", "a", "|", " "]
 PIECES += ["[a](", ")"]
@@ -114,6 +116,25 @@ def test_the_chat_widgets_actions(tiny):
     assert len(widget.conversation.messages) == 5
     widget.clear()
     assert widget.conversation.messages == []
+
+
+def test_the_chat_widgets_conversation_is_the_users_as_soon_as_a_reply_ends(tiny, monkeypatch):
+    def asked():
+        return [turn["text"] for turn in widget._session.turns()]
+
+    widget, late = sideloop.notebook.ChatWidget(tiny, allowed_token_ids=[70], max_tokens=3), threading.Event()
+    monkeypatch.setattr(ToolLoop, "call_functions", lambda *_: late.wait(DEADLINE))  # the reply's thread is behind
+    try:
+        widget.send("One").result()
+        widget.conversation.generate("Two")
+    finally:
+        late.set()
+    widget.retry().result()
+    assert asked() == ["One", "Two"]
+    first, widget.conversation = widget.conversation, widget.conversation.fork()
+    widget.send("Three").result()
+    assert (len(first.messages), len(widget.conversation.messages)) == (4, 6)
+    assert asked() == ["One", "Two", "Three"]
 
 
 def test_a_display_error_does_not_stop_generation(tiny):

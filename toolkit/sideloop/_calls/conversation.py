@@ -303,6 +303,8 @@ class Conversation:
                     turn.loop.results = results
                 self._messages[:] = whole
                 self._num_dropped += turn.num_dropped
+            if turn.loop is not None and not results:  # whoever has seen the reply end need not wait for its thread
+                turn.loop.is_over = True
             self._turn = None
 
     def _fit(self, messages: list[Message], settings: Mapping[str, Any]) -> tuple[list[Message], Prompt]:

@@ -75,8 +75,16 @@ class Session:
         messages, self.replying = self.conversation.messages, None
         if messages and messages[-1] is not self._last_message and _key(self._latest.messages) == self._last_asked():
             self._known[_key(messages[turn_starts(messages)[-1] :])], self._latest = turn, None
+        elif not turn["reply"]["error"] and reply_messages(turn["reply"]["rounds"]):
+            self._latest = None  # it was answered, and the user has changed the history since
         else:
             self._latest = self._latest._replace(turn=turn)
+
+    def change_conversation(self, conversation: Conversation) -> None:
+        self.conclude()
+        if conversation.handle is not self.controls.handle:
+            self.controls = Controls(conversation.handle, self.controls.start["system"], conversation.settings)
+        self.conversation, self._latest = conversation, None
 
     def clear(self) -> None:
         self.conclude()

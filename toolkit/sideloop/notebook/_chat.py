@@ -34,13 +34,23 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
     """
 
     def __init__(self, handle: Handle, *, system: str = "", **settings: Any) -> None:
-        self.conversation = Conversation(handle, None, settings.pop("messages", None), settings, lambda _: None)
-        history = self.conversation.messages
+        conversation = Conversation(handle, None, settings.pop("messages", None), settings, lambda _: None)
+        history = conversation.messages
         system = system or "\n\n".join(text_of(turn["content"]) for turn in history if turn["role"] == "system")
-        self._view = ChatView(Session(Controls(handle, system, settings), self.conversation))
+        self._session = Session(Controls(handle, system, settings), conversation)
+        self._view = ChatView(self._session)
         self._showings: list[_Showing] = []
         super().__init__([self._view])
         weakref.finalize(self, self._view.close).atexit = False
+
+    @property
+    def conversation(self) -> Conversation:
+        return self._session.conversation
+
+    @conversation.setter
+    def conversation(self, conversation: Conversation) -> None:
+        with self._view.changing() as session:
+            session.change_conversation(conversation)
 
     def send(self, text: str, images: Any = None) -> Stream | None:
         """Stop any running reply, and start a turn. None if it was refused, with the reason on show."""
