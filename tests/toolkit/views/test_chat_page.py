@@ -372,6 +372,7 @@ def test_the_page_is_up_during_the_load_and_keeps_what_is_typed(page, tiny_folde
     with chat_page(loading, **SHORT) as url:
         chat = opened(page, url)
         expect(chat.root).to_contain_text("Loading the model")
+        assert chat.root.bounding_box() == {"x": 0, "y": 0, **page.viewport_size}
         with progress.watched(loading._watch):
             bar = progress.cancellable_bar(lambda: None)(desc="model.safetensors", total=8e8, unit="B")
         with bar:

@@ -49,7 +49,7 @@ def show_own_front_end(page: gr.ChatInterface, answer: Callable[[str, Any], Awai
 
     async def call(request: Any) -> dict[str, Any]:
         method, argument = (request.get("method"), request.get("argument")) if isinstance(request, dict) else ("", None)
-        is_alone = LocalContext.blocks.get(None) is page and len(page.children) == num_children
+        is_alone = page.is_running and len(page.children) == num_children  # within another Blocks, only that runs
         return await answer(str(method), argument) | ({"is_alone": is_alone} if method == "hello" else {})
 
     styles = json.dumps("\n".join(map(assets.read, ("tokens.css", "chat.css", "page.css"))))
