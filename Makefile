@@ -14,7 +14,7 @@ PYTEST := -m pytest -n $(WORKERS) --dist loadfile
 PYTHONS := 3.10 3.11 3.12 3.13 3.14
 
 .PHONY: run test test-slow test-clients test-versions check-pins soak lint clean
-.PHONY: bench bench-eager bench-families bench-features bench-load bench-pipeline bench-quantized bench-server bench-start bench-table bench-vision sweep latency gpu-test gpu-bench
+.PHONY: bench bench-eager bench-families bench-features bench-inside bench-load bench-pipeline bench-quantized bench-server bench-start bench-table bench-vision sweep latency gpu-test gpu-bench
 
 run: $(INSTALLED)
 	$(BIN)/sideloop chat $(MODEL)
@@ -92,6 +92,9 @@ bench-start: $(PEERS)
 
 bench-table: $(PEERS)
 	$(BIN)/python benchmarks/table.py $(ARGS)
+
+bench-inside: $(INSTALLED)
+	$(BIN)/python benchmarks/inside.py $(ARGS)
 
 bench-eager: $(INSTALLED)
 	$(BIN)/python benchmarks/eager.py $(ARGS)

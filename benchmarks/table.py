@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import sideloop
-from beside_llama import model_folder
+from beside_llama import download
 from hosting import Hosted
 from llama_tools import write_models
 from timing import interleave, report
@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("--transformers-rows", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
     arguments, rng = parser.parse_args(), random.Random(0)
-    folder = model_folder(arguments.model)
+    folder = download(arguments.model)
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         handle = stack.enter_context(sideloop.load(folder, num_threads=_THREADS, speculative=False))

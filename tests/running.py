@@ -4,8 +4,8 @@ from array import array
 
 import torch
 
-from sideloop_engine.protocol.plan import Chunk
-from sideloop_engine.runners.fused.passes import PackedPlan
+from sideloop_engine.protocol.plan import Chunk, Interior
+from sideloop_engine.runners.fused.passes import PackedPlan, Shape
 from sideloop_kernels.cpu.matrix import whole_pairs
 from sideloop_kernels.cpu.memory import lazy_floats
 from sideloop_kernels.cpu.program import Program
@@ -15,7 +15,7 @@ from sideloop_kernels.cpu.team import Team
 def run(phases, tokens, first_position=0, table=None, block_size=16, rows_per_span=1, split=False, **fields):
     program = Program(phases)
     chunk = Chunk(array("q", tokens), first_position, table or range(10_000), None, **fields)
-    packed = PackedPlan([chunk], block_size, rows_per_span, enough_spans=1000 * split)
+    packed = PackedPlan([chunk], Shape(Interior(1, 1), block_size, rows_per_span, enough_spans=1000 * split))
     Team(1, program.scratch_floats).run(program, *packed.forwards)
 
 

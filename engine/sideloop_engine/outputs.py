@@ -91,6 +91,8 @@ class CompletionOutput:
     tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)
     json_type: type | None = dataclasses.field(default=None, repr=False, compare=False)
     """What `parsed` gives: a Pydantic class, or `dict` for plain JSON."""
+    hidden_states: dict[int, Any] | None = dataclasses.field(default=None, repr=False, compare=False)
+    """Once the request has ended, for each layer that it asked for, float32 [tokens computed, hidden size]."""
 
     @property
     def parsed(self) -> Any:
@@ -152,6 +154,10 @@ class RequestOutput:
         return self.outputs[0].logprobs
 
     @property
+    def hidden_states(self) -> dict[int, Any] | None:
+        return self.outputs[0].hidden_states
+
+    @property
     def tool_calls(self) -> list[ToolCall]:
         return self.outputs[0].tool_calls
 
@@ -166,6 +172,8 @@ class RequestOutput:
         for completion in fields["outputs"]:
             completion["logprobs"] = _each_step(completion["logprobs"], str, dict)
             completion["json_type"] = completion["json_type"] and completion["json_type"].__name__
+            if states := completion.pop("hidden_states"):
+                completion["hidden_states"] = {str(layer): rows.tolist() for layer, rows in states.items()}
         return {"text": self.text, "finish_reason": self.finish_reason, **fields}
 
     @classmethod
@@ -176,6 +184,10 @@ class RequestOutput:
             completion.logprobs = _each_step(stored["logprobs"], int, Logprob)
             completion.tool_calls = [ToolCall(**call) for call in stored.get("tool_calls", ())]
             completion.json_type = dict if stored.get("json_type") else None
+            if states := stored.get("hidden_states"):
+                import numpy as np
+
+                completion.hidden_states = {int(layer): np.array(rows, np.float32) for layer, rows in states.items()}
         own = {name: value for name, value in fields.items() if name not in ("text", "finish_reason")}
         own.update(outputs=outputs, metrics=RequestMetrics(**fields["metrics"]))
         own.update(prompt_logprobs=_each_step(fields["prompt_logprobs"], int, Logprob))

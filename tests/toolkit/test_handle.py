@@ -143,7 +143,7 @@ def test_public_names():
         *("RequestOutput", "CompletionOutput", "Logprob", "RequestMetrics", "SideloopError", "InvalidRequestError"),
         *("RequestTimeoutError", "LoadError", "OverloadedError", "ClosedError", "EngineError"),
         *("LoRARequest", "Score", "Classification", "ToolCall", "IncompleteOutputError", "run_worker", "Picture"),
-        *("LOAD_OPTIONS", "SAMPLING_FIELDS", "Event"),
+        *("LOAD_OPTIONS", "SAMPLING_FIELDS", "Event", "Steering", "Lens"),
     }
     fields = {field.name for field in dataclasses.fields(sideloop.SamplingParams)}
     assert fields == set(SAMPLING_FIELDS) <= set(Settings.__annotations__)

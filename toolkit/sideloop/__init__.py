@@ -34,6 +34,7 @@ from sideloop_engine.outputs import (
 )
 from sideloop_engine.params import SAMPLING_FIELDS, SamplingParams
 from sideloop_engine.protocol.options import LOAD_OPTIONS
+from sideloop_engine.steering import Steering
 from sideloop_engine.vision.picture import Picture
 
 from ._bridge.future import RequestFuture
@@ -43,6 +44,7 @@ from ._calls.conversation import Conversation
 from ._calls.stream import Stream
 from ._handle import Handle
 from ._loading import DEFAULT_MODEL, aload, load
+from ._views.lens import Lens
 from ._worker import run_worker
 
 __version__ = "0.1.0"
@@ -61,6 +63,7 @@ __all__ = [
     "Handle",
     "IncompleteOutputError",
     "InvalidRequestError",
+    "Lens",
     "LoRARequest",
     "LoadError",
     "Logprob",
@@ -74,6 +77,7 @@ __all__ = [
     "Score",
     "SideloopError",
     "Stats",
+    "Steering",
     "Stream",
     "ToolCall",
     "allow_nested_loops",

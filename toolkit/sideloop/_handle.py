@@ -11,6 +11,7 @@ from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.outputs import Classification, RequestOutput, Score, Stats
 from sideloop_engine.params import SamplingParams
 from sideloop_engine.protocol.checks import brief, check
+from sideloop_engine.steering import Steering
 from sideloop_engine.system.latch import Listeners
 
 from . import _rerun
@@ -19,7 +20,7 @@ from ._bridge.future import RequestFuture
 from ._bridge.host import Host
 from ._bridge.off_loop import as_it_is_now
 from ._bridge.waiting import wait, wait_async
-from ._calls import requests, scoring
+from ._calls import inside, requests, scoring
 from ._calls.batch import Batch
 from ._calls.conversation import Conversation
 from ._calls.rows import RowMaker
@@ -28,6 +29,7 @@ from ._calls.starting import NOT_UPDATED, HasStarter, Starter
 from ._calls.stream import Stream
 from ._views import markup, showing
 from ._views.handle_scene import HandleScene
+from ._views.lens import Lens
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -47,8 +49,8 @@ class Handle(HasStarter):
 
     Each call takes one prompt: a string (one user turn, or text to continue with `raw=True`), a list of
     messages, or token ids. Its keywords are the fields of `SamplingParams`, plus `system`, `images`,
-    `chat_template_kwargs`, `continue_final_message`, `tools`, `tool_choice`, `thinking`, `lora`,
-    `priority` (lower first), `request_id` and `timeout`.
+    `chat_template_kwargs`, `continue_final_message`, `tools`, `tool_choice`, `thinking`, `lora`, `steer`,
+    `hidden_states`, `reply_start`, `priority` (lower first), `request_id` and `timeout`.
     """
 
     def __init__(self, model: LoadedModel) -> None:
@@ -149,6 +151,56 @@ class Handle(HasStarter):
         self, texts: Iterable[Any], *, pooling: str = "mean", normalize: bool = False, **settings: Unpack[QueueSettings]
     ) -> NDArray[Any]:
         return await scoring.embed(as_it_is_now(texts), pooling, normalize, settings).arun(self._starter)
+
+    def hidden_states(
+        self,
+        prompts: Iterable[Any],
+        layers: Iterable[int] = (-1,),
+        pooling: str | None = "last",
+        **settings: Unpack[PromptSettings],
+    ) -> dict[int, Any]:
+        """For each layer, float32 [prompts, hidden size] of the "last" token or the "mean" of all.
+
+        With `pooling=None`, a list of [tokens, hidden size]. Layer i is the output of block i, before any final norm.
+        """
+        return inside.hidden_states(self._host.model(), prompts, layers, pooling, settings).run(self._starter)
+
+    async def ahidden_states(
+        self,
+        prompts: Iterable[Any],
+        layers: Iterable[int] = (-1,),
+        pooling: str | None = "last",
+        **settings: Unpack[PromptSettings],
+    ) -> dict[int, Any]:
+        series = inside.hidden_states(self._host.model(), *as_it_is_now((prompts, layers, pooling, settings)))
+        return await series.arun(self._starter)
+
+    def steering(
+        self, positive: Iterable[Any], negative: Iterable[Any], *, layer: int, **settings: Unpack[PromptSettings]
+    ) -> Steering:
+        """For `steer=`: the positive prompts' mean state at their last token, less the negative ones'."""
+        return inside.steering(self._host.model(), positive, negative, layer, settings).run(self._starter)
+
+    async def asteering(
+        self, positive: Iterable[Any], negative: Iterable[Any], *, layer: int, **settings: Unpack[PromptSettings]
+    ) -> Steering:
+        series = inside.steering(self._host.model(), *as_it_is_now((positive, negative, layer, settings)))
+        return await series.arun(self._starter)
+
+    def lens(self, prompt: Prompt, top_k: int = 5, **settings: Unpack[PromptSettings]) -> Lens:
+        """Each layer's likeliest next tokens at each position. In a notebook it shows as a heat map."""
+        return inside.lens(self._host.model(), prompt, top_k, settings).run(self._starter)
+
+    async def alens(self, prompt: Prompt, top_k: int = 5, **settings: Unpack[PromptSettings]) -> Lens:
+        return await inside.lens(self._host.model(), *as_it_is_now((prompt, top_k, settings))).arun(self._starter)
+
+    @property
+    def num_layers(self) -> int:
+        return self._host.model().interior("num_layers").num_layers
+
+    @property
+    def hidden_size(self) -> int:
+        return self._host.model().interior("hidden_size").width
 
     def load_lora(self, name: str, source: str | os.PathLike[str] | Module) -> None:
         """Read an adapter from a PEFT folder, the Hub or a live PEFT model, for `lora=name`."""

@@ -12,6 +12,7 @@ from ..adapters.store import AdapterStore
 from ..errors import InvalidRequestError
 from ..protocol.adapter import Adapter
 from ..protocol.options import LoadOptions
+from ..protocol.plan import Interior
 from ..runners.base import Runner
 from ..runners.current import CurrentRunner
 from ..scheduling.scheduler import SchedulerConfig
@@ -84,6 +85,15 @@ class LoadedModel:
             )
         if whole and request.prompt_logprobs is not None:
             raise InvalidRequestError("This model's image tokens see ahead, so they have no prompt_logprobs. Drop it.")
+
+    def interior(self, wanted: str) -> Interior:
+        if (interior := self.runner.interior) is not None:
+            return interior
+        if self.runner.depth > 1:
+            raise InvalidRequestError(
+                f"{wanted} cannot reach layers that are in other processes. Load without pipeline_parallel_size."
+            )
+        raise InvalidRequestError(f"{wanted} needs a model with a single list of layers, and this has none.")
 
     def compiler(self) -> Compiler:
         """llguidance holds the GIL while it indexes the vocabulary, so only a load that must be quick puts this off."""

@@ -78,7 +78,7 @@ def _end_stage(module: nn.Module, args: Any, output: Any) -> None:
     raise _EndOfStage(output[0] if isinstance(output, tuple) else output)
 
 
-def _find_layers(model: Any) -> tuple[str, nn.ModuleList]:
+def find_layers(model: Any) -> tuple[str, nn.ModuleList]:
     count, decoder = model.config.get_text_config(decoder=True).num_hidden_layers, model.get_decoder()
     inside = set(map(id, decoder.modules()))
     for path, module in model.named_modules():
@@ -92,7 +92,7 @@ def staged_class(whole: type, stage: Stage) -> type:
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         whole.__init__(self, *args, **kwargs)  # type: ignore[misc]
-        path, layers = _find_layers(self)
+        path, layers = find_layers(self)
         head = sum(p.numel() for p in self.get_output_embeddings().parameters())
         self.stage_layers = own = stage.layers(
             len(layers), head * len(layers) / sum(p.numel() for p in layers.parameters())
@@ -121,7 +121,7 @@ def trim_ends(model: Any, stage: Stage) -> None:
     """After loading, so that a head that is tied to the embeddings has its weights."""
     if not stage.is_last:
         _replace(model, model.get_output_embeddings(), nn.Identity())
-        _find_layers(model)[1][model.stage_layers[-1]].register_forward_hook(_end_stage)
+        find_layers(model)[1][model.stage_layers[-1]].register_forward_hook(_end_stage)
     if not stage.is_first:
         _replace(model, embeddings := model.get_input_embeddings(), _StandInEmbedding(embeddings.weight))
 
@@ -133,7 +133,7 @@ def _replace(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
 
 def check_boundaries(model: Any, tokens: Tensor) -> None:
     """Fit the stand-ins, learn `takes` and `gives`, and refuse a model whose layers share more than one tensor."""
-    layers = _find_layers(model)[1]
+    layers = find_layers(model)[1]
     stand_ins = [layer.forward for layer in layers if isinstance(layer.forward, _StandIn)]
     for extras in (None, 0, 1, 2):
         for stand_in in stand_ins:

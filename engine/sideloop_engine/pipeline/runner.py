@@ -21,7 +21,7 @@ _LINGER_SECONDS = 1.0  # so that requests in a row do not each pay for a new pro
 
 
 class PipelineRunner(RunnerDefaults):
-    shares_weights = False
+    shares_weights, interior = False, None
 
     def __init__(self, links: Links, stages: list[Message], patience: float) -> None:
         self.name: str = stages[0]["runner"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -87,6 +88,32 @@ class Scoring(NamedTuple):
     num_logprobs: int
 
 
+class Interior(NamedTuple):
+    """The residual stream that a request can read and add to. Layer i is the output of block i."""
+
+    num_layers: int
+    width: int
+
+
+class Reading(NamedTuple):
+    """Asks for the outputs of some layers, at the positions from `start` on.
+
+    A runner that computes a prompt only when it has all of it gives them then, which is at `is_last` or sooner.
+    """
+
+    layers: Sequence[int]
+    start: int
+    is_last: bool  # the chunk ends with the last known token
+    sums: Sequence[array[float]] = ()  # for each layer, in float64. If given, the rows are added to them, and not kept
+
+
+class States(NamedTuple):
+    """The answer to a `Reading`. These are `array`s, since the engine's thread calls no NumPy."""
+
+    num_rows: int
+    layers: Sequence[array[float]]  # float32 rows end to end, or the new sums
+
+
 class Chunk(NamedTuple):
     """Consecutive tokens of one sequence. Its block table covers them, and already holds all earlier ones."""
 
@@ -103,6 +130,13 @@ class Chunk(NamedTuple):
     image_span: ImageSpan | None = None
     window_table: Sequence[int] = ()  # for the layers that keep only a window. Blocks before that are gone
     slots: Mapping[int, int] = {}  # by a number of tokens, the state's slot: to read at its start, or to write later
+    steering: Mapping[int, array[float]] = {}  # by layer, a float32 vector to add to each row's output
+    reading: Reading | None = None
+    final_states: array[float] | None = None  # float32 rows that go straight to the final norm, in place of tokens
+
+    @property
+    def is_tapped(self) -> bool:
+        return bool(self.steering) or self.reading is not None
 
     @property
     def end_position(self) -> int:
@@ -153,6 +187,7 @@ class ChunkResult(NamedTuple):
     error: Exception | None = None  # fails this chunk's request alone
     scores: Sequence[Sampled] = ()
     hidden: NDArray[Any] | None = None
+    states: States | None = None  # of speculative tokens too, accepted or not
 
 
 def collect_results(

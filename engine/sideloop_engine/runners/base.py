@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from ..protocol.adapter import Adaptable
-from ..protocol.plan import DENSE, ChunkResult, Plan, Routing
+from ..protocol.plan import DENSE, ChunkResult, Interior, Plan, Routing
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,6 +34,10 @@ class Runner(Adaptable, Protocol):
     @property
     def embeds(self) -> bool:
         """Whether it can give hidden states."""
+
+    @property
+    def interior(self) -> Interior | None:
+        """None if requests cannot reach its layers."""
 
     @property
     def shares_weights(self) -> bool:

@@ -32,6 +32,7 @@ class Sequence:
         self.flight: object = None  # the plan that is computing some of its tokens, if one is
         self.outdated = False  # its blocks were computed with weights that have since changed
         self.unreported = range(0)  # positions whose results are still wanted, besides the last one's sample
+        self.unread: int | None = None  # the first position whose hidden states are still wanted
         self.marks: dict[int, bytes] = {}  # by position, what the tokens from there on stand for
         self._hashes = [cache_key]
 
@@ -42,7 +43,8 @@ class Sequence:
     @property
     def num_skippable(self) -> int:
         """How many first tokens may come from the prefix cache, which holds no results."""
-        return self.unreported.start if self.unreported else len(self.token_ids) - 1
+        skippable = self.unreported.start if self.unreported else len(self.token_ids) - 1
+        return skippable if self.unread is None else min(skippable, self.unread)
 
     def unreported_within(self, num_tokens: int) -> range:
         return self.unreported[: max(0, self.num_computed + num_tokens - self.unreported.start)]

@@ -100,7 +100,9 @@ class Completion(Job):
                 )
             self._append(sampled)
             if self.finished:
-                return
+                break
+        if (states := self._log_states(result, len(self.token_ids) - 1)) and result.tokens:
+            self.progress = self.progress._replace(states=states)
 
     def _take(self, token_id: int, *, may_stop: bool) -> str | None:
         """Add a token, and return the stop string that it completes."""

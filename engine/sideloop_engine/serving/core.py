@@ -21,7 +21,7 @@ from .completion import Completion
 from .job import Job
 from .lookahead import look_ahead
 from .mailbox import FINISHED, Ending, Mailbox
-from .scoring import Continuation, Embedding
+from .scoring import kind_of
 
 _Grants = dict[Job, int]
 
@@ -70,7 +70,7 @@ class EngineCore:
     def add(self, mailbox: Mailbox) -> None:
         self._follow_handover()
         request = mailbox.request
-        kind = Embedding if request.pooling else Continuation if request.continuations else Completion
+        kind = kind_of(request) or Completion
         jobs: list[Job] = [kind(mailbox, i, next(self._arrivals), self._vocabulary) for i in range(request.n)]
         self.requests[mailbox] = jobs
         self._prompt_tokens += len(request.prompt.token_ids) + sum(map(len, request.continuations))
@@ -125,7 +125,9 @@ class EngineCore:
             raise
         except Exception as error:
             return self._recover({job: count for job, count in flight.grants.items() if self._land(job, flight)}, error)
-        self._pacer.observe(flight.plan, time.perf_counter() - flight.started, time.thread_time() - flight.cpu_before)
+        if all(chunk.final_states is None for chunk in flight.plan):  # which would make tokens look cheap
+            seconds = time.perf_counter() - flight.started
+            self._pacer.observe(flight.plan, seconds, time.thread_time() - flight.cpu_before)
         self._steps += 1
         return [
             (job.mailbox, ending)

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from collections.abc import Sequence as Tokens
 
 from ..outputs import Logprob
-from ..protocol.plan import Chunk, ChunkResult, Sample, Sampled, Scoring
+from ..protocol.plan import Chunk, ChunkResult, Sample, Sampled, Scoring, States
 from ..scheduling.sequence import Sequence
-from ..text.detokenizer import BROKEN, Vocabulary
+from ..text.detokenizer import Vocabulary
 from ..vision.layout import ImageLayout
+from .inside import StateLog
 from .mailbox import Mailbox, Progress
 
 
@@ -19,8 +20,8 @@ class Job(Sequence):
     def __init__(
         self, token_ids: Iterable[int], mailbox: Mailbox, index: int, arrival: int, vocabulary: Vocabulary
     ) -> None:
-        self._adapter = mailbox.adapter
-        cache_key = (self._adapter.identity if self._adapter else b"") + mailbox.cache_salt
+        self._adapter, inside = mailbox.adapter, mailbox.request.inside
+        cache_key = (self._adapter.identity if self._adapter else b"") + mailbox.cache_salt + inside.cache_key
         super().__init__(token_ids, mailbox.request.priority, arrival, cache_key)
         self.mailbox, self.index, self.progress = mailbox, index, Progress()
         self.watched, self._vocabulary = mailbox.streamed, vocabulary
@@ -28,6 +29,9 @@ class Job(Sequence):
         self.marks = {image.runs[0].start: image.digest for image in images}
         self.indivisible = [run for image in images if image.two_way for run in image.runs]
         self._image_layout = ImageLayout(images, mailbox.embeddings) if images else None
+        self._steering = inside.steering
+        self._log = StateLog(inside, self.prompt_length) if inside.layers else None
+        self.unread = self._log.unread if self._log else None
 
     @property
     def finished(self) -> bool:
@@ -63,7 +67,17 @@ class Job(Sequence):
             image_span=image_span,
             window_table=tuple(self.window_table),
             slots=dict(self.slots),
+            steering=self._steering,
+            reading=self._log.reading(is_last=num_tokens == self.gap) if self._log else None,
         )
+
+    def _log_states(self, result: ChunkResult, end: int) -> States | None:
+        if self._log is None:
+            return None
+        if result.states is not None:
+            self._log.add(result.states, end)
+            self.unread = self._log.unread
+        return self._log.states
 
     def _scoring(self, num_tokens: int, tokens: Tokens[int], num_logprobs: int) -> Scoring | None:
         """For the unreported positions among the next ones. The row at a position predicts the token after it."""
@@ -72,9 +86,4 @@ class Job(Sequence):
         return Scoring(rows.start - self.num_computed, targets, num_logprobs) if rows else None
 
     def _named(self, sampled: Sampled) -> dict[int, Logprob]:
-        named = {}
-        for entry in sampled.logprobs or ():
-            text = self._vocabulary.token_text(entry.token_id)
-            hex_bytes = self._vocabulary.hex_bytes(entry.token_id) if BROKEN in text else None
-            named[entry.token_id] = Logprob(entry.logprob, entry.rank, text, hex_bytes)
-        return named
+        return {scored.token_id: self._vocabulary.entry(*scored) for scored in sampled.logprobs or ()}

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from ..errors import RequestTimeoutError, SideloopError
 from ..outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, ToolCall
 from ..protocol.adapter import Adapter
+from ..protocol.plan import States
 from ..structure.reply import Reply
 from ..system.latch import Latch, Listeners
 from .request import Request
@@ -33,6 +34,7 @@ class Progress(NamedTuple):
     first_token_at: float = 0.0
     last_token_at: float = 0.0
     pooled: Any = None  # an embedding, as an array
+    states: States | None = None  # its arrays may go on past its rows
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ class Mailbox:
             prompt=self.request.prompt.text,
             prompt_token_ids=list(self.request.prompt.token_ids),
             prompt_logprobs=None if self.request.prompt_logprobs is None else [None, *self.prompt_logprobs],
-            outputs=[self._completion(index, progress) for index, progress in enumerate(completions)],
+            outputs=[self._completion(index, progress, ended) for index, progress in enumerate(completions)],
             finished=ended,
             metrics=self._metrics(completions[0]),
             num_cached_tokens=completions[0].num_cached_tokens,
@@ -127,8 +129,8 @@ class Mailbox:
             error.partial = self.output()
         return error
 
-    def _completion(self, index: int, progress: Progress) -> CompletionOutput:
-        reasoning, answer, calls = self.reply(progress)
+    def _completion(self, index: int, progress: Progress, ended: bool) -> CompletionOutput:
+        (reasoning, answer, calls), inside = self.reply(progress), self.request.inside
         scored = self.request.sampling.logprobs is not None
         return CompletionOutput(
             index=index,
@@ -146,6 +148,8 @@ class Mailbox:
                 if call.arguments is not None
             ],
             json_type=self.request.json_type,
+            # Not before the end, since an array that NumPy views can no longer grow.
+            hidden_states=inside.arrays(progress.states) if inside.layers and ended else None,
         )
 
     def _metrics(self, progress: Progress) -> RequestMetrics:

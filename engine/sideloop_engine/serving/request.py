@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import secrets
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ from ..protocol.plan import Sampling
 from ..structure.reasoning import Thinking
 from ..structure.reply import ReplyFormat
 from ..text.prompt import Prompt
+from .inside import Inside
 
 if TYPE_CHECKING:
     from ..structure.constraint import Constraint
@@ -53,6 +55,8 @@ class Request:
     continuations: tuple[tuple[int, ...], ...] = ()  # the completions' tokens, if they are given and not sampled
     pooling: str | None = None  # "mean" or "last", to embed each of `continuations`
     reply_start: tuple[int, ...] = ()  # each completion's first tokens
+    inside: Inside = dataclasses.field(default_factory=Inside)
+    final_states: tuple[array[float], ...] = ()  # for each completion, rows of which only the logits are wanted
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from ..outputs import Logprob
+
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
@@ -47,8 +49,11 @@ class Vocabulary:
         """How a token reads in mid-text. Decoded alone, it could lose its leading space."""
         return self.decode([*self.anchor, token_id])[self._anchor_length :]
 
-    def hex_bytes(self, token_id: int) -> str | None:
-        """Of a token that is not whole characters."""
+    def entry(self, token_id: int, logprob: float, rank: int | None) -> Logprob:
+        text = self.token_text(token_id)
+        return Logprob(logprob, rank, text, self._hex_bytes(token_id) if BROKEN in text else None)
+
+    def _hex_bytes(self, token_id: int) -> str | None:
         spelt = self._tokenizer.id_to_token(token_id) or ""
         if token_id in self.byte_ids:
             return spelt[3:5].lower()

@@ -123,7 +123,7 @@ def address_of(_: Any, pointer: Any) -> Any:
     return types.int64(pointer), lambda context, b, signature, args: b.ptrtoint(args[0], I64)
 
 
-as_floats, as_halves, as_ints = _caster(Floats), _caster(Halves), _caster(Ints)
+as_floats, as_doubles, as_halves, as_ints = _caster(Floats), _caster(Doubles), _caster(Halves), _caster(Ints)
 
 
 @functools.cache

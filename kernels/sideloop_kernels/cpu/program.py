@@ -22,7 +22,7 @@ from .jit import Native
 from .pointers import Ints, pack_records
 
 # The kinds of item, and their counts' places in a `ForwardPass`.
-ROWS, SPANS, SAMPLES, KEPT_ROWS, ADAPTED_SPANS, SPLIT_SPANS, CARRIES, RUNS, CHOICES, GROUPS = range(10)
+ROWS, SPANS, SAMPLES, KEPT_ROWS, ADAPTED_SPANS, SPLIT_SPANS, CARRIES, RUNS, TAPS, CHOICES, GROUPS = range(11)
 
 
 class ForwardPass(NamedTuple):
@@ -36,6 +36,7 @@ class ForwardPass(NamedTuple):
     num_split_spans: int = 0
     num_carries: int = 0
     num_runs: int = 0
+    num_taps: int = 0
     num_choices: int = 0  # this and the next are written during the pass, by each layer of experts
     num_groups: int = 0
     tokens: Ints = Ints(0)  # [rows]
@@ -54,6 +55,7 @@ class ForwardPass(NamedTuple):
     horizons: Ints = Ints(0)  # [rows]: the last position that each row attends to. Within an image it may lie ahead
     runs: int = 0  # the address of recurrent.Run records
     saves: Ints = Ints(0)  # [rows] or none: the slot that takes the state after each row, or -1
+    taps: int = 0  # the address of taps.Tap records
 
 
 class Group(NamedTuple):

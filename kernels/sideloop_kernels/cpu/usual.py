@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from . import attention, embedding, linear, lora, quantize, rotary, rowwise, sampling, team
+from . import attention, embedding, linear, lora, quantize, rotary, rowwise, sampling, taps, team
 from .codings import Coding
 from .decoding import storage_number
 from .jit import Native
@@ -22,5 +22,5 @@ def usual_kernels(codings: Sequence[Coding]) -> list[Native]:
     return [
         *(sampling.carry_kernel, rotary.angles_kernel, *lookups, rowwise.norm_kernel, *products, lora.adapt_kernel),
         *(rotary.rotate_kernel, attend, attention.gather_kernel, rowwise.activate_kernel, sampling.sample_kernel),
-        *(team.lead_kernel, team.assist_kernel),
+        *(taps.tap_kernel, team.lead_kernel, team.assist_kernel),
     ]

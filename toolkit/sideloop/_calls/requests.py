@@ -20,6 +20,7 @@ from sideloop_engine.protocol.adapter import Adapter
 from sideloop_engine.protocol.checks import check
 from sideloop_engine.protocol.plain import as_list
 from sideloop_engine.protocol.schemas import is_pydantic
+from sideloop_engine.serving.inside import Inside, checked_layers
 from sideloop_engine.serving.request import Request
 from sideloop_engine.text.prompt import Prompt
 
@@ -66,6 +67,20 @@ def generation(prompt: object, model: LoadedModel, request_id: str, given: Given
         )
     constraint = model.compiler().compile(kind, given.get(kind or ""), encoded.reply)
     return dataclasses.replace(request, constraint=constraint, json_type=json_type(given))
+
+
+def inside_of(model: LoadedModel, given: Given) -> Inside | None:
+    if "hidden_states" not in given and "steer" not in given:
+        return None
+    interior = model.interior("hidden_states" if "hidden_states" in given else "steer")
+    layers = checked_layers("hidden_states", given["hidden_states"], interior) if "hidden_states" in given else {}
+    return Inside.of(interior, layers, given.get("steer"))
+
+
+def with_inside(request: Request, model: LoadedModel, given: Given) -> Request:
+    """Unless it has its own, as the calls that only read states do."""
+    inside = None if request.inside.width else inside_of(model, given)
+    return request if inside is None else dataclasses.replace(request, inside=inside)
 
 
 def listed(name: str, items: Any, wanted: str, limit: float = limits.MAX_CONTINUATIONS) -> list[Any]:

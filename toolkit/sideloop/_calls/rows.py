@@ -50,6 +50,7 @@ class RowMaker:
         requests.find_adapter(model, lora := self._settings.get("lora"))
         if isinstance(lora, str | os.PathLike) and lora not in model.adapters.named and os.path.isdir(lora):
             self._settings["lora"] = os.path.abspath(lora)  # later rows may start in another working directory
+        self._inside = requests.inside_of(model, self._settings)
         if "images" in self._settings:
             self._settings["images"] = self._reader(starter).read_all(self._settings["images"])
         if kind := next((kind for kind in CONSTRAINTS if kind in self._settings), None):
@@ -88,7 +89,11 @@ class RowMaker:
             raise InvalidRequestError(
                 "A checkpoint cannot tell whether logits_processors have changed. Drop one of the two."
             )
-        plain = {name: value for name, value in settings.items() if name != "lora"}
+        plain = {name: value for name, value in settings.items() if name not in ("lora", "steer", "hidden_states")}
+        if self._inside and self._inside.steering:
+            plain["steer"] = self._inside.cache_key.hex()
+        if self._inside and self._inside.layers:
+            plain["hidden_states"] = sorted(self._inside.layers)
         if adapter := requests.find_adapter(starter.model(), settings.get("lora")):
             plain["lora"] = adapter.identity.hex()
         if "json_schema" in plain:  # as text, since the order of its properties shapes the reply

@@ -11,6 +11,7 @@ from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.params import KEYWORD_ADVICE, SAMPLING_FIELDS, SamplingParams
 from sideloop_engine.protocol.checks import check, check_keywords
 from sideloop_engine.protocol.plain import as_list, is_null
+from sideloop_engine.steering import Steering
 
 PROMPT_KEYWORDS = (
     "raw",
@@ -26,9 +27,10 @@ PROMPT_KEYWORDS = (
 
 
 class QueueSettings(TypedDict, total=False):
-    """The keywords of every call: which adapter to use, and how to queue the request."""
+    """The keywords of every call: which adapter and steering to use, and how to queue the request."""
 
     lora: str | os.PathLike[str] | LoRARequest | Literal[False] | None
+    steer: Steering | Sequence[Steering] | None
     priority: int
     request_id: object
     timeout: float | None
@@ -51,6 +53,7 @@ class Settings(PromptSettings, total=False):
     tools: Sequence[Any] | None
     tool_choice: Any
     thinking: bool | Literal["low", "medium", "high"] | None
+    hidden_states: Sequence[int] | None
     reply_start: Sequence[int] | None
     n: int | None
     temperature: float | None

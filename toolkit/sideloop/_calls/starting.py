@@ -93,7 +93,7 @@ class Starter:
         engine, timeout = self._host.loop_thread().engine, given.get("timeout", math.inf)
         engine.check_open()
         request_id = str(given.get("request_id", f"{os.getpid():x}-{next(self._numbers)}"))
-        mailbox = Mailbox(make(self.model(), request_id, given))
+        mailbox = Mailbox(requests.with_inside(make(self.model(), request_id, given), self.model(), given))
         mailbox.streamed = streamed
         try:
             finish = partial(BackgroundTask.result, deadline=started + timeout, ending=engine.ending)

@@ -33,16 +33,18 @@ def _bytes_of(entry: Logprob) -> bytes:
     return bytes.fromhex(entry.hex_bytes) if entry.hex_bytes else (entry.decoded_token or "").encode()
 
 
+def token_text(entry: Logprob) -> str:
+    """With `\\xe4` for a byte that is only part of a character."""
+    return _bytes_of(entry).decode(errors="backslashreplace")
+
+
 def _probability(logprob: float) -> float:
     return float(f"{math.exp(min(logprob, 0)):.4g}")
 
 
 def _alternatives(step: Mapping[int, Logprob]) -> list[Alternative]:
     ranked = sorted(step.items(), key=lambda item: -item[1].logprob)[:_MOST_ALTERNATIVES]
-    return [
-        {"id": token, "text": _bytes_of(entry).decode(errors="backslashreplace"), "p": _probability(entry.logprob)}
-        for token, entry in ranked
-    ]
+    return [{"id": token, "text": token_text(entry), "p": _probability(entry.logprob)} for token, entry in ranked]
 
 
 def pieces(

@@ -14,12 +14,13 @@ from ...modules.source import Source
 from ...modules.staging import receiving
 from ...protocol.adapter import Factors
 from ...protocol.options import LoadOptions
-from ...protocol.plan import ChunkResult, Plan, SampleResult, collect_results, samples_of
+from ...protocol.plan import Chunk, ChunkResult, Interior, Plan, SampleResult, collect_results, samples_of
 from ...system import hardware
 from ..base import RunnerDefaults, Spawn
 from .context import DeviceContext, set_own_thread_count
 from .sampling import HostSampler, PlacedSamples, sample_on_device
 from .starvation import Starvation
+from .taps import Tap, interior_of, unembed
 
 
 class Backend(Protocol):
@@ -38,8 +39,11 @@ class Backend(Protocol):
     @property
     def adaptable(self) -> Mapping[str, tuple[int, int]]: ...
 
-    def run(self, plan: Plan) -> tuple[Tensor | None, list[Tensor]]:
-        """A row of logits for each of the plan's samples, if it has any, and the hidden states to pool."""
+    def run(self, plan: Plan, taps: Mapping[int, Tap]) -> tuple[Tensor | None, list[Tensor]]:
+        """A row of logits for each of the plan's samples, if it has any, and the hidden states to pool.
+
+        `taps` are by their chunks' places in the plan.
+        """
 
     def pack_adapter(self, factors: Factors) -> object: ...
 
@@ -81,6 +85,10 @@ class EagerRunner(RunnerDefaults):
         return self._open_backend().embeds
 
     @property
+    def interior(self) -> Interior | None:
+        return interior_of(self._open_backend().model_copy.module)
+
+    @property
     def adaptable(self) -> Mapping[str, tuple[int, int]]:
         return self._open_backend().adaptable
 
@@ -99,15 +107,31 @@ class EagerRunner(RunnerDefaults):
 
     def _execute(self, plan: Plan) -> Sequence[ChunkResult]:
         self._between_layers()
-        backend = self._open_backend()
+        of_tokens = [chunk for chunk in plan if chunk.final_states is None]
+        results = iter(self._run_tokens(of_tokens) if of_tokens else ())
+        return [next(results) if chunk.final_states is None else self._unembed(chunk) for chunk in plan]
+
+    def _unembed(self, chunk: Chunk) -> ChunkResult:
+        assert chunk.final_states is not None
+        model_copy = self._open_backend().model_copy
+        with self._context.running(self._between_layers):
+            model_copy.restore()
+            logits = unembed(model_copy.module, chunk.final_states, model_copy.device)
+            return collect_results([chunk], self._sample(logits, samples_of([chunk])))[0]
+
+    def _run_tokens(self, plan: Plan) -> Sequence[ChunkResult]:
+        backend, taps = self._open_backend(), {i: Tap(chunk) for i, chunk in enumerate(plan) if chunk.is_tapped}
         with self._context.running(self._between_layers):
             backend.model_copy.restore()
-            logits, hidden = backend.run(plan)
+            logits, hidden = backend.run(plan, taps)
             outcomes = [] if logits is None else self._sample(logits, samples_of(plan))
             sums = [rows.float().sum(0).cpu().double().numpy() for rows in hidden]
         if logits is None:
             self._context.synchronize()  # the pacer times this step
-        return collect_results(plan, outcomes, sums)
+        results = collect_results(plan, outcomes, sums)
+        for index, tap in taps.items():
+            results[index] = results[index]._replace(states=tap.states())
+        return results
 
     def run_stage(self, plan: Plan, incoming: Tensor | None) -> tuple[Sequence[ChunkResult], Tensor | None]:
         with receiving(None if incoming is None else incoming.to(self._context.device)):

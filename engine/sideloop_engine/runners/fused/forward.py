@@ -13,6 +13,7 @@ from sideloop_kernels.cpu.program import KEPT_ROWS, SAMPLES, Program
 from sideloop_kernels.cpu.rotary import angles
 from sideloop_kernels.cpu.rowwise import Addend, cap_logits
 from sideloop_kernels.cpu.sampling import carry, sample
+from sideloop_kernels.cpu.taps import tap
 from sideloop_kernels.cpu.vectors import LANES
 
 from ...families.spec import LayerEmbeddings, ModelSpec
@@ -54,13 +55,15 @@ def build_step(
 
     bodies = Bodies(layout, cache, residual, row_angles, layer_inputs)
     owed = None  # each norm first adds the branch before it
-    for block in spec.blocks:
+    for layer, block in enumerate(spec.blocks):
         for branch in block.branches:
             layout.norm(residual, branch.norm, normed, owed)
             bodies.branch(branch, normed, delta)
             owed = Addend(delta, branch.residual_scale)
         if block.scale and owed:
             owed = owed._replace(sum_scale=weights.parameters[block.scale].item())
+        if owed and spec.stage.of == 1:
+            layout.phases.append(tap(residual, owed, width, layer, is_last=block is spec.blocks[-1]))
     if spec.stage.is_last:
         layout.norm(residual, spec.final_norm, normed, owed, KEPT_ROWS)
         _head(layout, spec, residual, normed, logits)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -14,18 +15,29 @@ from sideloop_kernels.cpu.program import ForwardPass
 from sideloop_kernels.cpu.recurrent import NO_SLOT, Run
 from sideloop_kernels.cpu.sampling import Carry
 
-from ...protocol.plan import ChunkResult, ImageSpan, Plan, Sampled, collect_results, samples_of
+from ...protocol.plan import ChunkResult, ImageSpan, Interior, Plan, Sampled, States, collect_results, samples_of
 from ..samples import Buffers, PackedSamples
+from .taps import PackedTaps
 
 MAX_PARTIALS = 512
+
+
+class Shape(NamedTuple):
+    """What packing needs to know of a model and its team."""
+
+    interior: Interior
+    block_size: int
+    rows_per_span: int
+    enough_spans: int = 0  # with fewer, some threads would lack work, and so long contexts are split
 
 
 class PackedPass:
     """One pass through the model. It owns every buffer that `forward` points to."""
 
-    def __init__(self, plan: Plan, block_size: int, rows_per_span: int, enough_spans: int = 0) -> None:
-        """With fewer than `enough_spans`, some threads would lack work, and so long contexts are split."""
+    def __init__(self, plan: Plan, shape: Shape) -> None:
+        interior, block_size, rows_per_span, enough_spans = shape
         self._buffers = buffers = Buffers()
+        self.taps = PackedTaps(interior, buffers)
         self.samples = PackedSamples(samples_of(plan))
         tokens: list[int] = []
         positions: list[int] = []
@@ -35,8 +47,17 @@ class PackedPass:
         spans, runs, sampled_rows = [], [], []
         pooled_rows: list[int] = []
         adapted: list[AdaptedSpan] = []
-        for chunk in plan:
+        of_tokens = [chunk for chunk in plan if chunk.final_states is None]
+        spare_row = sum(len(chunk.token_ids) for chunk in of_tokens)  # from here on, rows go through no block
+        for index, chunk in enumerate(plan):
+            if chunk.final_states is not None:
+                self.taps.add(index, chunk, spare_row)
+                sampled_rows += [spare_row + row for row, _ in chunk.sampled_rows()]
+                spare_row += len(chunk.token_ids)
+                continue
             first_row, end_row = len(tokens), len(tokens) + len(chunk.token_ids)
+            if chunk.is_tapped:
+                self.taps.add(index, chunk, first_row)
             span = range(chunk.first_position, chunk.end_position)
             tokens += chunk.token_ids
             positions += span
@@ -54,7 +75,7 @@ class PackedPass:
             pooled_rows += range(end_row - chunk.pooled_rows, end_row)
             if chunk.adapter is not None:
                 _extend(adapted, first_row, end_row, Ints.to(chunk.adapter.packed.records))
-        horizons = _horizons(plan) if any(chunk.image_span for chunk in plan) else positions
+        horizons = _horizons(of_tokens) if any(chunk.image_span for chunk in plan) else positions
         spans, splits = _split(spans, horizons) if len(spans) < enough_spans else (spans, [])
         self.forward = ForwardPass(
             num_rows=len(tokens),
@@ -64,6 +85,7 @@ class PackedPass:
             num_adapted_spans=len(adapted),
             num_split_spans=len(splits),
             num_runs=len(runs),
+            num_taps=len(self.taps.records),
             tokens=buffers.ints(tokens),
             positions=buffers.ints(positions),
             blocks=buffers.ints(blocks),
@@ -76,9 +98,10 @@ class PackedPass:
             horizons=buffers.ints(horizons),
             runs=buffers.records(runs),
             saves=buffers.ints(saves),
+            taps=buffers.records(self.taps.records),
         )
         if any(chunk.image_span for chunk in plan):
-            self._add_images(plan)
+            self._add_images(of_tokens)
 
     def _add_images(self, plan: Plan) -> None:
         given: list[int] = []
@@ -112,15 +135,15 @@ class PackedPass:
 class PackedPlan:
     """A first pass for the chunks themselves, and one more for each of their extra passes."""
 
-    def __init__(self, plan: Plan, block_size: int, rows_per_span: int, enough_spans: int = 0) -> None:
-        self._plan, self._passes = plan, [PackedPass(plan, block_size, rows_per_span, enough_spans)]
+    def __init__(self, plan: Plan, shape: Shape) -> None:
+        self._plan, self._passes = plan, [PackedPass(plan, shape)]
         self._members: list[list[int]] = []  # the chunks in each later pass
         self.first_pooled_row = self._passes[0].samples.count
         sampled: list[list[Ints]] = []
         for turn in range(max(len(chunk.extra_passes) for chunk in plan)):
             sampled = sampled or self._first_samples()
             members = [i for i, chunk in enumerate(plan) if len(chunk.extra_passes) > turn]
-            packed = PackedPass([plan[i].extra_pass(turn) for i in members], block_size, rows_per_span, enough_spans)
+            packed = PackedPass([plan[i].extra_pass(turn) for i in members], shape)
             packed.follow([sampled[i] for i in members])
             for i, record in zip(members, packed.samples.records, strict=True):
                 sampled[i].append(record.out_ids)
@@ -134,12 +157,22 @@ class PackedPlan:
 
     def results(self, logits: NDArray[Any], sums: Sequence[NDArray[Any]]) -> list[ChunkResult]:
         results = collect_results(self._plan, self._passes[0].samples.outcomes(logits), sums)
+        for i, states in self._passes[0].taps.states.items():
+            results[i] = results[i]._replace(states=states)
         for turn, (packed, members) in enumerate(zip(self._passes[1:], self._members, strict=True)):
+            for place, later in packed.taps.states.items():
+                results[members[place]] = _with_rows(results[members[place]], later)
             for i, outcome in zip(members, packed.samples.outcomes(logits), strict=True):
                 # A sample that failed is left for the next step to meet, since the reply may end before it.
                 if isinstance(outcome, Sampled) and len(results[i].tokens) == turn + 1:
                     results[i] = results[i]._replace(tokens=[*results[i].tokens, outcome])
         return results
+
+
+def _with_rows(result: ChunkResult, later: States) -> ChunkResult:
+    assert result.states is not None
+    layers = list(map(operator.add, result.states.layers, later.layers))
+    return result._replace(states=States(result.states.num_rows + later.num_rows, layers))
 
 
 def _word(words: Ints, index: int) -> Ints:

@@ -18,7 +18,7 @@ from ...errors import LoadError, UnsupportedError
 from ...families.spec import ModelSpec, difference
 from ...protocol.adapter import Factors
 from ...protocol.options import LoadOptions
-from ...protocol.plan import ChunkResult, Plan
+from ...protocol.plan import ChunkResult, Interior, Plan
 from ...scheduling.scheduler import SchedulerConfig
 from ...system import hardware
 from ..base import RunnerDefaults, Spawn
@@ -26,7 +26,7 @@ from .bodies import heads_of
 from .cache import Cache
 from .forward import Step, build_step
 from .layout import adapter_slots
-from .passes import PackedPlan
+from .passes import PackedPlan, Shape
 from .weights import PackedWeights
 
 if TYPE_CHECKING:
@@ -59,8 +59,9 @@ class FusedRunner(RunnerDefaults):
         }
         self.weight_bytes, self.routing = weights.num_bytes, spec.routing
         heads = list(map(heads_of, spec.attentions)) or [Heads(1, 1, 1)]  # a stage may have no attention
-        self._rows_per_span = min(each.rows_per_span for each in heads)
-        self._enough_spans = -(-_TASKS_PER_THREAD * (self._num_threads - 1) // min(each.kv_count for each in heads))
+        enough_spans = -(-_TASKS_PER_THREAD * (self._num_threads - 1) // min(each.kv_count for each in heads))
+        self.interior = Interior(len(spec.blocks), spec.hidden_size)
+        self._shape = Shape(self.interior, limits.block_size, min(each.rows_per_span for each in heads), enough_spans)
         row = as_torch(np.empty(spec.hidden_size, np.float32), "float32") if spec.stage.of > 1 else None
         self.takes, self.gives = None if spec.stage.is_first else row, None if spec.stage.is_last else row
         self._weights: PackedWeights | None = weights
@@ -99,7 +100,7 @@ class FusedRunner(RunnerDefaults):
     def _execute(self, plan: Plan) -> Sequence[ChunkResult]:
         if self._team is None:
             raise TeamStoppedError
-        packed = PackedPlan(plan, self._limits.block_size, self._rows_per_span, self._enough_spans)
+        packed = PackedPlan(plan, self._shape)
         step = self._step()
         self._team.run(step.program, *packed.forwards)
         sums, start = [], packed.first_pooled_row

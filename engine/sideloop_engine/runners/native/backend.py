@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -15,6 +15,7 @@ from ...protocol.adapter import Factors
 from ...protocol.plan import Chunk, Plan
 from ..eager.context import also_between_layers
 from ..eager.probing import PROBE_LENGTH
+from ..eager.taps import Tap, tapping
 from ..eager.trial import Trial
 from .stepper import State
 from .survey import find_stepper
@@ -58,18 +59,18 @@ class NativeBackend:
     def model_copy(self) -> ModelCopy:
         return self._stepper.model_copy
 
-    def run(self, plan: Plan) -> tuple[Tensor | None, list[Tensor]]:
-        rows = [row for chunk in plan for row in self._run(chunk)]
+    def run(self, plan: Plan, taps: Mapping[int, Tap]) -> tuple[Tensor | None, list[Tensor]]:
+        rows = [row for index, chunk in enumerate(plan) for row in self._run(chunk, taps.get(index))]
         return torch.stack(rows) if rows else None, []
 
     def pack_adapter(self, factors: Factors) -> object:
         raise NotImplementedError
 
-    def _run(self, chunk: Chunk) -> list[Tensor]:
+    def _run(self, chunk: Chunk, tap: Tap | None) -> list[Tensor]:
         sequence, stepper = self._sequences.setdefault(chunk.sequence_id, _Sequence()), self._stepper
         sequence.token_ids[chunk.first_position :] = chunk.token_ids
         wanted = [chunk.first_position + row + 1 for row, _ in chunk.sampled_rows()]
-        if not wanted and not stepper.takes_chunks:
+        if not (wanted or stepper.takes_chunks or (chunk.reading and chunk.reading.is_last)):
             return []
         # A state that a failed step has touched, or gone past, is made again from the tokens.
         state, sequence.state = sequence.state, None
@@ -77,16 +78,21 @@ class NativeBackend:
             state = State()
         ends = sorted({*wanted, chunk.end_position})
         if stepper.caches and not stepper.takes_chunks:
-            whole = min(wanted[0], chunk.sample.prompt_length) if chunk.sample else wanted[0]
+            whole = min(ends[0], chunk.sample.prompt_length) if chunk.sample else ends[0]
             ends = list(range(state.num_computed + 1 if state.num_computed else whole, chunk.end_position + 1))
 
         def check() -> None:
             if sequence.abandoned:
                 raise _AbandonedError
 
+        def advance(end: int) -> Tensor:
+            taps = [tap] if tap else []
+            with tapping(stepper.model_copy.module, taps, lambda rows: [(t, slice(None), end - rows) for t in taps]):
+                return stepper.advance(state, sequence.token_ids[:end])
+
         try:
             with also_between_layers(check):  # a prompt that cannot be cut up makes a long step
-                passes = ((end, stepper.advance(state, sequence.token_ids[:end])) for end in ends)
+                passes = ((end, advance(end)) for end in ends)
                 rows = [logits for end, logits in passes if end in wanted]
         except _AbandonedError:
             return [torch.zeros(self.vocab_size, dtype=torch.float32, device=self.model_copy.device)] * len(wanted)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +18,7 @@ from ...protocol.adapter import Factors
 from ...protocol.plan import Plan
 from ...scheduling.scheduler import SchedulerConfig
 from ..eager.probing import agree, describe_error
+from ..eager.taps import Tap, tapping
 from ..eager.trial import Trial
 from . import graphs
 from .forward import CacheLayout, Forward, Rehearsal, StockForward
@@ -39,6 +40,7 @@ class PagedModel:
     adaptable: dict[str, tuple[int, int]]
     embeds: bool
     module: nn.Module  # the one that `forward` runs
+    hookable: Forward  # which calls each of the module's layers, as the quickest way may not
 
 
 def admit(trial: Trial, model_copy: ModelCopy, block_size: int, context_length: int) -> PagedModel:
@@ -66,9 +68,8 @@ def admit(trial: Trial, model_copy: ModelCopy, block_size: int, context_length: 
         forward = _with_triton(stock, layout, rehearsal, logits)
         is_stage = hasattr(model_copy.module, "stage_layers")  # whose incoming activations are at no fixed address
         replays = forward is not stock and not is_stage and _can_replay(forward, layout, rehearsal, logits)
-    return PagedModel(
-        model_copy, layout, logits.shape[-1], forward, replays, stock.model.adapters.modules, embeds, stock.model.module
-    )
+    adaptable, module = stock.model.adapters.modules, stock.model.module
+    return PagedModel(model_copy, layout, logits.shape[-1], forward, replays, adaptable, embeds, module, stock)
 
 
 def _own_logits(model_copy: ModelCopy, rehearsal: Rehearsal) -> Tensor:
@@ -124,11 +125,13 @@ def _run(
     cache: list[Tensor],
     plan: Plan,
     module: nn.Module | None = None,
+    taps: Mapping[int, Tap] = {},
 ) -> tuple[Tensor, list[Tensor]]:
     if recorded is not None and recorded.covers(plan):
         return recorded.replay(plan), []
     packing = Packing(plan, layout.block_size)
-    with showing(module, packing.image_spans):
+    places = [(tap, packing.rows[index], plan[index].first_position) for index, tap in taps.items()]
+    with showing(module, packing.image_spans), tapping(module, list(taps.values()), lambda _: places):
         logits, hidden = forward(packing.upload(layout.device), cache)
     return logits[: packing.num_wanted], [] if hidden is None else [hidden[rows] for rows in packing.pooled]
 
@@ -164,11 +167,12 @@ class PagedBackend:
     def adaptable(self) -> dict[str, tuple[int, int]]:
         return self._model.adaptable
 
-    def run(self, plan: Plan) -> tuple[Tensor | None, list[Tensor]]:
+    def run(self, plan: Plan, taps: Mapping[int, Tap]) -> tuple[Tensor | None, list[Tensor]]:
         model, adapters = self._model, [chunk.adapter.packed for chunk in plan if chunk.adapter]
         self._adapters.update(adapters)
         recorded = self._wake(model, bool(adapters))
-        logits, hidden = _run(model.forward, recorded, model.layout, self._cache, plan, model.module)
+        forward, recorded = (model.hookable, None) if taps else (model.forward, recorded)
+        logits, hidden = _run(forward, recorded, model.layout, self._cache, plan, model.module, taps)
         return logits if len(logits) else None, hidden
 
     def pass_on(self, plan: Plan) -> Tensor:

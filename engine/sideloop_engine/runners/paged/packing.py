@@ -81,6 +81,7 @@ class Packing:
         ends = [(first_rows[i] + len(chunk.token_ids), chunk.pooled_rows) for i, chunk in enumerate(plan)]
         self.pooled = [slice(end - count, end) for end, count in ends if count]
         self.image_spans = [(first_rows[i], chunk.image_span) for i, chunk in enumerate(plan) if chunk.image_span]
+        self.rows = [slice(first_rows[i], first_rows[i] + len(chunk.token_ids)) for i, chunk in enumerate(plan)]
         self.num_wanted = len(wanted)
         for values, filler in ((tokens, 0), (rope_positions, 0), (positions, 0), (slots, -1), (table_starts, 0)):
             values.extend([filler] * (padded_rows - len(values)))
