@@ -10,14 +10,14 @@ from collections.abc import Sequence
 import sideloop
 
 from ..terminal.text import printable
-from . import bench, models, run, servers, worker
+from . import batch, bench, models, run, servers, worker
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="sideloop", description="Run a language model on this machine.")
     parser.add_argument("--version", action="version", version=f"sideloop {sideloop.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for group in (run, models, servers, bench, worker):
+    for group in (run, batch, models, servers, bench, worker):
         group.add_commands(commands)
     return parser
 

@@ -1,0 +1,48 @@
+"""From rows of cells, as CSV and Excel have them, to a table with a header."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from .table import Column, Table, spellings
+from .values import as_text
+
+Row = Sequence[Any]
+MAX_TITLE_ROWS = 30
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def is_filled(row: Row) -> bool:
+    return not all(map(is_blank, row))
+
+
+def num_named(row: Row, wanted: Sequence[str]) -> int:
+    cells = {cell.strip() for cell in map(as_text, row) if cell}
+    return sum(not cells.isdisjoint(spellings(field)) for field in wanted)
+
+
+def header_position(rows: Sequence[Row], wanted: Sequence[str]) -> int:
+    """The first row that names the template's columns, or else the likeliest one, for the message that follows.
+
+    A title has fewer cells than the header. That keeps a value which is spelled like a name from passing for one.
+    """
+    widths = [sum(not is_blank(cell) for cell in row) for row in rows[: MAX_TITLE_ROWS + 1]]
+    candidates = [i for i, width in enumerate(widths) if width > max(widths[:i], default=0)]
+    named = {i: num_named(rows[i], wanted) for i in candidates}
+    return max(candidates, key=lambda i: (named[i], widths[i] > 1, -i), default=0)
+
+
+def to_table(rows: Sequence[Row], header: int, formats: Sequence[dict[int, str]] = ()) -> Table:
+    """`rows` has no empty ones, and may be ragged. `formats` has each row's number formats, by column."""
+    body, columns = rows[header + 1 :], []
+    for i in range(max(map(len, rows[header:]), default=0)):
+        heading = (as_text(rows[header][i]) or "") if i < len(rows[header]) else ""
+        values = [row[i] if i < len(row) and row[i] != "" else None for row in body]
+        if heading.strip() or is_filled(values):
+            by_row = {number: row[i] for number, row in enumerate(formats[header + 1 :]) if i in row}
+            columns.append(Column(heading, values, by_row))
+    return Table(columns, num_title_rows=header)

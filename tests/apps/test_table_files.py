@@ -1,0 +1,223 @@
+"""Reading and writing the table files of `sideloop batch`."""
+
+import csv
+import datetime
+import decimal
+import json
+import os
+import zipfile
+
+import openpyxl
+import pandas
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from sideloop import InvalidRequestError
+from sideloop_apps.tables import Column, Output, Reading, Table, prompt_cells, read_table
+
+HEADER = ["id", "title", "body"]
+ROWS = [("007", "Café, again", 'It said "no";\nwhy?'), ("1e3", "#2 'a'", "C:\\"), ("NULL", "a|b", None)]
+CLEAN = 'id,title,body\n007,"Café, again","It said ""no"";\nwhy?"\n1e3,#2 \'a\',C:\\\nNULL,a|b,\n'
+SEMICOLONS = 'id;title;body\r\n007;Café, again;"It said ""no"";\nwhy?"\r\n1e3;#2 \'a\';C:\\\r\nNULL;a|b;\r\n'
+TABS = 'id\ttitle\tbody\n007\tCafé, again\t"It said ""no"";\nwhy?"\n1e3\t#2 \'a\'\tC:\\\nNULL\ta|b\t\n'
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="in.csv", wanted=("title",), **options):
+        if content is not None:
+            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_table(tmp_path / name, Reading(wanted, **options))
+
+    return read
+
+
+def contents(table):
+    return [column.heading for column in table.columns], list(table.rows())
+
+
+def save_workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return book
+
+
+SAVED = {
+    "clean": (CLEAN, {}),
+    "semicolons and CRLF": (SEMICOLONS, {}),
+    "a byte-order mark": (CLEAN.encode("utf-8-sig"), {}),
+    "empty rows": ("\n" + CLEAN.replace("1e3", "\n,,\n  \n1e3") + "\n,,\n", {}),
+    "a title": ("Tickets, May\n\n" + CLEAN, {}),
+    "a title from a spreadsheet": ("Tickets;;\r\n;;\r\n" + SEMICOLONS, {}),
+    "a line that names the delimiter": ("sep=;\r\n" + SEMICOLONS, {}),
+    "a short last row with no line end": (CLEAN.removesuffix(",\n"), {}),
+    "tabs": (TABS, {"name": "in.TSV"}),
+    "Excel's Unicode text": (TABS.encode("utf-16"), {"name": "in.txt"}),
+    "cp1252": (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
+    "a name like a pattern": (CLEAN, {"name": "in[1]*.csv"}),
+    "JSON Lines": (
+        "\ufeff" + "\r\n\r\n".join(json.dumps(dict(zip(HEADER, row, strict=True))) for row in ROWS),
+        {"name": "in.jsonl"},
+    ),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_table_as_people_save_it_reads_as_the_clean_one(read, form):
+    assert contents(read(SAVED[form][0], **SAVED[form][1])) == (HEADER, ROWS)
+
+
+def test_text_in_a_file_of_one_column_is_not_cut(read):
+    assert contents(read('title\nok\na; b\n"c, d"\ne|f\n'))[1] == [("ok",), ("a; b",), ("c, d",), ("e|f",)]
+
+
+def test_tabs_without_quoting(read):
+    assert contents(read('id\ttitle\n1\t"Hi" he said\n', "in.tsv", quote=""))[1] == [("1", '"Hi" he said')]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (CLEAN, {"wanted": ["Titel"]}, "The nearest is 'title'"),
+        ("Report\n" + CLEAN, {"wanted": ["Titel"]}, "The nearest is 'title'"),
+        ("id,kind\n1,title\n2,b\n", {}, "no column has that name"),
+        ("title,title\na,b\n", {}, "2 columns are named 'title'"),
+        (CLEAN.encode("cp1252"), {}, "line 2 is not UTF-8 text. Give the file's --encoding"),
+        ("id,title\n1,a\n2,b, c\n", {}, "more cells than the header|do not fit"),
+        ("Report\nid,title\n1,a\n2,b, c\n", {}, "row 2, which starts with '2', has more cells"),
+        ('id,title\n1,"a\n2,b\n', {}, "quote that is never closed"),
+        ('title\n"a\nb\n', {}, "quote that is never closed"),
+        ("id,title\r\n1,a\n2,b\r\n", {}, "mix of Windows and Unix line ends"),
+        ("\n", {}, "it is empty"),
+        (None, {}, "No such file"),
+        (CLEAN, {"name": "in.xls"}, "Save it as one of .csv"),
+        (CLEAN, {"name": "in.xlsx"}, "cannot be read as a workbook"),
+        (CLEAN, {"name": "in.parquet"}, "cannot be read as Parquet"),
+        (CLEAN, {"sheet": "a"}, "--sheet has no meaning for a .csv"),
+        ('{"title": 1}\n\n{"title": \n', {"name": "in.jsonl"}, "line 3 is not JSON"),
+        ('[{"title": 1}]', {"name": "in.jsonl"}, "line 1 is not an object"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(read, content, options, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        read(content, **options)
+
+
+@pytest.mark.parametrize("ending", ["csv", "tsv", "jsonl", "parquet", "xlsx"])
+def test_text_comes_back_as_it_was(read, tmp_path, ending):
+    texts = ["007", " a ", "=1+1", "a\r\nb", "\x1b[0m\t", "_x0041_", "<r>&</r>", "#N/A", "👩‍🔬\u2028", '"', "-"]
+    Output(tmp_path / f"out.{ending}").write(Table([Column("=id", texts[::-1]), Column("title", texts)]))
+    assert contents(read(None, f"out.{ending}")) == (["=id", "title"], list(zip(texts[::-1], texts, strict=True)))
+
+
+def test_headings_that_are_blank_or_repeat_are_kept(read, tmp_path):
+    table = read(",a,a, title ,a_3\r\n0,1,2,3,4\r\n")
+    for name in ("out.csv", "out.jsonl"):
+        Output(tmp_path / name).write(table)
+    assert (tmp_path / "out.csv").read_bytes() == (tmp_path / "in.csv").read_bytes()
+    assert list(json.loads((tmp_path / "out.jsonl").read_text()).values()) == list("01234")
+
+
+def test_json_values_keep_their_types(read, tmp_path):
+    records = [
+        {"title": "2024-01-02", "mixed": 1, "big": 2**70, "tags": ["a"], "meta": {"a": 1}, "cut": "\ud83d", "n": 1},
+        {"title": "007", "mixed": "1", "big": 1, "tags": [], "meta": {"b": None}, "cut": "é", "n": None},
+    ]
+    table = read("\n".join(map(json.dumps, records)), "in.jsonl")
+    for ending in ("jsonl", "parquet", "csv", "xlsx"):
+        Output(tmp_path / f"out.{ending}").write(table)
+    assert list(map(json.loads, (tmp_path / "out.jsonl").read_bytes().splitlines())) == records
+    as_text = {"mixed": "1", "big": str(2**70), "meta": '{"a": 1}', "cut": "\\ud83d"}
+    assert pq.read_table(tmp_path / "out.parquet").to_pylist()[0] == records[0] | as_text
+    assert next(read(None, "out.csv").rows()) == ("2024-01-02", "1", str(2**70), '["a"]', '{"a": 1}', "\\ud83d", "1")
+    assert next(read(None, "out.xlsx").rows())[1:3] == (1, str(2**70))
+
+
+def test_parquet_keeps_its_types_and_index(read, tmp_path):
+    moment = pandas.Timestamp("2024-01-02 03:04:05.123456789", tz="Europe/Oslo")
+    columns = {"title": pandas.Categorical(["a"]), "at": [moment], "sum": [decimal.Decimal("1.10")], "raw": [b"\xff"]}
+    frame = pandas.DataFrame(columns | {"x": [float("inf")]}, index=pandas.Index([9], name="key"))
+    frame.to_parquet(tmp_path / "in.parquet")
+    for ending in ("parquet", "jsonl", "xlsx"):
+        Output(tmp_path / f"out.{ending}").write(read(None, "in.parquet"))
+    pandas.testing.assert_frame_equal(pandas.read_parquet(tmp_path / "out.parquet"), frame)
+    expected = {"title": "a", "at": moment.isoformat(), "sum": "1.10", "raw": "/w==", "x": "inf", "key": 9}
+    assert json.loads((tmp_path / "out.jsonl").read_text()) == expected
+    assert next(read(None, "out.xlsx").rows()) == ("a", str(moment), 1.1, "/w==", "inf", 9)
+
+
+def test_a_workbook_keeps_its_values_and_number_formats(read, tmp_path):
+    row = [7, "a", datetime.date(2024, 1, 2), datetime.datetime(2024, 1, 2, 3, 4), 0.5, True, 12, "#N/A"]
+    header = ["id", "title", "day", "at", "share", "paid", 2024, "lookup"]
+    book = save_workbook(
+        tmp_path / "in.xlsx", Notes=[["Read me"]], Data=[["May"], [], [None, *header], [], [None, *row]]
+    )
+    book["Data"]["B5"].number_format, book["Data"]["F5"].number_format = "000", "0%"
+    book.save(tmp_path / "in.xlsx")
+    table = read(None, "in.xlsx")
+    for name in ("out.xlsx", "out.csv"):
+        Output(tmp_path / name).write(table)
+    assert contents(read(None, "out.xlsx")) == (list(map(str, header)), [("007", *row[1:])])
+    assert openpyxl.load_workbook(tmp_path / "out.xlsx").active["E2"].number_format == "0%"
+    assert (tmp_path / "out.csv").read_text().splitlines()[1] == "007,a,2024-01-02,2024-01-02 03:04:00,0.5,true,12,#N/A"
+
+
+def test_several_sheets_that_fit_need_a_choice(read, tmp_path):
+    save_workbook(tmp_path / "in.xlsx", May=[["title"], ["a"]], June=[["title"], ["b"]])
+    assert contents(read(None, "in.xlsx", sheet="June"))[1] == [("b",)]
+    for options, message in [
+        ({}, "several sheets"),
+        ({"sheet": "July"}, "no sheet 'July'"),
+        ({"wanted": "x"}, "no sheet"),
+    ]:
+        with pytest.raises(InvalidRequestError, match=f"{message}.*'May', 'June'"):
+            read(None, "in.xlsx", **options)
+
+
+def test_what_the_model_wrote_stays_text_in_a_spreadsheet(tmp_path):
+    texts = ["=1+1", "+A1", "- item", "@SUM(A1)", " =1", "\tx", "-1", "a=b"]
+    table = Table(
+        [Column("in", texts), Column("out", texts, is_generated=True), Column("n", [-1] * 8, is_generated=True)]
+    )
+    for name in ("out.csv", "out.xlsx"):
+        Output(tmp_path / name).write(table)
+    with open(tmp_path / "out.csv", newline="") as file:
+        assert list(csv.reader(file))[1:] == [[text, "'" * (i < 6) + text, "-1"] for i, text in enumerate(texts)]
+    cells = openpyxl.load_workbook(tmp_path / "out.xlsx").active["B"][1:]
+    assert [(cell.value, cell.data_type) for cell in cells] == [(text, "s") for text in texts]
+    with zipfile.ZipFile(tmp_path / "out.xlsx") as book:
+        assert b"<f>" not in book.read("xl/worksheets/sheet1.xml")
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [(["a", "é" * 32_768], "32,767 characters"), (pa.chunked_array([pa.nulls(2**20)]), "1,048,576 rows")],
+)
+def test_a_write_that_fails_leaves_the_earlier_output(tmp_path, values, message):
+    (target := tmp_path / "out.xlsx").write_text("earlier")
+    with pytest.raises(InvalidRequestError, match=message):
+        Output(target).write(Table([Column("a", values)]))
+    assert (os.listdir(tmp_path), target.read_text()) == (["out.xlsx"], "earlier")
+
+
+def test_an_output_keeps_its_link_and_mode_and_clears_a_killed_draft(tmp_path):
+    (target := tmp_path / "private.csv").touch(0o600)
+    (link := tmp_path / "link.csv").symlink_to(target)
+    (tmp_path / ".private.csv.123.draft").touch()
+    Output(link).write(Table([Column("a", [1])]))
+    assert link.is_symlink() and (target.read_text(), target.stat().st_mode & 0o777) == ("a\n1\n", 0o600)
+    assert sorted(os.listdir(tmp_path)) == ["link.csv", "private.csv"]
+
+
+def test_cells_become_the_text_of_a_prompt():
+    table = Table([Column(" a ", ["x\r\ny", 7.0, ["é"], float("nan")]), Column("b", [0.5] * 4), Column("c:d", [1] * 4)])
+    cells = prompt_cells(table, ["a", "b:.0%", "c:d"]).to_pydict()
+    assert (cells["a"], cells["b:.0%"][0], cells["c:d"][0]) == (["x\ny", "7", '["é"]', None], "50%", "1")
+    with pytest.raises(InvalidRequestError, match="does not suit the value 'x"):
+        prompt_cells(table, ["a:.2f"])
