@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -51,19 +52,20 @@ def test_each_command_has_an_example_that_it_accepts(name):
         cli._parser().parse_args(arguments)
 
 
-def test_help_and_a_piped_run_import_no_terminal_library(tiny, tiny_folder, tmp_path):
+def test_help_and_a_piped_run_import_no_terminal_library(tiny, tiny_folder, tmp_path, monkeypatch):
     code = """
         import contextlib, io, sys
         from sideloop_apps.cli import main
 
         with contextlib.suppress(SystemExit), contextlib.redirect_stdout(io.StringIO()):
             main(["--help"])
-        assert not {"rich", "prompt_toolkit", "torch"} & sys.modules.keys()
+        assert not {"rich", "prompt_toolkit", "torch", "duckdb", "pyarrow"} & sys.modules.keys()
         main(["run", *sys.argv[1:]])
         assert not {"rich", "prompt_toolkit"} & sys.modules.keys()
     """
-    (first := tmp_path / "a.txt").write_bytes("café\r\n".encode("utf-16"))
-    (second := tmp_path / "b.txt").write_bytes("bar".encode("utf-8-sig"))
+    monkeypatch.chdir(tmp_path)  # the files' names are in the prompt, which must be the same in each run
+    (first := Path("a.txt")).write_bytes("café\r\n".encode("utf-16"))
+    (second := Path("b.txt")).write_bytes("bar".encode("utf-8-sig"))
     done = run_python(code, tiny_folder, "--file", first, "--max-tokens", 9, "Hi", "--file", second)
     expected = tiny.generate(f"{first}:\ncafé\n\n{second}:\nbar\n\nHi", max_tokens=9).text
     assert (done.returncode, done.stdout) == (0, expected + "\n"), done.stderr
