@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PEERS := $(VENV)/.peers
 RECIPES := $(VENV)/.recipes
+RAY := $(VENV)/.ray
 CLIENTS := $(VENV)/clients/.installed
 
 # The install compiles nothing, so without this every process of a test would compile torch again.
@@ -14,7 +15,7 @@ PYTEST := -m pytest -n $(WORKERS) --dist loadfile
 PYTHONS := 3.10 3.11 3.12 3.13 3.14
 
 .PHONY: run test test-slow test-clients test-versions check-pins soak lint clean
-.PHONY: bench bench-eager bench-families bench-features bench-inside bench-load bench-pipeline bench-quantized bench-server bench-start bench-table bench-table-scale bench-vision sweep latency gpu-test gpu-bench
+.PHONY: bench bench-eager bench-families bench-features bench-inside bench-load bench-pipeline bench-quantized bench-replicas bench-server bench-start bench-table bench-table-scale bench-vision sweep latency gpu-test gpu-bench
 
 run: $(INSTALLED)
 	$(BIN)/sideloop chat $(MODEL)
@@ -22,11 +23,15 @@ run: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: $(PEERS) $(CLIENTS) $(RECIPES)
+test-slow: $(PEERS) $(CLIENTS) $(RECIPES) $(RAY)
 	$(BIN)/python $(PYTEST) -m slow $(ARGS)
 
 $(RECIPES): $(INSTALLED)
 	$(BIN)/python -m pip install --no-compile -c constraints.txt -e ".[recipes]"
+	touch $@
+
+$(RAY): $(INSTALLED)
+	$(BIN)/python -m pip install -c constraints.txt -e ".[ray]"
 	touch $@
 
 test-clients: $(CLIENTS)
@@ -107,6 +112,9 @@ bench-load: $(INSTALLED)
 
 bench-pipeline: $(INSTALLED)
 	$(BIN)/python benchmarks/pipeline.py $(ARGS)
+
+bench-replicas: $(RAY)
+	$(BIN)/python benchmarks/replicas.py $(ARGS)
 
 bench-server: $(INSTALLED)
 	$(BIN)/python benchmarks/server.py $(ARGS)
