@@ -132,7 +132,9 @@ def test_replicas_that_take_every_cpu_still_read_and_write_files(ray, map_datase
     table = tickets(100)
     pa.parquet.write_table(table, tmp_path / "in.parquet")
     dataset = ray.data.read_parquet(tmp_path / "in.parquet")
-    map_dataset(dataset, replicas=2, num_threads=2, **SAMPLED).write_parquet(tmp_path / "out", min_rows_per_file=1000)
+    labelled = map_dataset(dataset, replicas=2, num_threads=2, **SAMPLED)
+    assert isinstance(labelled, ray.data.dataset.MaterializedDataset)  # or a large result would block its own writing
+    labelled.write_parquet(tmp_path / "out", min_rows_per_file=1000)
     written = pa.parquet.read_table(tmp_path / "out").sort_by("id")
     assert written.to_pylist() == on_one_handle(tiny, table, **SAMPLED).to_pylist()
 

@@ -77,9 +77,9 @@ def map_dataset(
     max_num_seqs = options.get("max_num_seqs") or (_GPU_SEQUENCES if placement["num_gpus"] else _CPU_SEQUENCES)
     batch_size, batches_at_once = _batching(dataset, replicas, max_num_seqs, batch_size)
     dataset = dataset.repartition(target_num_rows_per_block=batch_size)  # a block goes to one replica
-    if ray.is_initialized() and 0 < ray.cluster_resources().get("CPU", 0) < replicas * placement["num_cpus"] + 1:
-        dataset = dataset.materialize()  # or the replicas would hold every CPU, and wait for rows that nothing can read
-    return dataset.map_batches(
+    # Replicas that hold every CPU would wait for ever on the steps before and after them, so then they run alone.
+    runs_alone = _leaves_no_cpu(replicas * placement["num_cpus"])
+    labelled = (dataset.materialize() if runs_alone else dataset).map_batches(
         SideloopReplica,
         fn_constructor_args=(_absolute(model), options, settings | {"template": template, "labels": labels}),
         batch_size=batch_size,
@@ -93,6 +93,7 @@ def map_dataset(
         ),
         **placement,
     )
+    return labelled.materialize() if runs_alone else labelled
 
 
 class SideloopReplica:
@@ -160,6 +161,11 @@ def _match_resources(options: dict[str, Any], num_cpus: int | None, num_gpus: fl
     if 0 < num_gpus < 1 and given.kv_cache_memory_bytes is None:
         options.setdefault("gpu_memory_utilization", 0.8 * num_gpus)  # the rest is for activations and CUDA itself
     return {"num_cpus": num_cpus, "num_gpus": num_gpus}
+
+
+def _leaves_no_cpu(num_cpus: int) -> bool:
+    """A cluster with none at all has yet to scale up."""
+    return bool(ray.is_initialized() and 0 < ray.cluster_resources().get("CPU", 0) < num_cpus + 1)
 
 
 def _with_own_context(dataset: ray.data.Dataset, preserve_order: bool) -> ray.data.Dataset:
