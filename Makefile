@@ -6,6 +6,7 @@ INSTALLED := $(VENV)/.installed
 PEERS := $(VENV)/.peers
 RECIPES := $(VENV)/.recipes
 RAY := $(VENV)/.ray
+LM_EVAL := $(VENV)/.lm-eval
 CLIENTS := $(VENV)/clients/.installed
 
 # The install compiles nothing, so without this every process of a test would compile torch again.
@@ -15,7 +16,7 @@ PYTEST := -m pytest -n $(WORKERS) --dist loadfile
 PYTHONS := 3.10 3.11 3.12 3.13 3.14
 
 .PHONY: run test test-slow test-clients test-versions check-pins soak lint clean
-.PHONY: bench bench-eager bench-families bench-features bench-inside bench-load bench-pipeline bench-quantized bench-replicas bench-server bench-start bench-table bench-table-scale bench-vision sweep latency gpu-test gpu-bench
+.PHONY: bench bench-eager bench-evaluation bench-families bench-features bench-inside bench-load bench-pipeline bench-quantized bench-replicas bench-server bench-start bench-table bench-table-scale bench-vision sweep latency gpu-test gpu-bench
 
 run: $(INSTALLED)
 	$(BIN)/sideloop chat $(MODEL)
@@ -23,7 +24,7 @@ run: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: $(PEERS) $(CLIENTS) $(RECIPES) $(RAY)
+test-slow: $(PEERS) $(CLIENTS) $(RECIPES) $(LM_EVAL) $(RAY)
 	$(BIN)/python $(PYTEST) -m slow $(ARGS)
 
 $(RECIPES): $(INSTALLED)
@@ -32,6 +33,10 @@ $(RECIPES): $(INSTALLED)
 
 $(RAY): $(INSTALLED)
 	$(BIN)/python -m pip install -c constraints.txt -e ".[ray]"
+	touch $@
+
+$(LM_EVAL): $(INSTALLED)
+	$(BIN)/python -m pip install --no-compile -c constraints.txt -e ".[lm-eval]"
 	touch $@
 
 test-clients: $(CLIENTS)
@@ -62,7 +67,7 @@ $(LOWEST): $(INSTALLED)
 PLATFORMS ?= x86_64-manylinux_2_28 aarch64-apple-darwin windows
 check-pins: $(INSTALLED)
 	for version in $(PYTHONS); do for platform in $(PLATFORMS); do \
-		MACOSX_DEPLOYMENT_TARGET=14.0 $(BIN)/uv pip compile --quiet --no-config pyproject.toml --extra dev -c constraints.txt \
+		MACOSX_DEPLOYMENT_TARGET=14.0 $(BIN)/uv pip compile --quiet --no-config pyproject.toml --extra dev --extra lm-eval -c constraints.txt \
 			--python-version $$version --python-platform $$platform > /dev/null || exit 1; \
 	done; done
 
@@ -103,6 +108,9 @@ bench-inside: $(INSTALLED)
 
 bench-eager: $(INSTALLED)
 	$(BIN)/python benchmarks/eager.py $(ARGS)
+
+bench-evaluation: $(LM_EVAL)
+	$(BIN)/python benchmarks/evaluation.py $(ARGS)
 
 bench-features: $(INSTALLED)
 	$(BIN)/python benchmarks/features.py $(ARGS)

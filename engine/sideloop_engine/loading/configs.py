@@ -154,15 +154,19 @@ def without_marks(template: Any) -> Any:
 def read_rules(source: Source, tokenizer: Any, vocab_size: int, context_length: int) -> RequestRules:
     generation = source.read_json("generation_config.json") or source.read_json("config.json") or {}
     config = source.config.get_text_config(decoder=True)
-    eos_token_ids: set[object] = set()
-    for named in (tokenizer.eos_token_id, getattr(config, "eos_token_id", None), generation.get("eos_token_id")):
-        eos_token_ids.update(named if isinstance(named, list | tuple) else [named])
+
+    def ids(named: object) -> frozenset[int]:
+        listed = named if isinstance(named, list | tuple) else [named]
+        return frozenset(i for i in listed if isinstance(i, int) and 0 <= i < vocab_size)
+
+    generate_ends = ids(generation.get("eos_token_id"))
     return RequestRules(
         vocab_size=vocab_size,
         context_length=context_length,
-        eos_token_ids=frozenset(i for i in eos_token_ids if isinstance(i, int) and 0 <= i < vocab_size),
+        eos_token_ids=generate_ends | ids(tokenizer.eos_token_id) | ids(getattr(config, "eos_token_id", None)),
         samples_by_default=bool(generation.get("do_sample")),
         defaults=_sampling_defaults(source.name, generation),
+        generate_eos_token_ids=generate_ends,
     )
 
 

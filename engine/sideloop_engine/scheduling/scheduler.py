@@ -9,9 +9,11 @@ from __future__ import annotations
 import bisect
 import heapq
 import itertools
+from collections import abc
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import NamedTuple
 
 from .memories import Memory, Slots, Tables
 from .sequence import Sequence
@@ -47,6 +49,11 @@ class SchedulerConfig:
         return min(self.max_num_batched_tokens, self.max_num_seqs + self.max_scored_rows)
 
 
+class _Heir(NamedTuple):
+    sequence: Sequence
+    num_common: int  # first tokens. Those after them are overwritten, so their blocks stay out of the prefix cache
+
+
 class Scheduler:
     """The caller guarantees that no sequence outgrows the whole cache."""
 
@@ -63,22 +70,41 @@ class Scheduler:
         self.running: list[Sequence] = []  # by rank
         self._waiting: dict[tuple[int, int], Sequence] = {}
         self._queue: list[tuple[int, int]] = []  # a heap of ranks, some of them already removed from `_waiting`
+        self._heirs: dict[Sequence, _Heir] = {}  # who takes over each one's blocks
         self._seats = min(config.max_num_seqs, config.max_num_batched_tokens)  # a token for everyone
 
     def add(self, sequence: Sequence) -> None:
         self._waiting[sequence.rank] = sequence
         heapq.heappush(self._queue, sequence.rank)
 
+    def add_in_turn(self, sequences: abc.Sequence[Sequence], num_common: int) -> None:
+        """Add sequences with the same first tokens, each to run in the blocks of the one before. Remove them in order.
+
+        The prefix cache shares only whole blocks, so side by side each would compute the last few of those tokens.
+        """
+        # A window or a state has moved on by the time that a sequence ends.
+        if self.config.enable_prefix_caching and len(self.memories) == 1 and num_common % self.config.block_size:
+            self._heirs |= {first: _Heir(second, num_common) for first, second in itertools.pairwise(sequences)}
+            sequences = sequences[:1]
+        for sequence in sequences:
+            self.add(sequence)
+
     def remove(self, sequence: Sequence, *, distrust: bool = False) -> None:
         """Forget a sequence, if it is known. `distrust` keeps its blocks out of the prefix cache."""
+        heir = self._heirs.pop(sequence, None)
         if sequence.block_table:
             for index in range(sequence.num_computed // self.config.block_size) if distrust else ():
                 for memory in self.memories:
                     memory.pool.withdraw(sequence.block_hash(index, self.config.block_size))
             self.running.remove(sequence)
+            if heir:
+                self._pass_on(sequence, heir)
             self._release(sequence)
-        elif self._waiting.pop(sequence.rank, None) and len(self._queue) > 2 * len(self._waiting):
+            return
+        if self._waiting.pop(sequence.rank, None) and len(self._queue) > 2 * len(self._waiting):
             self._queue = sorted(self._waiting)
+        if heir:
+            self.add(heir.sequence)
 
     def schedule(
         self,
@@ -116,11 +142,11 @@ class Scheduler:
 
     def advance(self, sequence: Sequence, num_tokens: int) -> None:
         """Record that granted tokens were computed."""
-        start = sequence.num_computed
-        sequence.num_computed += num_tokens
-        sequence.most_computed = max(sequence.most_computed, sequence.num_computed)
-        for memory in self.memories:
-            memory.advance(sequence, start, publish=self.config.enable_prefix_caching and not sequence.outdated)
+        end, publish = sequence.num_computed + num_tokens, self.config.enable_prefix_caching and not sequence.outdated
+        if (heir := self._heirs.get(sequence)) and end > heir.num_common:
+            self._advance_to(sequence, max(sequence.num_computed, heir.num_common), publish=publish)
+            publish = False
+        self._advance_to(sequence, end, publish=publish)
 
     def reserve(self, sequence: Sequence, num_tokens: int) -> int:
         """Make room for up to this many tokens past the known ones, and say how many. It costs nobody a seat."""
@@ -139,6 +165,19 @@ class Scheduler:
             memory.pool.withdraw_all()
         for sequence in self.running:
             sequence.outdated = True
+
+    def _advance_to(self, sequence: Sequence, end: int, *, publish: bool) -> None:
+        start, sequence.num_computed = sequence.num_computed, end
+        sequence.most_computed = max(sequence.most_computed, end)
+        for memory in self.memories:
+            memory.advance(sequence, start, publish=publish)
+
+    def _pass_on(self, sequence: Sequence, heir: _Heir) -> None:
+        following = heir.sequence
+        following.block_table, sequence.block_table = sequence.block_table, []
+        following.num_computed, following.outdated = min(sequence.num_computed, heir.num_common), sequence.outdated
+        self.roll_back(following)
+        bisect.insort(self.running, following, key=attrgetter("rank"))
 
     def _try_to_fill(self, sequence: Sequence, spare: int = 0) -> bool:
         if fits := all(memory.has_room(sequence, spare) for memory in self.memories):
@@ -184,8 +223,9 @@ class Scheduler:
         return placed
 
     def _shareable_hash(self, sequence: Sequence, index: int) -> bytes | None:
-        size = self.config.block_size
-        if not self.config.enable_prefix_caching or (index + 1) * size > sequence.num_skippable:
+        size, heir = self.config.block_size, self._heirs.get(sequence)
+        shareable = min(sequence.num_skippable, heir.num_common) if heir else sequence.num_skippable
+        if not self.config.enable_prefix_caching or (index + 1) * size > shareable:
             return None
         return sequence.block_hash(index, size)
 

@@ -74,8 +74,8 @@ class EngineCore:
         jobs: list[Job] = [kind(mailbox, i, next(self._arrivals), self._vocabulary) for i in range(request.n)]
         self.requests[mailbox] = jobs
         self._prompt_tokens += len(request.prompt.token_ids) + sum(map(len, request.continuations))
+        self.scheduler.add_in_turn(jobs, len(request.prompt.token_ids) - 1 if request.in_turn else 0)
         for job in jobs:
-            self.scheduler.add(job)
             mailbox.ending.listeners.add(partial(self._runner.abandon, job.id))
 
     def remove(self, mailbox: Mailbox, *, distrust: bool = False) -> None:

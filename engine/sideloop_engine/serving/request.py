@@ -53,6 +53,7 @@ class Request:
     constraint: Constraint | None = None
     json_type: type | None = None  # what `.parsed` gives: a Pydantic class, or `dict` for plain JSON
     continuations: tuple[tuple[int, ...], ...] = ()  # the completions' tokens, if they are given and not sampled
+    in_turn: bool = False  # they are scored one after another: less work, but more steps
     pooling: str | None = None  # "mean" or "last", to embed each of `continuations`
     reply_start: tuple[int, ...] = ()  # each completion's first tokens
     inside: Inside = dataclasses.field(default_factory=Inside)
@@ -68,6 +69,7 @@ class RequestRules:
     eos_token_ids: frozenset[int]
     samples_by_default: bool
     defaults: SamplingParams
+    generate_eos_token_ids: frozenset[int] = frozenset()  # those at which transformers' `generate` would stop
 
     def resolve(self, params: SamplingParams) -> SamplingParams:
         """The settings, with the temperature, top-p and length that they would run with, for controls to start from."""
@@ -123,9 +125,10 @@ class RequestRules:
     ) -> Request:
         """A request that scores or embeds the given tokens."""
         self.check_token_ids("The prompt", prompt.token_ids)
+        unread = bool(prompt.token_ids)  # a continuation's last token is scored, but takes no position
         for tokens in given:
             self.check_token_ids("A text", tokens)
-            if len(prompt.token_ids) + len(tokens) > self.context_length:
+            if len(prompt.token_ids) + len(tokens) - unread > self.context_length:
                 raise PromptTooLongError(
                     f"The prompt has {len(prompt.token_ids):,} tokens and a continuation {len(tokens):,}, and the "
                     f"context holds {self.context_length:,}. Shorten one."

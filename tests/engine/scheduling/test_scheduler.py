@@ -25,7 +25,7 @@ class Simulation:
 
     def __init__(self, config, budget=1000, guesses=0):
         self.config, self.budget, self.guesses, self.scheduler = config, budget, guesses, Scheduler(config)
-        self.contents, self.final_lengths, self.arrivals = {}, {}, itertools.count()
+        self.contents, self.final_lengths, self.heirs, self.arrivals = {}, {}, {}, itertools.count()
 
     def add(self, prompt, num_new, priority=0, image=range(0)):
         capacity = self.config.num_blocks * self.config.block_size
@@ -36,9 +36,21 @@ class Simulation:
         self.scheduler.add(sequence)
         return sequence
 
+    def add_in_turn(self, prompt, endings, priority=0):
+        capacity = self.config.num_blocks * self.config.block_size
+        prompt = prompt[: max(0, capacity - 6)]
+        sequences = [Sequence((prompt + ending)[: capacity - 1], priority, next(self.arrivals)) for ending in endings]
+        self.scheduler.add_in_turn(sequences, len(prompt))
+        self.heirs |= {first: heir.sequence for first, heir in self.scheduler._heirs.items()}
+        for sequence in sequences:
+            if sequence not in self.heirs.values():
+                self.final_lengths[sequence] = len(sequence.token_ids) + 1
+
     def remove(self, sequence):
         self.scheduler.remove(sequence)
         del self.final_lengths[sequence]
+        if heir := self.heirs.pop(sequence, None):
+            self.final_lengths[heir] = len(heir.token_ids) + 1
 
     def places(self, sequence, position):
         index, offset = divmod(position, self.config.block_size)
@@ -121,7 +133,9 @@ def configs(draw):
 
 prompts = st.builds(lambda n, tail: [0] * n + tail, st.integers(1, 24), st.lists(st.integers(0, 1), max_size=8))
 images = st.builds(lambda start, length: range(start, start + length), st.integers(0, 12), st.sampled_from([0, 0, 5]))
+endings = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=5), min_size=2, max_size=3)
 actions = st.one_of(
+    st.tuples(st.just("add_in_turn"), prompts, endings, st.integers(-1, 1)),
     st.tuples(st.just("add"), prompts, st.integers(1, 12), st.integers(-1, 1), images),
     st.tuples(st.just("step"), st.integers(1, 4)),
     st.tuples(st.just("cancel"), st.integers(0, 100)),
@@ -134,8 +148,8 @@ def test_nothing_is_lost_double_freed_stale_or_starved(config, budget, guesses, 
     simulation = Simulation(config, budget, guesses)
     live = simulation.final_lengths
     for action, *arguments in script:
-        if action == "add":
-            simulation.add(*arguments)
+        if action.startswith("add"):
+            getattr(simulation, action)(*arguments)
         elif action == "cancel" and live:
             simulation.remove(list(live)[arguments[0] % len(live)])
             simulation.audit()
@@ -143,7 +157,8 @@ def test_nothing_is_lost_double_freed_stale_or_starved(config, budget, guesses, 
             for _ in range(arguments[0]):
                 if live:
                     simulation.step()
-    for _ in range(sum(live.values())):  # the first in line gains a token at every step
+    tokens_left = sum(live.values()) + sum(len(heir.token_ids) for heir in simulation.heirs.values())
+    for _ in range(tokens_left):  # the first in line gains a token at every step
         if live:
             simulation.step()
     assert not live
@@ -153,6 +168,13 @@ def test_nothing_is_lost_double_freed_stale_or_starved(config, budget, guesses, 
 def roomy(**changes):
     settings = {"num_blocks": 500, "block_size": 4, "max_num_seqs": 8, "max_num_batched_tokens": 100}
     return SchedulerConfig(**settings | {"enable_prefix_caching": True} | changes)
+
+
+@pytest.mark.parametrize("length", [3, 20, 23])
+def test_sequences_in_turn_compute_what_they_share_once_even_within_a_block(length):
+    simulation = Simulation(roomy())
+    simulation.add_in_turn([0] * length, [[1] * 7, [0], [1, 0, 1]])
+    assert simulation.finish() == length + 7 + 1 + 3
 
 
 def test_a_big_request_is_not_starved_by_a_flow_of_small_ones():
