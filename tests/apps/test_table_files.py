@@ -54,6 +54,8 @@ SAVED = {
     "a byte-order mark": (CLEAN.encode("utf-8-sig"), {}),
     "empty rows": ("\n" + CLEAN.replace("1e3", "\n,,\n  \n1e3") + "\n,,\n", {}),
     "a title": ("Tickets, May\n\n" + CLEAN, {}),
+    "a title with a column's name in it": ("Tickets by title\n" + CLEAN, {}),
+    "a title as wide as the header": ("Exported,May,Ann\n" + CLEAN, {"wanted": ["title", "body"]}),
     "a title from a spreadsheet": ("Tickets;;\r\n;;\r\n" + SEMICOLONS, {}),
     "a line that names the delimiter": ("sep=;\r\n" + SEMICOLONS, {}),
     "a short last row with no line end": (CLEAN.removesuffix(",\n"), {}),
@@ -77,6 +79,10 @@ def test_text_in_a_file_of_one_column_is_not_cut(read):
     assert contents(read('title\nok\na; b\n"c, d"\ne|f\n'))[1] == [("ok",), ("a; b",), ("c, d",), ("e|f",)]
 
 
+def test_a_file_of_one_column_may_have_a_title(read):
+    assert contents(read("Report\n\ntitle\nok\ntitle\n")) == (["title"], [("ok",), ("title",)])
+
+
 def test_tabs_without_quoting(read):
     assert contents(read('id\ttitle\n1\t"Hi" he said\n', "in.tsv", quote=""))[1] == [("1", '"Hi" he said')]
 
@@ -86,10 +92,12 @@ def test_tabs_without_quoting(read):
     [
         (CLEAN, {"wanted": ["Titel"]}, "The nearest is 'title'"),
         ("Report\n" + CLEAN, {"wanted": ["Titel"]}, "The nearest is 'title'"),
+        (",title\n0,a\n", {"wanted": ["titel"]}, "The nearest is 'title'"),
         ("id,kind\n1,title\n2,b\n", {}, "no column has that name"),
         ("title,title\na,b\n", {}, "2 columns are named 'title'"),
         (CLEAN.encode("cp1252"), {}, "line 2 is not UTF-8 text. Give the file's --encoding"),
-        ("id,title\n1,a\n2,b, c\n", {}, "more cells than the header|do not fit"),
+        ("id,title\n1,a\n2,b, c\n", {}, "more cells than the header"),
+        ("id,title\n1,a\n2,b, c\n", {"delimiter": ","}, "row 2, which starts with '2', has more cells"),
         ("Report\nid,title\n1,a\n2,b, c\n", {}, "row 2, which starts with '2', has more cells"),
         ('id,title\n1,"a\n2,b\n', {}, "quote that is never closed"),
         ('title\n"a\nb\n', {}, "quote that is never closed"),

@@ -12,7 +12,7 @@ from typing import Any
 import duckdb
 
 from . import grid
-from .table import Reading, Table, TableError, spellings
+from .table import Reading, Table, TableError
 from .values import as_text
 
 _OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
@@ -29,7 +29,7 @@ def _rows(text: str, reading: Reading, delimiter: str | None) -> list[tuple[str 
     options: dict[str, Any] = {"quotechar": quote, "escapechar": quote, "comment": "", "na_values": uuid.uuid4().hex}
     if delimiter:
         options["sep"] = delimiter
-    elif all(spellings(field)[1] in text.partition("\n")[0] for field in reading.wanted):
+    elif grid.num_named(re.split(r'[,;|\t"\r]', text.partition("\n")[0]), reading.wanted):
         options["skiprows"] = 0  # no title, so the delimiter must suit the first line and not just the text below
     # A copy, since DuckDB downloads an extension for most encodings, and takes a name such as a[1].csv for a pattern.
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=_OFFLINE) as database:
@@ -39,6 +39,10 @@ def _rows(text: str, reading: Reading, delimiter: str | None) -> list[tuple[str 
             return database.read_csv(
                 str(copy), header=False, all_varchar=True, null_padding=True, sample_size=-1, parallel=False, **options
             ).fetchall()
+        except RuntimeError as error:
+            if "interrupted" in str(error):  # DuckDB's form of Ctrl-C
+                raise KeyboardInterrupt from None
+            raise
         except duckdb.Error as error:
             if "sniffing" not in str(error):
                 raise TableError(str(error).partition("\n\n")[0]) from None
@@ -58,7 +62,7 @@ def read(path: Path, reading: Reading, delimiter: str | None = None) -> Table:
     if absent and len(names) == 1 and re.search("[,;\t|]", names[0]):
         raise TableError(
             f"the header {names[0][:200]!r} was not cut into columns, so there is no {absent[0]!r}. "
-            f"Give the --delimiter. Or the rows do not fit it: {_QUOTE_ADVICE}"
+            f"A row may have more cells than the header: give the --delimiter to learn which. {_QUOTE_ADVICE}"
         )
     for number, row in enumerate([] if absent else rows[header + 1 :], 1):
         if grid.is_filled(row[len(names) :]):

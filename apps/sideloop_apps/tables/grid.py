@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,12 +29,19 @@ def num_named(row: Row, wanted: Sequence[str]) -> int:
 def header_position(rows: Sequence[Row], wanted: Sequence[str]) -> int:
     """The first row that names the template's columns, or else the likeliest one, for the message that follows.
 
-    A title has fewer cells than the header. That keeps a value which is spelled like a name from passing for one.
+    A value may be spelled like a name, so one name counts only below lone cells or narrower rows.
     """
-    widths = [sum(not is_blank(cell) for cell in row) for row in rows[: MAX_TITLE_ROWS + 1]]
-    candidates = [i for i, width in enumerate(widths) if width > max(widths[:i], default=0)]
-    named = {i: num_named(rows[i], wanted) for i in candidates}
-    return max(candidates, key=lambda i: (named[i], widths[i] > 1, -i), default=0)
+    top = [[text for cell in row if (text := as_text(cell)) and text.strip()] for row in rows[: MAX_TITLE_ROWS + 1]]
+
+    def likelihood(i: int) -> tuple[int, bool, bool]:
+        has_near_name = any(difflib.get_close_matches(field, top[i]) for field in wanted)
+        return num_named(top[i], wanted), has_near_name, len(top[i]) > 1
+
+    def may_be_header(i: int) -> bool:
+        widest_above = max(map(len, top[:i]), default=0)
+        return widest_above < max(2, len(top[i])) or num_named(top[i], wanted) > 1
+
+    return max(filter(may_be_header, range(len(top))), key=likelihood, default=0)
 
 
 def to_table(rows: Sequence[Row], header: int, formats: Sequence[dict[int, str]] = ()) -> Table:
