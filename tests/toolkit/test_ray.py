@@ -72,6 +72,8 @@ def stopping_the_engine(how):
 
 @pytest.fixture(scope="module")
 def ray():
+    if sys.version_info < (3, 11):
+        pytest.skip("Ray has no build for Python 3.10")
     with local_cluster(num_nodes=2, cpus_per_node=2):
         yield sys.modules["ray"]
 

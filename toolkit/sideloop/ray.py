@@ -23,7 +23,7 @@ from ._tables.job import TableJob
 try:
     import ray.data
 except ImportError as error:
-    raise ImportError(f"sideloop.ray needs Ray Data: pip install 'sideloop[ray]'. ({error})") from error
+    raise ImportError("sideloop.ray needs Ray Data: pip install 'sideloop[ray]', on Python 3.11 or later.") from error
 
 __all__ = ["map_dataset"]
 
