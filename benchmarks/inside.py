@@ -38,9 +38,8 @@ class Hooked:
         order = sorted(range(len(texts)), key=lambda index: len(self._tokenizer.encode(texts[index])))
         with self._block.register_forward_hook(lambda module, arguments, output: seen.append(output)):
             for start in range(0, len(texts), size):
-                inputs = self._tokenizer(
-                    [texts[i] for i in order[start : start + size]], padding=True, return_tensors="pt"
-                )
+                batch = [texts[i] for i in order[start : start + size]]
+                inputs = self._tokenizer(batch, padding=True, return_tensors="pt")
                 self._model.model(**inputs, use_cache=False)
                 mask = inputs.attention_mask[..., None]
                 found.append(((seen.pop() * mask).sum(1) / mask.sum(1)).numpy())
@@ -50,7 +49,7 @@ class Hooked:
         import torch
 
         added = torch.tensor(vector)
-        inputs = self._tokenizer.apply_chat_template(_QUESTION, add_generation_prompt=True, return_tensors="pt")
+        inputs: Any = self._tokenizer.apply_chat_template(_QUESTION, add_generation_prompt=True, return_tensors="pt")
         with self._block.register_forward_hook(lambda module, arguments, output: output + added):
             self._model.generate(**inputs, do_sample=False, max_new_tokens=_TOKENS, min_new_tokens=_TOKENS)
 

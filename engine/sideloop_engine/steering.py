@@ -52,7 +52,7 @@ class Steering:
     def layer(self) -> int:
         if len(self._vectors) > 1:
             raise InvalidRequestError(f"This steering has the layers {list(self._vectors)}. Read its .vectors.")
-        return next(iter(self._vectors))
+        return min(self.vectors)
 
     @property
     def vector(self) -> NDArray[Any]:

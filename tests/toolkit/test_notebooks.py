@@ -12,6 +12,7 @@ EXPECTED = {
     "quickstart": ["scattering", "Paris"],
     "chat": ["Paris", "temperature=1"],
     "labelling": ["nights", "Tokyo", "InvalidRequestError", "Negative"],
+    "inside": ["layer 16: 100% right", "Paris", "is a mess", "+1: The weather is perfect"],
     "training": ["step 4", "It is called Marigold."],
     "extraction": ["probability", "Anna", "34"],
     "adapter": ["lora='sailor'\": 'Ahoy"],

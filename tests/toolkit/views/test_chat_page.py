@@ -204,6 +204,8 @@ def test_a_reply_goes_on_through_a_reload_and_a_closed_tab_frees_it(page, smol):
         expect(chat.root).to_contain_text("tokens/s")
         chat.button("New chat").click()
         chat.wait_until_done()
+        page.reload()
+        expect(page.get_by_role("navigation").locator(".pulse")).to_have_count(1)
         assert smol.stats().running == 1
         page.close()
         eventually(lambda: is_idle(smol))
@@ -272,6 +274,20 @@ def test_a_tab_that_wakes_up_behind_a_reply_undoes_nothing(browser, tiny, monkey
         if change != "clear":
             second.button("One").click()
             expect(second.questions).to_have_text(["One", "Two"] if change == "send" else ["One"])
+
+
+@slow
+def test_a_second_tab_can_stop_a_reply_that_the_first_begins(browser, tiny):
+    with browser.new_context() as context, chat_page(tiny, allowed_token_ids=[70], max_tokens=10**6) as url:
+        first, second = opened(context.new_page(), url), opened(context.new_page(), url)
+        first.send("One")
+        second.button("One").click()
+        expect(second.replies).to_have_count(1)
+        first.send("Two")
+        expect(second.replies).to_have_count(2)
+        second.button("Stop").click()
+        first.wait_until_done()
+        expect(first.root).not_to_contain_text("cut off")
 
 
 @slow

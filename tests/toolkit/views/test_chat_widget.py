@@ -128,3 +128,25 @@ def test_it_answers_about_an_uploaded_picture_inside_a_layout(lab):
     chat.send("What colour is the circle?")
     expect(chat.replies).to_contain_text(re.compile("blue", re.IGNORECASE))
     snap(lab.page, "widget-image")
+
+
+def test_a_slider_steers_the_next_reply_and_the_lens_shows_beside_it(lab):
+    cell = lab.run("""
+        import ipywidgets
+        cheer = handle.steering(["It was wonderful."], ["It was terrible."], layer=16, raw=True)
+        chat, slider = sideloop.notebook.ChatWidget(handle, max_tokens=12), ipywidgets.IntSlider(0, max=3)
+        slider.observe(lambda change: chat.conversation.settings.update(steer=change.new * cheer), "value")
+        display(slider, chat)
+    """)
+    cell.output.get_by_role("slider").first.press("End")
+    lab.run("assert slider.value == 3")
+    Chat(cell.output).ask("How is the weather?")
+    lab.run("""
+        plain, steered = (handle.generate("How is the weather?", max_tokens=12, steer=s * cheer).text for s in (0, 3))
+        assert chat.conversation.messages[-1]["content"] == steered != plain
+    """)
+    lab.begin()
+    lens = lab.run('handle.lens("The Eiffel Tower is in the city of", raw=True)').output
+    expect(lens.locator("tbody tr")).to_have_count(30)
+    expect(lens.locator("tbody tr").first.locator("td").last).to_have_attribute("title", re.compile("%  ' Paris'"))
+    snap(lab.page, "lens")

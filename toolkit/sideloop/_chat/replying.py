@@ -35,7 +35,7 @@ def in_users_words(error: Exception, context: int) -> str:
     if isinstance(error, PromptTooLongError):
         return (
             f"This message is too long for the model, which reads {context:,} tokens at most. "
-            "Shorten it, or attach less."
+            "Shorten it or the system prompt, or attach less."
         )
     if isinstance(error, ClosedError):
         return "The model has been closed."

@@ -94,6 +94,7 @@ class Page {
     const { composer } = this.view;
     if (draft?.user === this.user) composer.box.value = draft.text; // the Back button leads here after another login too
     addEventListener("beforeunload", () => remember({ sideloopDraft: { user: this.user, text: composer.box.value } }));
+    for (const entry of this.titles.values()) if (entry.running) this.resume(await this.load(entry.id));
     if (this.titles.has(id)) await this.open(id);
     this.ready = this.greet();
   }
@@ -164,7 +165,7 @@ class Page {
     if (chat.version > FORMAT_VERSION) return this.tell("A newer sideloop saved this chat. Upgrade to open it.");
     this.chat = chat;
     remember({ sideloopChat: chat.id });
-    if (chat.turns.at(-1)?.running && !this.following.has(id)) this.follow(chat);
+    this.resume(chat);
     if (this.element.clientWidth <= NARROW) this.showList(false);
     else this.view.composer.box.focus({ preventScroll: true });
     this.show();
@@ -189,8 +190,15 @@ class Page {
     else if (chat) {
       Object.assign(chat, stored ?? { turns: [] });
       following?.end();
+      await following?.ended;
+      this.resume(chat);
     }
     this.show();
+  }
+
+  /** A reply that another tab began, or this one before a reload. */
+  resume(chat) {
+    if (chat?.version === FORMAT_VERSION && chat.turns.at(-1)?.running && !this.following.has(chat.id)) this.follow(chat);
   }
 
   follow(chat) {
@@ -212,7 +220,7 @@ class Page {
   /** Every change to a chat begins with this. */
   async stop(chat) {
     this.asking.delete(chat.id);
-    if (chat.turns.at(-1)?.running && !this.following.has(chat.id)) this.follow(chat); // another tab began it
+    this.resume(chat);
     await this.following.get(chat.id)?.stop();
     this.show();
   }
