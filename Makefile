@@ -16,7 +16,7 @@ PYTEST := -m pytest -n $(WORKERS) --dist loadfile
 PYTHONS := 3.10 3.11 3.12 3.13 3.14
 
 .PHONY: run test test-slow test-clients test-versions check-pins soak lint clean
-.PHONY: bench bench-eager bench-evaluation bench-families bench-features bench-inside bench-load bench-pipeline bench-quantized bench-replicas bench-server bench-start bench-table bench-table-scale bench-vision sweep latency gpu-test gpu-bench
+.PHONY: bench bench-eager bench-evaluation bench-families bench-features bench-inside bench-load bench-pipeline bench-quantized bench-replicas bench-rollouts bench-server bench-start bench-table bench-table-scale bench-vision sweep latency gpu-test gpu-bench
 
 run: $(INSTALLED)
 	$(BIN)/sideloop chat $(MODEL)
@@ -123,6 +123,9 @@ bench-pipeline: $(INSTALLED)
 
 bench-replicas: $(RAY)
 	$(BIN)/python benchmarks/replicas.py $(ARGS)
+
+bench-rollouts: $(INSTALLED)
+	$(BIN)/python benchmarks/rollouts.py $(ARGS)
 
 bench-server: $(INSTALLED)
 	$(BIN)/python benchmarks/server.py $(ARGS)

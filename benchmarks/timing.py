@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import platform
 import random
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from engines import Generate
 
 _SETTLE_SECONDS = 0.3  # lets the previous engine's threads stop spinning
 _prompts = random.Random(0)
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.processor() or platform.machine()
 
 
 def random_prompt(length: int) -> list[int]:

@@ -1,5 +1,7 @@
 """Every example notebook runs in a real kernel."""
 
+import re
+
 import nbclient
 import nbformat
 import pytest
@@ -18,6 +20,7 @@ EXPECTED = {
     "adapter": ["lora='sailor'\": 'Ahoy"],
     "images": ["circle", "reen", "lue"],
     "agent": ["12", "{'apples': 7, 'pears': 3}", "ValueError: only 3 in stock"],
+    "grpo": ["step 14", "trained:"],
     "background": ["Tokyo", "tokens/s"],
 }
 
@@ -28,12 +31,17 @@ EXPECTED = {
     ids=lambda path: path.stem,
 )
 def test_notebook(path, tmp_path):
+    if path.stem == "grpo":
+        pytest.importorskip("trl", reason="TRL needs Python 3.11")
     notebook = nbformat.reads(path.read_text().replace(sideloop.DEFAULT_MODEL, SMOL), as_version=4)
     nbclient.NotebookClient(notebook, timeout=240, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     shown = "".join(output.get("text") or output["data"]["text/plain"] for output in outputs)
     for text in EXPECTED[path.stem]:
         assert text in shown
+    if path.stem == "grpo":
+        before, after = map(float, re.search(r"reward went from ([\d.]+) to (\d\.\d+)", shown).groups())
+        assert after > before + 0.2
 
 
 @pytest.mark.slow

@@ -77,10 +77,11 @@ class WeightUpdater:
         base = stored if model is None else [description, _portable(settings_of(model))]
         return hashlib.sha256(json.dumps([base, digest_of(tensors)], sort_keys=True).encode()).hexdigest()
 
-    def refresh(self, check_cancelled: Callable[[], None]) -> None:
+    def refresh(self, check_cancelled: Callable[[], None], *, was_trained: bool = False) -> None:
+        """With `was_trained`, whatever takes gradients counts as changed, even if no change shows."""
         with self._lock():
-            if self.is_stale():  # another caller may have got here first
-                self._bind(self._snapshot.get().source, check_cancelled)
+            if was_trained or self.is_stale():  # another caller may have got here first
+                self._bind(self._snapshot.get().source, check_cancelled, trusts_frozen=True)
 
     def update(self, given: object, check_cancelled: Callable[[], None]) -> None:
         from torch import nn
@@ -118,7 +119,7 @@ class WeightUpdater:
     def _lock(self) -> threading.Lock:
         return self._locks.setdefault(os.getpid(), threading.Lock())
 
-    def _bind(self, source: Source, check_cancelled: Callable[[], None]) -> None:
+    def _bind(self, source: Source, check_cancelled: Callable[[], None], trusts_frozen: bool = False) -> None:
         from ..modules import live
         from ..modules.snapshot import Snapshot
 
@@ -126,7 +127,9 @@ class WeightUpdater:
             live.check_servable(source.model)
         snapshot = Snapshot(source)
         check_cancelled()
-        if not self._runner.shares_weights or snapshot.wiring != self._snapshot.get().wiring:
+        earlier = self._snapshot.get()
+        keeps_base = trusts_frozen and self.own_adapter is not None and snapshot.differs_only_in_adapter(earlier)
+        if not keeps_base and (not self._runner.shares_weights or snapshot.wiring != earlier.wiring):
             try:
                 self._rebind(source, check_cancelled)
             except UnsupportedError as error:

@@ -119,6 +119,14 @@ def _configs(model: nn.Module) -> list[Any]:
     return list({id(config): config for config in configs if hasattr(config, "_attn_implementation")}.values())
 
 
+def has_trainers_forward(module: nn.Module) -> bool:
+    """A wrapper that calls the module's own forward: accelerate's for mixed precision, or TRL's for its fused head."""
+    forward = vars(module).get("forward")
+    home = getattr(forward, "__globals__", {}).get("__name__", "")  # its `__module__` is that of what it wraps
+    is_trls = home.startswith("trl.") and forward.__code__.co_name == "_fused_forward"  # type: ignore[union-attr]
+    return is_trls or "_original_forward" in vars(module)
+
+
 def copy_modules(model: nn.Module) -> Any:
     """A deep copy that keeps the same tensors and forward hooks."""
     memo: dict[int, Any] = {}
@@ -131,13 +139,13 @@ def copy_modules(model: nn.Module) -> Any:
             if not isinstance(getattr(hook, "__self__", None), nn.Module):  # copying it would copy its owner
                 memo[id(hook)] = hook
         memo |= {id(state[kind]): OrderedDict() for kind in _BACKWARD_HOOKS}
-        if "_original_forward" in state:  # accelerate's wrapper for mixed precision, which calls the original
+        if has_trainers_forward(module):  # which would call the user's module
             memo |= {id(state[name]): None for name in ("forward", "_original_forward") if name in state}
     copied = copy.deepcopy(model, memo)
-    for module in copied.modules():
-        if "_original_forward" in vars(module):
+    for original, module in zip(model.modules(), copied.modules(), strict=True):
+        if has_trainers_forward(original):
             vars(module).pop("forward", None)
-            del module._original_forward
+            vars(module).pop("_original_forward", None)
     return copied
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import LoadError
 from ..protocol.checks import brief
-from .copies import named_weights
+from .copies import has_trainers_forward, named_weights
 
 _WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.|base_model\.model\.)+")
 
@@ -52,7 +52,7 @@ def check_servable(model: Any) -> None:
     if method := _quantization(model):
         raise LoadError(f"This {name} is quantized or sharded ({method}), which a live model must not be.")
     for path, module in model.named_modules():
-        if inspect.isfunction(vars(module).get("forward")) and "_original_forward" not in vars(module):
+        if inspect.isfunction(vars(module).get("forward")) and not has_trainers_forward(module):
             raise LoadError(
                 f"{path or name} has its forward replaced by a function, which would still run your own modules in "
                 "your own mode. Use a forward hook or a subclass instead."

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .mps import one_thread_at_a_time
+from .peft_layers import base_weights
 from .source import Source
 from .stock import has_users_hook
 
@@ -74,10 +75,11 @@ class Snapshot:
     def __init__(self, source: Source) -> None:
         self.source, tensors = source, source.users_tensors()
         self.wiring, self._versions = _wiring(source, tensors), _versions(tensors)
-        self._views: dict[object, list[Tensor]] = defaultdict(list)
+        self._views: dict[tuple[bool, object, object], list[Tensor]] = defaultdict(list)
         for tensor in tensors.values():
-            self._views[tensor.device, tensor.dtype].append(_spread_sample(tensor))
+            self._views[tensor.requires_grad, tensor.device, tensor.dtype].append(_spread_sample(tensor))
         self._samples = self._sample()
+        self._frozen = {name: _version(tensor) for name, tensor in tensors.items() if not tensor.requires_grad}
         self.is_hooked = source.model is not None and any(map(has_users_hook, source.model.modules()))
 
     def _sample(self) -> list[Tensor]:
@@ -87,6 +89,16 @@ class Snapshot:
             with one_thread_at_a_time(views[0].device):
                 samples.append(torch.cat(views).view(torch.uint8).cpu())
         return samples
+
+    def differs_only_in_adapter(self, earlier: Snapshot) -> bool:
+        """Whether nothing but PEFT's layers can be trained, and all else is as it was."""
+        model = self.source.model
+        if model is None or self.source.overlay or (self.wiring, self._frozen) != (earlier.wiring, earlier._frozen):
+            return False
+        if any(tensor.requires_grad for tensor in base_weights(model, self.source.users_tensors()).values()):
+            return False
+        pairs = zip(self._views, self._samples, earlier._samples, strict=True)
+        return all(is_trained or torch.equal(now, then) for (is_trained, *_), now, then in pairs)
 
     def is_stale(self) -> bool:
         if self.source.model is None and not self.source.overlay:

@@ -13,6 +13,7 @@ from ..families.config import DeclinedError
 from ..families.layers import GELU_TANH, SILU, Activation
 from ..families.registry import describe
 from ..families.spec import ModelSpec
+from .copies import has_trainers_forward
 from .peft_layers import inseparable_layer, peft_layers
 
 _PLAIN = {"Linear", "Embedding", "ModuleList", "Conv1d", "Dropout"}
@@ -35,7 +36,7 @@ def _untouched_in(model: Any, spec: ModelSpec) -> Callable[[nn.Module], bool]:
 
 
 def _has_no_hook(module: nn.Module) -> bool:
-    replaced = "forward" in vars(module) and "_original_forward" not in vars(module)
+    replaced = "forward" in vars(module) and not has_trainers_forward(module)
     return not replaced and not has_users_hook(module)
 
 

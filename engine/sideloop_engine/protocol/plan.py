@@ -36,6 +36,7 @@ class Sampling:
     logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
     allowed_token_ids: tuple[int, ...] = ()  # empty allows all
     logprobs: int | None = None
+    logprobs_temperature: float = 1.0  # logprobs are of the raw logits divided by this
 
     @property
     def has_penalties(self) -> bool:

@@ -99,6 +99,7 @@ class PackedSamples:
             mask_words=len(sample.mask or ()) // 8,
             forced=-1 if sample.forced is None else sample.forced,
             num_logprobs=-1 if sampling.logprobs is None else sampling.logprobs,
+            logprobs_temperature=sampling.logprobs_temperature,
             out_ids=Ints.to(slot.ids),
             out_logprobs=Doubles.to(slot.logprobs),
         )

@@ -78,6 +78,11 @@ class Engine:
         finally:
             self._sleep_orders.pop(done, None)
 
+    @property
+    def has_open_requests(self) -> bool:
+        """Unlike `stats`, this leaves out a request from the moment that it ends."""
+        return not all(mailbox.ending.is_set() for mailbox in self._open.copy())
+
     def stats(self) -> Stats:
         stats = self._stats
         if self.ending.is_set():

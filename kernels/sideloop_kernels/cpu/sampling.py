@@ -46,6 +46,7 @@ class SampleRecord(NamedTuple):
     mask_words: int  # 0 allows all
     forced: int  # the token to report on, or -1 to choose one
     num_logprobs: int  # -1 for none
+    logprobs_temperature: float
     out_ids: Ints  # the token, its rank, then the `num_logprobs` likeliest tokens
     out_logprobs: Doubles  # the token's, then those of the likeliest
 
@@ -165,8 +166,8 @@ def _choose(s: SampleRecord, logits: Floats, width: int, weights: Floats) -> int
 @helper
 def _report_logprobs(s: SampleRecord, raw: Floats, vocab_size: int, chosen: int, spare: Floats) -> None:
     width = padded(vocab_size)
-    peak = largest(raw, width)
-    log_total = peak + math.log(np.float64(exponentiate(raw, width, peak, 1.0, spare)))
+    peak, sharpness = largest(raw, width), 1 / s.logprobs_temperature
+    log_total = peak * sharpness + math.log(np.float64(exponentiate(raw, width, peak, sharpness, spare)))
     top, kept, rank = s.out_ids + 2, 0, 1
     for token in range(vocab_size):
         logit = raw[token]
@@ -178,9 +179,9 @@ def _report_logprobs(s: SampleRecord, raw: Floats, vocab_size: int, chosen: int,
                 top[place] = top[place - 1]
                 place -= 1
             top[place] = token
-    s.out_ids[1], s.out_logprobs[0] = rank, raw[chosen] - log_total
+    s.out_ids[1], s.out_logprobs[0] = rank, raw[chosen] * sharpness - log_total
     for i in range(kept):
-        s.out_logprobs[1 + i] = raw[top[i]] - log_total
+        s.out_logprobs[1 + i] = raw[top[i]] * sharpness - log_total
 
 
 @Native

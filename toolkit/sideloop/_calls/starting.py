@@ -56,6 +56,10 @@ class Starter:
     def check_open(self) -> None:
         self._host.loop_thread().engine.check_open()
 
+    @property
+    def has_open_requests(self) -> bool:
+        return self._host.loop_thread().engine.has_open_requests
+
     def dispatcher(self) -> Dispatcher:
         return self._host.loop_thread().dispatcher
 
@@ -106,6 +110,13 @@ class Starter:
             mailbox.cache_salt = os.urandom(16)
         branches.remember(self, mailbox, given)
         return Prepared(mailbox, timeout, is_overdue=False)
+
+    def follow_optimizer(self) -> None:
+        """Read again all that takes gradients. Unlike `update_weights`, this leaves a frozen base model as packed."""
+        weights = self.model().updater
+        weights.is_stale()  # on a GPU, this waits for the optimizer step that the caller has queued
+        refresh = partial(weights.refresh, was_trained=True)
+        BackgroundTask(refresh, NOT_UPDATED).result(ending=self._host.loop_thread().engine.ending)
 
     def _refresh_weights(self, finish: Callable[[BackgroundTask[Any]], Any] = BackgroundTask.result) -> None:
         weights = self.model().updater

@@ -63,7 +63,10 @@ def sample_on_device(logits: Tensor, wanted: PlacedSamples, processed: Tensor | 
     table = torch.stack([tokens.float(), raw.amax(-1), adjusted.amax(-1)], 1)
     counts = [sample.sampling.logprobs for sample in samples if sample.sampling.logprobs is not None]
     if counts:
-        table = torch.cat([table, sampling.score(raw, tokens, max(counts))], 1)
+        scored, temperatures = raw, [sample.sampling.logprobs_temperature for sample in samples]
+        if any(temperature != 1 for temperature in temperatures):
+            scored = raw / sampling.upload(temperatures, torch.float32, raw.device)[:, None]
+        table = torch.cat([table, sampling.score(scored, tokens, max(counts))], 1)
     outcomes = [_outcome(row, sample.sampling.logprobs) for row, sample in zip(table.tolist(), samples, strict=True)]
     for row, sample in enumerate(samples):
         if sample.wants_logits and isinstance(outcomes[row], Sampled):
