@@ -16,7 +16,7 @@ PYTEST := -m pytest -n $(WORKERS) --dist loadfile
 PYTHONS := 3.10 3.11 3.12 3.13 3.14
 
 .PHONY: run test test-slow test-clients test-versions check-pins soak lint clean
-.PHONY: bench bench-eager bench-evaluation bench-families bench-features bench-inside bench-load bench-pipeline bench-quantized bench-replicas bench-rollouts bench-server bench-start bench-table bench-table-scale bench-vision sweep latency gpu-test gpu-bench
+.PHONY: bench bench-eager bench-evaluation bench-families bench-features bench-inside bench-load bench-pipeline bench-quantized bench-replicas bench-rollouts bench-server bench-start bench-table bench-table-scale bench-updates bench-vision sweep latency gpu-test gpu-bench
 
 run: $(INSTALLED)
 	$(BIN)/sideloop chat $(MODEL)
@@ -132,6 +132,9 @@ bench-server: $(INSTALLED)
 
 bench-table-scale: $(INSTALLED)
 	$(BIN)/python benchmarks/table_scale.py $(ARGS)
+
+bench-updates: $(INSTALLED)
+	$(BIN)/python benchmarks/updates.py
 
 bench-vision: $(INSTALLED)
 	$(BIN)/python benchmarks/vision.py $(ARGS)

@@ -43,6 +43,7 @@ def cancellable_bar(check_cancelled: Callable[[], None], *, quiet: bool = False)
     from tqdm.auto import tqdm
 
     watcher = _watcher.get()  # here, since a download's own threads have another context
+    furthest = 0.0  # a Xet download has one bar for the bytes that arrive, and one for those that are written
 
     class CancellableBar(tqdm):  # type: ignore[type-arg]
         monitor_interval = 0  # tqdm's monitor thread would outlive the work
@@ -50,16 +51,17 @@ def cancellable_bar(check_cancelled: Callable[[], None], *, quiet: bool = False)
         def __init__(self, *args: Any, **options: Any) -> None:
             options["disable"] = quiet or are_progress_bars_disabled()
             options["desc"] = (options.get("desc") or "").rpartition("/")[2]  # without the Hub's commit
-            self._title, self._total, self._done = options["desc"], options.get("total"), options.get("initial", 0)
-            self._counts_bytes = options.get("unit") == "B"
+            self._title, self._counts_bytes = options["desc"].partition(": ")[0], options.get("unit") == "B"
+            self._total, self._done = options.get("total"), options.get("initial", 0)
             super().__init__(*args, **options)
 
         def update(self, n: float | None = 1) -> bool | None:
+            nonlocal furthest
             check_cancelled()
             self._done += n or 0  # a bar that is turned off does not count
-            if self._total and not quiet:
-                sizes = f": {size_text(self._done)} of {size_text(self._total)}"
-                text = f"Downloading {self._title}{sizes}" if self._counts_bytes else self._title
+            if self._total and not quiet and self._done > furthest:
+                furthest, sizes = self._done, f"{size_text(self._done)} of {size_text(self._total)}"
+                text = f"Downloading {self._title}: {sizes}" if self._counts_bytes else self._title
                 watcher(Step(text, self._done / self._total) if self._done < self._total else None)
             return super().update(n)
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import socket
 import threading
@@ -18,6 +19,7 @@ from sideloop_engine.checkpoints import hub as hub_requests
 from sideloop_engine.checkpoints.checkpoint import read_checkpoint
 from sideloop_engine.checkpoints.files import ModelFiles
 from sideloop_engine.checkpoints.gguf.choosing import model_files
+from sideloop_engine.system import progress
 from support import DEADLINE, eventually, refused, run_python
 
 WEIGHTS = "model.safetensors"
@@ -203,6 +205,21 @@ def test_before_download_precedes_each_file(hub):
     for _ in range(2):
         opened(before_download=lambda: counts.append(len(hub.downloaded()))).fetch(WEIGHTS)
     assert counts == list(range(len(MODEL)))
+
+
+@pytest.mark.parametrize("uses_xet", [False, True], ids=["http", "xet"])
+def test_a_watcher_is_told_how_far_a_download_has_got(hub, uses_xet):
+    if uses_xet:
+        pytest.importorskip("hf_xet")
+    hub.uses_xet, steps = uses_xet, []
+    hub.publish(SMALL | {WEIGHTS: random.Random(0).randbytes(25_000_000)})
+    with progress.watched(steps.append):
+        opened().fetch(WEIGHTS)
+    shown = list(filter(None, steps))
+    assert steps[-1] is None
+    assert shown or uses_xet  # which may have it all by its first report
+    assert [step.fraction for step in shown] == sorted(step.fraction for step in shown)
+    assert all(re.fullmatch(rf"Downloading {WEIGHTS}: [\d.]+ MB of 25 MB", step.text) for step in shown)
 
 
 def test_a_gguf_file_is_found_and_sized_without_downloading_it(hub):
