@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import sideloop
-from support import SMOL, Gate, eventually, inject, is_idle, reference_model, share
+from support import DEADLINE, SMOL, Gate, eventually, inject, is_idle, reference_model, share
 from tiny import CORPUS, EOS, TEMPLATE, TURN, edit_json, make_tokenizer, save_model
 from tiny_lora import adapt
 
@@ -102,6 +102,26 @@ def test_likelihoods_and_rolling_likelihoods(short, short_folder, options):
 @pytest.mark.parametrize("runner_name", ["paged", "native"])
 def test_the_other_runners(short_folder, load, runner_name):
     assert_same_likelihoods(ours(load(short_folder, runner=runner_name, num_threads=1)), theirs(short_folder), PAIRS)
+
+
+def test_a_model_with_a_window(tmp_path, load):
+    folder = save_model(tmp_path, "mistral", sliding_window=8, max_position_embeddings=LENGTH)
+    assert_same_likelihoods(ours(load(folder, num_threads=1)), theirs(folder), PAIRS)
+
+
+def test_choices_keep_their_scores_when_a_chat_takes_their_seat(tiny_folder, tiny, load):
+    handle = load(tiny_folder, num_threads=1, max_num_seqs=1, max_num_batched_tokens=16)
+    requests = asking(*((words(12), f" {words(count, count)}") for count in (19, 1, 22, 5, 30, 14)))
+    with ThreadPoolExecutor(1) as pool, Gate(handle) as gate:
+        done = pool.submit(ours(handle).loglikelihood, requests)
+        gate.wait()
+        for _ in range(3):
+            gate.step(2)
+            chat = handle.submit([5], max_tokens=1)
+            gate.step(2)
+            assert chat.result(DEADLINE).token_ids
+        gate.open()
+        assert done.result() == ours(tiny).loglikelihood(requests)
 
 
 def test_bos_is_added_on_request_to_a_tokenizer_that_adds_none(tmp_path, load):
