@@ -25,6 +25,7 @@ EXPECTED = {
 }
 
 
+@pytest.mark.timeout(900)  # one of them trains for minutes
 @pytest.mark.parametrize(
     "path",
     [path if path.stem == "quickstart" else slow(path) for path in sorted(NOTEBOOKS.glob("*.ipynb"))],
@@ -34,7 +35,7 @@ def test_notebook(path, tmp_path):
     if path.stem == "grpo":
         pytest.importorskip("trl", reason="TRL needs Python 3.11")
     notebook = nbformat.reads(path.read_text().replace(sideloop.DEFAULT_MODEL, SMOL), as_version=4)
-    nbclient.NotebookClient(notebook, timeout=240, resources={"metadata": {"path": tmp_path}}).execute()
+    nbclient.NotebookClient(notebook, timeout=840, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     shown = "".join(output.get("text") or output["data"]["text/plain"] for output in outputs)
     for text in EXPECTED[path.stem]:
