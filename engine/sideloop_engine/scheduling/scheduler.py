@@ -142,7 +142,8 @@ class Scheduler:
 
     def advance(self, sequence: Sequence, num_tokens: int) -> None:
         """Record that granted tokens were computed."""
-        end, publish = sequence.num_computed + num_tokens, self.config.enable_prefix_caching and not sequence.outdated
+        end = sequence.num_computed + num_tokens
+        publish = self.config.enable_prefix_caching and sequence.is_shareable and not sequence.outdated
         if (heir := self._heirs.get(sequence)) and end > heir.num_common:
             self._advance_to(sequence, max(sequence.num_computed, heir.num_common), publish=publish)
             publish = False
@@ -225,7 +226,7 @@ class Scheduler:
     def _shareable_hash(self, sequence: Sequence, index: int) -> bytes | None:
         size, heir = self.config.block_size, self._heirs.get(sequence)
         shareable = min(sequence.num_skippable, heir.num_common) if heir else sequence.num_skippable
-        if not self.config.enable_prefix_caching or (index + 1) * size > shareable:
+        if not (self.config.enable_prefix_caching and sequence.is_shareable) or (index + 1) * size > shareable:
             return None
         return sequence.block_hash(index, size)
 

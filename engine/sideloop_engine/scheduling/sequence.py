@@ -14,6 +14,7 @@ class Sequence:
     """Tokens known and tokens computed. Scheduling is closing the gap between the two."""
 
     needs_logits = True  # at its unreported positions
+    is_shareable = True  # its blocks hold what its tokens make, so the prefix cache may have them
 
     def __init__(self, token_ids: Iterable[int], priority: int, arrival: int, cache_key: bytes = b"") -> None:
         self.token_ids = array("q", token_ids)

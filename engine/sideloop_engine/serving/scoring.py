@@ -82,15 +82,13 @@ class StateReading(Job):
 class Unembedding(Job):
     """The likeliest tokens of given hidden states. Blank tokens stand in for them, so that steps stay bounded."""
 
+    is_shareable = False  # its blocks are never written
+
     def __init__(self, mailbox: Mailbox, index: int, arrival: int, vocabulary: Vocabulary) -> None:
         self._rows, self._width = mailbox.request.final_states[index], mailbox.request.inside.width
         super().__init__([0] * (len(self._rows) // self._width), mailbox, index, arrival, vocabulary)
         self.unreported = range(len(self.token_ids))
         self._logprobs: list[dict[int, Logprob]] = []
-
-    def block_hash(self, index: int, block_size: int) -> bytes:
-        """Its blocks are never written, so no sequence of real tokens may find them."""
-        return b"blank %d %d" % (self.id, index)
 
     def chunk(self, num_tokens: int) -> Chunk:
         scoring = self._scoring(num_tokens, [0, *self.token_ids], self.mailbox.request.sampling.logprobs or 0)

@@ -147,6 +147,27 @@ def test_the_lens_puts_each_layer_through_the_final_norm_and_the_head(handle, mo
     assert_as_hooks_would(model, handle.generate([0] * 70, hidden_states=[0], **GREEDY))
 
 
+def test_a_lens_that_is_preempted_is_the_same(handle, monkeypatch):
+    expected, schedule, preempted = handle.lens(PROMPT), Scheduler.schedule, []
+
+    def preempt_once(scheduler, budget, *arguments, **keywords):
+        if not preempted and any(job.unreported and job.num_computed % 16 for job in scheduler.running):
+            while scheduler.running:
+                preempted.append(scheduler._preempt_last())
+        return schedule(scheduler, (lambda *_: 7) if preempted else budget, *arguments, **keywords)
+
+    monkeypatch.setattr(Scheduler, "schedule", preempt_once)
+    assert_close(handle.lens(PROMPT).top_probs, expected.top_probs)
+    assert preempted
+
+
+def test_a_lens_leaves_a_chats_history_in_the_prefix_cache(folder, load):
+    handle = load(folder, max_model_len=128, max_num_seqs=1, kv_cache_memory_bytes=256 * 3 * 48 * 4)
+    handle.generate(PROMPT, max_tokens=1)
+    handle.lens([7] * 100)
+    assert handle.generate(PROMPT, max_tokens=1).num_cached_tokens == 32
+
+
 def test_the_lens_shows_text_as_text(tiny):
     html = tiny.lens("<b>x", raw=True)._repr_html_()
     assert "<b>" not in html

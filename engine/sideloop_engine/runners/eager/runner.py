@@ -117,7 +117,8 @@ class EagerRunner(RunnerDefaults):
         with self._context.running(self._between_layers):
             model_copy.restore()
             logits = unembed(model_copy.module, chunk.final_states, model_copy.device)
-            return collect_results([chunk], self._sample(logits, samples_of([chunk])))[0]
+            rows = [row for row, _ in chunk.sampled_rows()]  # after a preemption, the first have been reported
+            return collect_results([chunk], self._sample(logits[rows], samples_of([chunk])) if rows else [])[0]
 
     def _run_tokens(self, plan: Plan) -> Sequence[ChunkResult]:
         backend, taps = self._open_backend(), {i: Tap(chunk) for i, chunk in enumerate(plan) if chunk.is_tapped}
