@@ -13,6 +13,7 @@ import grpc
 import pytest
 from werkzeug.serving import make_server
 
+import sideloop
 from sideloop_apps.services import fastapi_app, flask_app, grpc_server, wire
 from sideloop_apps.services.grpc_client import messages, services
 from support import DEADLINE, ENDLESS, SMOL, Gate, eventually, in_threads, is_idle, running_app, serving, slow
@@ -125,6 +126,13 @@ def test_only_a_direct_client_on_loopback_may_name_a_folder(web, tiny_folder, tm
 )
 def test_who_is_local(peer, host, is_local):
     assert wire.is_local(peer, [("Host", host)]) == is_local
+
+
+def test_only_a_local_client_gets_hidden_states(tiny):
+    body = b'{"prompt": "Hi", "max_tokens": 1, "hidden_states": [0]}'
+    assert list(wire.start(tiny, body, is_local=True).result().hidden_states) == [0]
+    with pytest.raises(sideloop.InvalidRequestError, match="hidden_states is only for"):
+        wire.start(tiny, body, is_local=False)
 
 
 @pytest.mark.parametrize("error", [ValueError, TypeError])

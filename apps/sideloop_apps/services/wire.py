@@ -47,6 +47,8 @@ def read_request(handle: sideloop.Handle, body: bytes, is_local: bool) -> dict[s
         raise sideloop.InvalidRequestError('The request body must be a JSON object with a "prompt".')
     if not is_local and (lora := fields.get("lora")) is not None and lora is not False and lora not in handle.loras:
         raise sideloop.InvalidRequestError("lora must be the name of an adapter that this server has loaded.")
+    if not is_local and fields.get("hidden_states") is not None:  # a short request could ask for gigabytes of JSON
+        raise sideloop.InvalidRequestError("hidden_states is only for clients on the server's own machine. Drop it.")
     if isinstance(bias := fields.get("logit_bias"), dict):  # JSON keys are always strings
         fields["logit_bias"] = {int(k) if k.isdecimal() and len(k) < 20 else k: v for k, v in bias.items()}
     return fields | {"allow_local_images": False}
