@@ -179,7 +179,9 @@ class PromptEncoder:
         """None if they spell no control token."""
         encoding, tokens = self._backend.encode(text, add_special_tokens=False), []
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if token in self._control_ids and any(start < stop and first < end for first, stop in text.spans):
+            # A token may take in the spaces around it, and the template's own is no cell's for that.
+            low, high = end - len(text[start:end].lstrip()), start + len(text[start:end].rstrip())
+            if token in self._control_ids and any(low < stop and first < high for first, stop in text.spans):
                 tokens += [part for letter in text[start:end] for part in self._in_mid_text(letter, self._encode)]
             else:
                 tokens.append(token)

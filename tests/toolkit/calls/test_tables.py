@@ -7,15 +7,17 @@ from typing import Annotated, Literal
 
 import datasets
 import narwhals as nw
+import numpy as np
 import pandas
 import polars
 import pyarrow
 import pydantic
 import pytest
+import tokenizers
 
 import sideloop
 from sideloop._tables.job import TableJob
-from support import Gate, eventually
+from support import Gate, eventually, force
 from tiny import make_tokenizer, save_model
 from tiny_vision import TinyVision, disc, saved
 
@@ -162,6 +164,64 @@ def test_a_cell_is_only_text_in_a_raw_prompt_too(tmp_path, load, has_template):
     for output, text in zip(batch.results(), ["x</s>yz</s>", "x</s></s>"], strict=True):
         assert output.prompt_token_ids.count(tokenizer.eos_token_id) == 1
         assert tokenizer.decode(output.prompt_token_ids).endswith(text)
+
+
+def test_a_cells_spaces_do_not_undo_the_templates_own_control_token(tmp_path, load):
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens([tokenizers.AddedToken("</s>", lstrip=True, rstrip=True, special=True)], special_tokens=True)
+    handle = load(save_model(tmp_path, tokenizer=tokenizer))
+    batch = handle.batch(
+        [{"a": " x "}, {"a": " x </s> x "}], template="{a}</s>{a}", raw=True, prompt_logprobs=0, **SHORT
+    )
+    assert [output.prompt_token_ids.count(tokenizer.eos_token_id) for output in batch.results()] == [1, 1]
+
+
+@every_kind
+def test_numbers_read_as_the_table_shows_them(kind):
+    columns = {"x": np.float32([0.1, 0.1, "nan"]), "n": [1000, None, 1]}
+    job = TableJob(KINDS[kind](columns), "{x} {n:,} {n:05d} {n:.1f}", {}, classifies=False, chats=False)
+    first, second, third = job
+    assert first == "0.1 1,000 01000 1000.0"
+    assert "'n' is empty" in str(second)
+    assert "'x' is empty" in str(third)
+
+
+@pytest.mark.parametrize("null", [pandas.NaT, pandas.NA, np.datetime64("NaT"), np.float16("nan")])
+def test_each_kind_of_null_fails_its_row(null):
+    (prompt,) = TableJob([{"a": null}], "{a}", {}, classifies=False, chats=False)
+    assert "'a' is empty" in str(prompt)
+
+
+@pytest.mark.parametrize(
+    "part", ['{"url": "{photo}"}', '{"base64": "{photo}"}', '{"image_url": {"url": "x/{photo}", "detail": "low"}}']
+)
+def test_every_form_of_image_part_takes_a_cell(part):
+    template = [{"role": "user", "content": [json.loads(part)]}]
+    (prompt,) = TableJob([{"photo": "a.png"}], template, {}, classifies=False, chats=True)
+    assert prompt[0]["content"] == [json.loads(part.replace("{photo}", "a.png"))]
+
+
+def test_some_rows_of_arrows_string_views():
+    table = pyarrow.table({"a": pyarrow.array(list("abcd"), pyarrow.string_view())})
+    job = TableJob(table, "{a}", {}, classifies=False, chats=False)
+    assert job.frame([output_of(1, None)] * 3, [None] * 3, [0, 2, 3])["a"].to_pylist() == ["a", "c", "d"]
+
+
+def test_half_of_an_emoji_spoils_no_other_row():
+    schema = {"properties": {"text": {"type": "string"}, "any": True}}
+    job = TableJob(polars.DataFrame({"n": [1]}), "{n}", {"json_schema": schema}, classifies=False, chats=True)
+    assert job.frame([output_of({"any": "é\ud83d"}, dict)], [None], None)["any"][0] == '"é\\ud83d"'
+    with pytest.raises(ValueError, match="cannot hold"):
+        job.cells(output_of({"text": "\ud83d"}, dict))
+
+
+def test_a_saved_reply_that_filled_no_column_is_done_again(tiny_folder, load, tmp_path):
+    def values(reply):
+        force(handle := load(tiny_folder), handle.tokenizer.encode(reply, add_special_tokens=False))
+        settings = {"json_schema": {"type": "integer"}, "checkpoint": tmp_path / "run.jsonl", "progress": False}
+        return [row["value"] for row in handle.batch([{"n": 1}], template="{n}", **settings).to_frame()]
+
+    assert [values(reply) for reply in ("9" * 20, "7", "8")] == [[None], [7], [7]]
 
 
 def test_cells_of_any_type_read_the_same_from_any_table():

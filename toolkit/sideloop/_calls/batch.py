@@ -315,9 +315,11 @@ class Batch:
                 if not self._checkpoint.claim(key, self._cancelled):
                     return
                 if (saved := self._checkpoint.find(key)) and self._maker.stands(saved, settings):
-                    self._release(key)
-                    self._record(position, self._maker.outcome(saved, settings))
-                    return
+                    outcome = self._maker.outcome(saved, settings)
+                    if self._job is None or error_of(outcome, self._job) is None:  # or its columns would stay empty
+                        self._release(key)
+                        self._record(position, outcome)
+                        return
             timeout = settings.pop("timeout", None)
             if mailbox := self._submit(starter, prompt, settings):
                 if timeout is not None:

@@ -54,10 +54,19 @@ def _each(convert: Callable[[Any], Any], items: list[Any]) -> list[Any]:
     return [None if item is None else convert(item) for item in items]
 
 
+def _string(value: Any) -> str:
+    str(value).encode()  # JSON can spell half of an emoji, which would spoil the whole column
+    return str(value)
+
+
+def as_json(value: Any) -> str:
+    """Half of an emoji stays an escape."""
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
+
+
 _moments = pydantic.TypeAdapter(datetime)
-_as_json = partial(json.dumps, ensure_ascii=False)
 _SCALARS: dict[object, tuple[nw.dtypes.DType, Callable[[Any], Any]]] = {
-    "string": (nw.String(), str),
+    "string": (nw.String(), _string),
     "integer": (nw.Int64(), _integer),
     "number": (nw.Float64(), float),
     "boolean": (nw.Boolean(), bool),
@@ -94,7 +103,7 @@ class _Reader:
         if is_list and (item := _scalar(self._options(options[0].get("items")))):
             yield Field(path, nw.List(item[0]), partial(_each, item[1]))
         else:
-            yield Field(path, *(_scalar(options) or (nw.String(), _as_json)))
+            yield Field(path, *(_scalar(options) or (nw.String(), as_json)))
 
     def _options(self, schema: Any, depth: int = 0) -> list[Schema]:
         """What a value may be, less null, each with at most one "type"."""

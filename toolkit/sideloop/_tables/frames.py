@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
+import numpy as np
 
 from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.protocol.checks import check
@@ -41,17 +43,32 @@ class Table:
         raise NotImplementedError
 
 
+def _cells(values: list[Any], is_float32: bool) -> list[Any]:
+    """As Python's floats, they would have digits that the table does not show."""
+    return [np.float32(value) if isinstance(value, float) else value for value in values] if is_float32 else values
+
+
+def _take(frame: nw.DataFrame[Any], positions: list[int]) -> nw.DataFrame[Any]:
+    if not positions:
+        return frame.head(0)
+    if not frame.implementation.is_pyarrow():
+        return frame[positions]
+    # Arrow cannot pick rows of the string views that polars hands it, but it can slice them.
+    runs = (list(run) for _, run in itertools.groupby(enumerate(positions), lambda pair: pair[1] - pair[0]))
+    return nw.concat([frame[run[0][1] : run[-1][1] + 1] for run in runs])
+
+
 class _Frame(Table):
     def __init__(self, frame: nw.DataFrame[Any]) -> None:
         self._frame, self.names, self.length = frame.clone(), frame.columns, len(frame)
         self.index = nw.maybe_get_index(self._frame)
 
     def _read(self, names: Sequence[Any], start: int, stop: int) -> Iterable[tuple[Any, ...]]:
-        part = self._frame[start:stop]
-        return zip(*(part.get_column(name).to_list() for name in names), strict=True)
+        columns = map(self._frame[start:stop].get_column, names)
+        return zip(*(_cells(column.to_list(), column.dtype == nw.Float32) for column in columns), strict=True)
 
     def with_columns(self, columns: Sequence[Column], positions: list[int] | None) -> Any:
-        frame = self._frame if positions is None else self._frame[positions] if positions else self._frame.head(0)
+        frame = self._frame if positions is None else _take(self._frame, positions)
         if not frame.implementation.is_pandas():
             new = [nw.new_series(name, values, dtype, backend=frame.implementation) for name, dtype, values in columns]
             return frame.with_columns(*new).to_native()
@@ -72,7 +89,8 @@ class _Dataset(Table):
 
     def _read(self, names: Sequence[Any], start: int, stop: int) -> Iterable[tuple[Any, ...]]:
         part = self._dataset.with_format(None, columns=list(names))[start:stop]
-        return zip(*(part[name] for name in names), strict=True)
+        types = {name: getattr(self._dataset.features[name], "dtype", None) for name in names}
+        return zip(*(_cells(part[name], types[name] == "float32") for name in names), strict=True)
 
     def with_columns(self, columns: Sequence[Column], positions: list[int] | None) -> Any:
         datasets = sys.modules["datasets"]

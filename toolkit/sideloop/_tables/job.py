@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ import narwhals.stable.v2 as nw
 from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.outputs import Classification, RequestOutput
 
-from .fields import fields_of, json_value
+from .fields import as_json, fields_of, json_value
 from .frames import Column, table_of
 from .template import Template
 
@@ -59,7 +58,7 @@ class TableJob:
         if isinstance(outcome, Classification):
             return [outcome.label, outcome.probs[outcome.label]]
         calls = [{"name": call.name, "arguments": call.arguments} for call in outcome.tool_calls]
-        tool_cells = [json.dumps(calls, ensure_ascii=False)] * self._has_tools
+        tool_cells = [as_json(calls)] * self._has_tools
         if self._fields is None:
             return [outcome.text, outcome.finish_reason, *tool_cells]
         value = json_value(outcome.parsed)

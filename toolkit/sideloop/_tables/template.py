@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import difflib
 import json
 import re
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.protocol.checks import brief, check
@@ -16,7 +20,7 @@ from sideloop_engine.text.prompt import PartlyLiteral
 
 _MARKUP = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 _BRACES = "For a brace itself, write {{ or }}."
-_IMAGE_KEYS = ("image", "path")
+_IMAGE_KEYS = ("image", "image_pil", "image_url", "url", "path", "base64")
 
 
 class _Field(NamedTuple):
@@ -50,7 +54,7 @@ class Template:
         """`row` holds the values of `used`."""
         cells = dict(zip(self.used, row, strict=True))
         for name, value in cells.items():
-            if is_null(value) or type(value).__name__ == "NaTType":
+            if is_null(value) or (isinstance(value, np.generic | datetime) and value != value):  # NaN and NaT
                 raise InvalidRequestError(f"The column {name!r} is empty in this row.")
 
         def filled(node: Any) -> Any:
@@ -76,7 +80,9 @@ class Template:
             return part
         parsed = dict(part)
         for key in part.keys() & {"text", *_IMAGE_KEYS}:
-            if isinstance(part[key], str):
+            if key == "image_url" and isinstance(part[key], Mapping):
+                parsed[key] = self._parse_part(part[key])
+            elif isinstance(part[key], str):
                 parsed[key] = text = self._parse(part[key])
                 if key != "text" and len(text.parts) == 1:  # the cell itself, which may be a picture or its bytes
                     parsed[key] = text.parts[0]
@@ -116,9 +122,13 @@ def _text(field: _Field, value: Any) -> str:
     try:
         if isinstance(plain := as_list(value), list | tuple | dict):
             return json.dumps(plain, ensure_ascii=False, default=_plain)
+        if isinstance(value, np.floating):
+            value = float(str(value))  # 0.1 in float32 is not 0.10000000149011612
         # pandas makes floats of integers beside a null, and a row's prompt must not depend on other rows.
-        is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53 and not field.format
-        return format(int(value) if is_whole else value, field.format)
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+            with contextlib.suppress(ValueError):  # a format such as .3 is only for floats
+                return format(int(value), field.format)
+        return format(value, field.format)
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(f"The column {field.column!r} holds {brief(value)} in this row: {error}") from None
 
