@@ -102,6 +102,15 @@ def test_a_row_fails_alone_and_only_it_is_done_again(command, replying, tmp_path
     assert sorted(os.listdir()) == ["in.csv", "out.csv"]
 
 
+def test_an_engine_that_stops_between_rows_is_no_success(command, monkeypatch):
+    def stopped(starter):
+        raise sideloop.EngineError("The engine died.")
+
+    monkeypatch.setattr("sideloop._calls.starting.Starter.check_open", stopped)
+    assert "The engine died" in command(*TEMPLATE, "-o", "out.csv", status=1)
+    assert sorted(os.listdir()) == ["in.csv", "out.csv.checkpoint"]
+
+
 def test_a_changed_template_takes_no_earlier_answer(command, replying):
     for reply, template in [("first", "{text}"), ("second", "{text}?")]:
         replying(reply)

@@ -160,6 +160,15 @@ def test_parquet_keeps_its_types_and_index(read, tmp_path):
     assert next(read(None, "out.xlsx").rows()) == ("a", str(moment), 1.1, "/w==", "inf", 9)
 
 
+def test_float32_gains_no_digits(read, tmp_path):
+    values = pa.array([0.1, 3, None, 1e-30, float("-inf"), float("nan")], pa.float32())
+    pq.write_table(pa.table({"title": values}), tmp_path / "in.parquet")
+    Output(tmp_path / "out.jsonl").write(table := read(None, "in.parquet"))
+    written = [json.loads(line)["title"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert written == [0.1, 3, None, 1e-30, "-inf", None]
+    assert prompt_cells(table, ["title"])["title"].to_pylist()[:2] == ["0.1", "3"]
+
+
 def test_a_workbook_keeps_its_values_and_number_formats(read, tmp_path):
     row = [7, "a", datetime.date(2024, 1, 2), datetime.datetime(2024, 1, 2, 3, 4), 0.5, True, 12, "#N/A"]
     header = ["id", "title", "day", "at", "share", "paid", 2024, "lookup"]

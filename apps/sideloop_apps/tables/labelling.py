@@ -42,6 +42,8 @@ def prompt_cells(table: Table, fields: Sequence[str]) -> pa.Table:
 
 
 def with_answers(table: Table, batch: sideloop.Batch) -> Table:
+    for _ in batch.as_completed():  # raises if the engine stops, where `to_frame` would only fill in errors
+        pass
     frame = batch.to_frame()
     answers = [Column(name, frame[name], is_generated=True) for name in batch.columns]
     return dataclasses.replace(table, columns=[*table.columns, *answers])

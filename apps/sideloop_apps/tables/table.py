@@ -54,7 +54,11 @@ class Column:
 
     def cells(self, start: int = 0, stop: int | None = None) -> list[Any]:
         part = self.values[start:stop]
-        return part if isinstance(part, list) else list(part.to_pylist())
+        if isinstance(part, list):
+            return part
+        if part.type == pa.float32():  # by way of text, so that 0.1 does not become 0.10000000149011612
+            part = part.cast(pa.string()).cast(pa.float64())
+        return list(part.to_pylist())
 
 
 @dataclass(frozen=True)
