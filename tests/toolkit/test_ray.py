@@ -178,6 +178,8 @@ def test_a_wrong_model_fails_the_job(map_dataset, tmp_path):
         ({"dtype": "int3"}, "dtype must be"),
         ({"labels": ["a", "b"], "max_tokens": 3}, "writes no reply"),
         ({"checkpoint": "run.jsonl"}, "replicas share no file"),
+        ({"n": 2}, "no column for"),
+        ({"hidden_states": [0]}, "no column for"),
         ({"replicas": 0}, "replicas must be"),
         ({"num_cpus": 0.5}, "num_cpus must be"),
         ({"model": object()}, "a name or a path"),

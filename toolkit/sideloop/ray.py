@@ -29,7 +29,9 @@ __all__ = ["map_dataset"]
 
 _PLACEMENT_KEYWORDS = ("memory", "resources", "accelerator_type", "label_selector", "runtime_env")
 _PATH_KEYWORDS = ("tokenizer", "lora")
+_WITHOUT_COLUMN = ("n", "logprobs", "prompt_logprobs", "hidden_states")
 _ADVICE = KEYWORD_ADVICE | {
+    **dict.fromkeys(_WITHOUT_COLUMN, "A dataset gets no column for what that asks for. Drop it."),
     "checkpoint": "Ray does a lost batch again by itself, and replicas share no file. Drop it.",
     "progress": "Ray Data shows the progress.",
     "concurrency": "Use 'replicas'.",
@@ -132,7 +134,8 @@ def _raise_if_stopped(handle: Handle) -> None:
 
 def _sort_keywords(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """Those for Ray, for `load` and for the requests."""
-    check_keywords(keywords, {*_PLACEMENT_KEYWORDS, *LOAD_OPTIONS, *Settings.__annotations__}, _ADVICE)
+    known = {*_PLACEMENT_KEYWORDS, *LOAD_OPTIONS, *Settings.__annotations__}.difference(_WITHOUT_COLUMN)
+    check_keywords(keywords, known, _ADVICE)
     settings = {k: _absolute(v) if k in _PATH_KEYWORDS else v for k, v in keywords.items() if v is not None}
     placement = {name: settings.pop(name) for name in _PLACEMENT_KEYWORDS if name in settings}
     options = {name: settings.pop(name) for name in LOAD_OPTIONS if name in settings}
