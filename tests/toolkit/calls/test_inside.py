@@ -19,6 +19,7 @@ from sideloop_engine.scheduling.scheduler import Scheduler
 from support import Gate, eventually, gist, inject, random_tokens, reference_model, share, slow
 from tiny import make_tokenizer, save_model
 from tiny_families import SETTINGS, VARIANTS
+from tiny_lora import adapt
 from tiny_vision import TinyVision, disc, turn
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 12, "logprobs": 2}
@@ -207,6 +208,36 @@ def test_states_are_the_same_bits_however_a_prompt_is_cut_or_guessed(folder, loa
         output = handle.generate(prompt, hidden_states=[1], allowed_token_ids=[70, 71], **GREEDY | {"max_tokens": 99})
         found.append((handle.hidden_states([prompt], [1], "mean")[1].tobytes(), output.hidden_states[1].tobytes()))
     assert len(set(found)) == 1
+
+
+def test_each_sample_of_an_adapted_and_started_reply_has_its_own_rows(tiny_folder, load, tmp_path):
+    adapted, handle = adapt(tiny_folder, tmp_path), load(tiny_folder, max_num_batched_tokens=20)
+    settings = {"lora": tmp_path, "steer": (steer := Steering(vector(1) / 4, 0)), "hidden_states": [0, -1]}
+    output = handle.generate(PROMPT, n=3, reply_start=[70, 71, 72], temperature=1, seed=0, max_tokens=9, **settings)
+    assert len({tuple(completion.token_ids) for completion in output.outputs}) == 3
+    for completion in output.outputs:
+        states = hooked(adapted, PROMPT + completion.token_ids[:-1], steer)[0]
+        for layer, rows in completion.hidden_states.items():
+            assert_close(rows, states[layer])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "successor"), [("llama", "paged"), ("lfm2", "native")])
+def test_a_handover_loses_no_row_and_the_live_model_is_never_steered(tmp_path, load, family, successor):
+    model = reference_model(save_model(tmp_path, family, **copy.deepcopy(SETTINGS.get(family, {}))))
+    handle = load(model, tokenizer=tmp_path)
+    steer, hooks_seen = Steering(vector(1, handle.hidden_size) / 4, 0), set()
+    with Gate(handle) as gate:
+        unfinished = handle.submit(PROMPT, hidden_states=[0, -1], steer=steer, **GREEDY)
+        gate.wait()
+        gate.step(3)
+        own = model.model.layers[0]
+        hook = own.register_forward_hook(lambda *_: hooks_seen.add(len(own._forward_hooks)))
+        handle.update_weights()
+    output = unfinished.result()
+    assert (handle.runner, hooks_seen) == (successor, {1})
+    hook.remove()
+    assert_as_hooks_would(model, output, steer)
 
 
 def test_a_cancelled_request_has_the_rows_of_its_tokens(tiny):
