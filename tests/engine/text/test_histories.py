@@ -2,6 +2,7 @@
 
 import datetime
 import re
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -160,10 +161,14 @@ def test_a_tools_schema_under_an_unknown_name_is_refused(tiny, tool):
 def test_the_docs_recipe_pairs_rows_by_position(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     recipe = re.search(r"```python\n(.*?)```", (ROOT / "docs/batches.md").read_text(), re.S)[1]
-    frame = pd.DataFrame({"question": ["a", "b", "c"], "text": [1, 2, 3]}, index=[7, 7, 0])
-    exec(recipe, names := {"handle": tiny, "frame": frame})
-    assert list(names["frame"].text) == [1, 2, 3]
-    assert list(names["frame"].answer_text) == [tiny.generate(q, max_tokens=20).text for q in "abc"]
+    frame = pd.DataFrame({"title": ["a", "b", "c"], "body": ["d", None, "f"]}, index=[7, 7, 0])
+    exec(recipe, names := {"handle": tiny, "frame": frame, "pydantic": pydantic, "Literal": Literal})
+    labelled = names["batch"].to_frame()
+    assert labelled[["title", "body"]].equals(frame)
+    assert list(labelled.error.notna()) == [False, True, False]
+    for position, prompt in ((0, "a\n\nd"), (2, "c\n\nf")):
+        alone = tiny.generate(prompt, json_schema=names["Ticket"]).parsed
+        assert labelled.iloc[position][["team", "urgent"]].to_dict() == alone.model_dump()
 
 
 def test_json_that_was_cut_short_is_among_a_batchs_errors(tiny):
