@@ -21,6 +21,9 @@ class _Current(threading.local):
 
 _current = _Current()
 
+# Held for each CUDA graph capture. One swaps the device's random state, and two at once could lose the user's.
+CAPTURE_LOCK = threading.RLock()
+
 
 def between_layers(*_: object) -> None:
     """Each layer's pre-forward hook: the chance to give up a step, or to notice starvation."""
@@ -71,8 +74,14 @@ class DeviceContext:
             self.stream.synchronize()
 
     def return_free_memory(self) -> None:
-        if self.device.type != "cpu":
-            torch.get_device_module(self.device).empty_cache()
+        give_back_idle_memory(self.device)
+
+
+def give_back_idle_memory(device: torch.device) -> None:
+    if device.type != "cpu":
+        # During a capture torch would keep its cache, and free dead graphs' pools, which waits for the whole device.
+        with CAPTURE_LOCK:
+            torch.get_device_module(device).empty_cache()
 
 
 def set_own_thread_count(count: int, spawn: Spawn) -> None:
