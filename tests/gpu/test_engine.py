@@ -1,6 +1,7 @@
 """Tiny models from end to end through the Triton kernels, and on a GPU through CUDA graphs too."""
 
 import copy
+import gc
 import importlib.util
 import threading
 import warnings
@@ -8,8 +9,10 @@ import warnings
 import pytest
 import torch
 
+from sideloop_engine.loading.gpu_memory import peak_bytes
 from sideloop_engine.runners.paged import backend, graphs
 from sideloop_engine.runners.paged.forward import torch_attention
+from sideloop_engine.runners.paged.packing import Packing
 from support import DEADLINE, ENDLESS, Gate, assert_matches_transformers, random_tokens, reference_model, runner_of
 from tiny import save_model
 
@@ -149,6 +152,108 @@ def test_a_model_that_asks_the_device_for_a_value_is_not_captured(device, tmp_pa
     handle = load(save_model(tmp_path, num_hidden_layers=1, rope_parameters=rope), device=device, **SMALL)
     assert_serves(handle, reference_model(tmp_path), [5])
     assert not replays
+
+
+def test_requests_beyond_the_graphs_that_fit_are_launched(device, one_layer, load, monkeypatch, replays):
+    handle, capture, refusals = load(one_layer, device=device, **SMALL), graphs.Recorder.capture, [True]
+
+    def largest_does_not_fit(self, work):
+        if refusals and refusals.pop():
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return capture(self, work)
+
+    monkeypatch.setattr(graphs.Recorder, "capture", largest_does_not_fit)
+    handle.sleep()
+    replays.clear()
+    with pytest.warns(RuntimeWarning, match="no room for a CUDA graph of 4 requests"):
+        assert_serves(handle, reference_model(one_layer))
+    assert max(replays) == 2
+
+
+def test_the_kernels_steps_can_be_measured(device, one_layer, load):
+    model = paged_model(load(one_layer, device=device, **SMALL))
+    with torch.inference_mode():
+        inputs = Packing([], 16, padded_rows=4).upload(model.layout.device)
+        peak = peak_bytes(model.layout.device, lambda: model.forward(inputs, model.layout.allocate(1)))
+    assert peak > 4 * 4 * model.vocab_size
+
+
+@needs_gpu
+def test_replays_write_to_no_memory_that_the_users_compiled_model_has_freed(tmp_path, load):
+    folder = save_model(tmp_path, num_hidden_layers=1, hidden_size=256, intermediate_size=2**14, spread=0.03)
+    handle = load(folder, **SMALL)  # the long product is split, and that takes a workspace
+    layer = torch.compile(torch.nn.Linear(64, 64).cuda(), mode="reduce-overhead")
+    with torch.no_grad():
+        for _ in range(3):
+            layer(torch.ones(8, 64, device="cuda"))
+    torch.cuda.empty_cache()
+    users = [torch.ones(2**23, device="cuda") for _ in range(8)]
+    torch.cuda.synchronize()
+    assert_serves(handle, reference_model(folder))
+    assert all(tensor.eq(1).all() for tensor in users)
+
+
+@needs_gpu
+def test_no_graph_holds_the_workspace_that_its_warm_up_took():
+    x, out = torch.ones(64, 64, device="cuda"), torch.empty(64, 64, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.mm(x, x, out=out)
+        graph = graphs.Recorder(x.device).capture(lambda: torch.mm(x, x, out=out)).__self__
+    segments = [s for s in torch.cuda.memory_snapshot() if tuple(s["segment_pool_id"]) == tuple(graph.pool())]
+    assert sum(segment["total_size"] for segment in segments) > 2 * 2**20  # the step allocates nothing else
+
+
+@needs_gpu
+def test_a_dead_graph_is_not_collected_within_a_capture():
+    x, thresholds = torch.zeros(1, device="cuda"), gc.get_threshold()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        cycle = [graphs.Recorder(x.device).capture(lambda: x.add_(1))]
+        cycle.append(cycle)
+        held = [cycle]
+        del cycle
+
+        def work():
+            held.clear()
+            gc.set_threshold(1, 1, 1)
+            held.extend([] for _ in range(10**6))
+            x.add_(2)
+
+        try:
+            graphs.Recorder(x.device).capture(work)()
+        finally:
+            gc.set_threshold(*thresholds)
+        assert x.item() == 2
+
+
+@needs_gpu
+def test_the_share_of_memory_holds_through_the_largest_step(tmp_path, load):
+    folder = save_model(tmp_path, hidden_size=1024, intermediate_size=8192, vocab_size=2**16, spread=0.02)
+    idle = torch.empty(torch.cuda.mem_get_info()[0] // 4 * 3, dtype=torch.uint8, device="cuda")
+    del idle  # torch keeps it, and it is free all the same
+    peak, before = torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()
+    handle, total = load(folder, runner="paged", gpu_memory_utilization=0.5), torch.cuda.mem_get_info()[1]
+    assert torch.cuda.max_memory_allocated() >= peak
+    torch.cuda.reset_peak_memory_stats()
+    with Gate(handle):
+        futures = [handle.submit(random_tokens(400, i), top_p=0.9, prompt_logprobs=1, **SCORED) for i in range(256)]
+    assert all(future.result().finished for future in futures)
+    assert 0.25 * total < torch.cuda.max_memory_allocated() - before < 0.5 * total
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_captured_experts_take_no_copy_of_their_weights_for_each_token(tmp_path, load, dtype):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_local_experts": 4, "num_hidden_layers": 1}
+    folder = save_model(tmp_path, "mixtral", dtype=torch.bfloat16, spread=0.02, **sizes)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The Triton kernels are not used.*lacks bfloat16")
+        handle = load(folder, dtype=dtype, **SMALL | {"max_num_seqs": 256})
+    assert handle.generate([5], **SCORED).finished
+    assert torch.cuda.max_memory_allocated() - before < 2 * 2**30  # copies for 256 tokens would take 12 GiB
 
 
 @needs_gpu

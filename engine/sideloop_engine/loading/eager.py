@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -16,6 +18,7 @@ from ..modules.devices import choose_dtypes
 from ..modules.source import FileSource, LiveSource, Source
 from ..modules.staging import check_boundaries
 from ..protocol.options import LoadOptions
+from ..protocol.plan import Chunk, Sample, Sampling
 from ..runners.eager.context import DeviceContext
 from ..runners.eager.probing import PROBE_LENGTH
 from ..runners.eager.runner import EagerRunner
@@ -23,9 +26,11 @@ from ..runners.eager.trial import Trial
 from ..runners.native.backend import NativeBackend
 from ..runners.paged.backend import PagedBackend, admit
 from ..scheduling.memories import CacheNeeds
+from ..system.progress import notify, size_text
 from ..vision.families import SUPPORTED
+from .gpu_memory import measure_memory, measure_steps
 from .room import check_room_to_copy
-from .sizing import Memory, Placement, choose_sizes, schedule_for
+from .sizing import Placement, choose_sizes, schedule_for
 
 _NATIVE_SEATS = 8  # its sequences take turns, so more would only make each wait longer
 
@@ -87,7 +92,9 @@ def _finite_copy(trial: Trial, source: Source, dtypes: list[torch.dtype | None])
             tokens = torch.tensor([trial.tokens[:PROBE_LENGTH]], device=model_copy.device)
             if model_copy.module(input_ids=tokens, return_dict=True).logits.amax().isfinite():
                 return model_copy
+        notify(f"{source.name!r} overflows float16, so it takes {size_text(2 * model_copy.num_bytes)} in float32.")
         del model_copy
+        gc.collect()  # the two copies may not fit side by side
     return trial.model_copy(source, dtypes[-1])
 
 
@@ -95,9 +102,9 @@ def _place_paged(trial: Trial, model_copy: ModelCopy, lengths: Lengths, options:
     lengths = lengths.held_steady("paged", options)
     model = admit(trial, model_copy, options.block_size, lengths.choose(options))
     options = options.with_defaults(*((256, 8192) if model_copy.device.type == "cuda" else ()))
-    sizes = choose_sizes(
-        options, lengths, CacheNeeds(model.layout.bytes_per_token), model_copy.num_bytes, memory_of(model_copy.device)
-    )
+    with trial.running():
+        memory = measure_memory(model_copy.device, options, model.layout, model.forward, lengths.choose(options))
+    sizes = choose_sizes(options, lengths, CacheNeeds(model.layout.bytes_per_token), model_copy.num_bytes, memory)
     limits = schedule_for(options, sizes)
     context = DeviceContext(model_copy.device)
     with context.running():
@@ -110,12 +117,20 @@ def _place_native(trial: Trial, model_copy: ModelCopy, lengths: Lengths, options
         raise LoadError("This model runs on the native runner, which lacks prefix caching. Drop enable_prefix_caching.")
     backend = NativeBackend(trial, model_copy, may_chunk=lengths.choose(options) <= lengths.steady)
     options = options.with_defaults(_NATIVE_SEATS)
-    sizes = choose_sizes(
-        options, lengths, CacheNeeds(backend.bytes_per_token), model_copy.num_bytes, memory_of(model_copy.device)
-    )
+    num_tokens = min(options.max_num_batched_tokens, lengths.choose(options))
+    with trial.running():
+        memory = measure_steps(model_copy.device, options, partial(_native_step, backend, num_tokens))
+    sizes = choose_sizes(options, lengths, CacheNeeds(backend.bytes_per_token), model_copy.num_bytes, memory)
     limits = schedule_for(options, sizes, shares_prefixes=False)
     context = DeviceContext(model_copy.device)
     return Placement(EagerRunner(backend, context, options, limits.max_logit_rows), limits, sizes, backend.vocab_size)
+
+
+def _native_step(backend: NativeBackend, num_tokens: int) -> torch.Tensor:
+    logits, _ = backend.run([Chunk([0] * num_tokens, 0, (), Sample(Sampling(), prompt_length=num_tokens))], {})
+    backend.release()
+    assert logits is not None
+    return logits
 
 
 def check_is_causal(name: str, config: Any, trust_remote_code: bool) -> None:
@@ -137,10 +152,3 @@ def check_is_causal(name: str, config: Any, trust_remote_code: bool) -> None:
     classes = [getattr(transformers, architecture, built_in) for architecture in config.architectures or ()]
     if classes and not any(kind is built_in or kind.can_generate() for kind in classes):
         raise LoadError(f"{name!r} is a {config.architectures[0]}, which is not a causal language model.")
-
-
-def memory_of(device: torch.device) -> Memory:
-    if device.type != "cuda":
-        return Memory.of_host()
-    free, total = torch.cuda.mem_get_info(device)
-    return Memory(total, free, default_cache_bytes=total)

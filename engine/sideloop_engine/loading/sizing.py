@@ -12,6 +12,7 @@ from ..runners.base import Runner
 from ..scheduling.memories import SLOTS_PER_SEQUENCE, CacheNeeds
 from ..scheduling.scheduler import SchedulerConfig
 from ..system import hardware
+from ..system.progress import size_text
 
 _SPECULATIVE_SLOTS = 16
 
@@ -23,6 +24,9 @@ class Memory:
     total: int
     free: int
     default_cache_bytes: int
+    step_bytes: int = 0  # that steps will take, out of what is free
+    context_bytes: int = 0  # that this process already takes outside torch
+    is_lazy: bool = True  # a cache takes memory only as it is written
 
     @classmethod
     def of_host(cls, mapped_bytes: int = 0) -> Memory:
@@ -70,13 +74,17 @@ def choose_sizes(options: LoadOptions, lengths: Lengths, needs: CacheNeeds, weig
     parts = (context_blocks * whole_block, reach * window_block)
     one_context = sum(parts)
 
+    advice = ""
     if options.kv_cache_memory_bytes is not None:
         budget, source = options.kv_cache_memory_bytes, "kv_cache_memory_bytes"
         if budget > memory.total:
             raise LoadError(f"kv_cache_memory_bytes is {budget:,}, and the device has {memory.total:,}.")
+        if budget > memory.free and not memory.is_lazy:
+            raise LoadError(f"kv_cache_memory_bytes is {budget:,}, and the device has {memory.free:,} free. Lower it.")
     elif options.gpu_memory_utilization is not None:
-        budget = int(options.gpu_memory_utilization * memory.total) - weight_bytes
-        source = "gpu_memory_utilization"
+        budget, source = _left_of_share(options.gpu_memory_utilization, weight_bytes, memory), "gpu_memory_utilization"
+        if memory.step_bytes:
+            advice = f" A step takes {size_text(memory.step_bytes)}, and less with a lower max_num_batched_tokens."
     else:
         # A quarter of what is free leaves room for the user's own work, unless they asked for a length.
         free = memory.free
@@ -101,11 +109,22 @@ def choose_sizes(options: LoadOptions, lengths: Lengths, needs: CacheNeeds, weig
             if options.max_model_len
             else f"a block needs {whole_block + window_block:,}"
         )
-        raise LoadError(f"The KV cache would have {max(0, budget):,} bytes, and {need}. Raise {source}.")
+        raise LoadError(f"The KV cache would have {max(0, budget):,} bytes, and {need}. Raise {source}.{advice}")
     advice = ", or load with a higher max_model_len" if length < lengths.longest else ""
     if capacity < length:
         advice = f", or load with a higher {source}: the KV cache sets this limit"
     return Sizes(num_blocks, min(capacity, length), advice, num_window_blocks, _count_slots(needs, seats, memory))
+
+
+def _left_of_share(share: float, weight_bytes: int, memory: Memory) -> int:
+    taken = weight_bytes + memory.context_bytes
+    wanted = int(share * memory.total) - taken
+    if wanted > memory.free and not memory.is_lazy:
+        raise LoadError(
+            f"gpu_memory_utilization is {share}, which needs {size_text(wanted)} more, and {size_text(memory.free)} "
+            f"is free. Lower it to {100 * (taken + memory.free) // memory.total / 100}, or free some memory."
+        )
+    return wanted - memory.step_bytes
 
 
 def _count_slots(needs: CacheNeeds, seats: int, memory: Memory) -> int:

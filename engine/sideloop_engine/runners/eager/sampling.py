@@ -15,6 +15,7 @@ from ...errors import InvalidRequestError
 from ...protocol.plan import NO_TOKEN_ALLOWED, NOT_A_NUMBER, Sample, Sampled, SampleResult, Scored
 
 _LOWEST_LOGIT = -1e38  # some models rule tokens out with -inf, which is no failure
+_MOST_LOGITS_AT_ONCE = 2**24  # sampling takes about ten float32 copies of them
 
 PlacedSamples = Sequence[tuple[Sample, int]]
 
@@ -46,6 +47,20 @@ class HostSampler:
 
 def sample_on_device(logits: Tensor, wanted: PlacedSamples, processed: Tensor | None = None) -> list[SampleResult]:
     """Everything comes back in one tensor, so the host waits for the device once. Logprobs are always of `logits`."""
+    samples, height = [sample for sample, _ in wanted], max(1, _MOST_LOGITS_AT_ONCE // logits.shape[1])
+    most = max((s.sampling.logprobs for s in samples if s.sampling.logprobs is not None), default=None)
+    parts = [slice(first, first + height) for first in range(0, len(samples), height)]
+    tables = [_tabulate(logits[p], wanted[p], None if processed is None else processed[p], most) for p in parts]
+    table = (torch.cat(tables) if len(tables) > 1 else tables[0]).tolist()
+    outcomes = [_outcome(row, sample.sampling.logprobs) for row, sample in zip(table, samples, strict=True)]
+    for row, sample in enumerate(samples):
+        if sample.wants_logits and isinstance(outcomes[row], Sampled):
+            outcomes[row] = Sampled(-1, logits=logits[row].float().clamp(min=_LOWEST_LOGIT).cpu().numpy())
+    return outcomes
+
+
+def _tabulate(logits: Tensor, wanted: PlacedSamples, processed: Tensor | None, num_logprobs: int | None) -> Tensor:
+    """A row for each sample, which `_outcome` reads."""
     samples, raw = [sample for sample, _ in wanted], logits.float().clamp(min=_LOWEST_LOGIT)
     adjusted = _adjust(raw if processed is None else processed, samples)
     settings = [
@@ -61,17 +76,12 @@ def sample_on_device(logits: Tensor, wanted: PlacedSamples, processed: Tensor | 
         tokens = torch.where(forced < 0, tokens, forced)
     # Token ids are far below 2**24, so float32 holds them exactly.
     table = torch.stack([tokens.float(), raw.amax(-1), adjusted.amax(-1)], 1)
-    counts = [sample.sampling.logprobs for sample in samples if sample.sampling.logprobs is not None]
-    if counts:
+    if num_logprobs is not None:
         scored, temperatures = raw, [sample.sampling.logprobs_temperature for sample in samples]
         if any(temperature != 1 for temperature in temperatures):
             scored = raw / sampling.upload(temperatures, torch.float32, raw.device)[:, None]
-        table = torch.cat([table, sampling.score(scored, tokens, max(counts))], 1)
-    outcomes = [_outcome(row, sample.sampling.logprobs) for row, sample in zip(table.tolist(), samples, strict=True)]
-    for row, sample in enumerate(samples):
-        if sample.wants_logits and isinstance(outcomes[row], Sampled):
-            outcomes[row] = Sampled(-1, logits=raw[row].cpu().numpy().copy())
-    return outcomes
+        table = torch.cat([table, sampling.score(scored, tokens, num_logprobs)], 1)
+    return table
 
 
 def _adjust(raw: Tensor, samples: Sequence[Sample]) -> Tensor:
