@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import math
+import warnings
 
 import torch
 
 from ..errors import LoadError
 from ..protocol.options import LoadOptions
 from ..system import hardware
-from .source import LiveSource, Source
+from ..system.progress import notify, size_text
+from .source import FileSource, LiveSource, Source, quantization_of
+
+# Their activations outgrow float16 on some prompts, which no short trial need show.
+_OVERFLOW_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "glm4", "plamo2"}
 
 
 def choose_device(source: Source, options: LoadOptions) -> torch.device:
@@ -31,8 +36,19 @@ def _checked(device: torch.device) -> torch.device:
     return torch.device(device.type, device.index or 0)
 
 
-def choose_dtypes(source: Source, device: torch.device, options: LoadOptions) -> list[torch.dtype | None]:
+def choose_dtypes(
+    source: Source, device: torch.device, options: LoadOptions, *, quiet: bool = False
+) -> list[torch.dtype | None]:
     """The precisions to try, in order. None leaves a live model's tensors as they are."""
+    config = source.config
+    overflows = not _OVERFLOW_FLOAT16.isdisjoint(c.model_type for c in (config, config.get_text_config(decoder=True)))
+    if options.dtype == "float16" and overflows and not quiet:
+        warnings.warn(
+            f"{source.name!r} is of a family that overflows float16, so some requests may fail. "
+            'Drop dtype="float16" to be safe.',
+            RuntimeWarning,
+            stacklevel=1,
+        )
     if options.dtype != "auto":
         return [getattr(torch, options.dtype)]
     if isinstance(source, LiveSource):
@@ -40,8 +56,21 @@ def choose_dtypes(source: Source, device: torch.device, options: LoadOptions) ->
     stored = getattr(torch, source.stored.main_dtype())
     if device.type == "cpu":
         # Most CPUs multiply 16-bit floats many times slower, so widen them if there is room.
-        widened_bytes = 4 * sum(math.prod(tensor.shape) for tensor in source.stored.tensors.values()) / source.stage.of
-        return [torch.float32 if widened_bytes < 0.7 * hardware.available_memory() else stored]
-    if stored == torch.bfloat16 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
-        return [torch.float16, torch.float32]  # a T4 has no bfloat16, and some models overflow float16
-    return [stored]
+        return [torch.float32 if _widened_bytes(source) < 0.7 * hardware.available_memory() else stored]
+    if device.type != "cuda" or stored == torch.float32:
+        return [stored]
+    if torch.cuda.get_device_capability(device) >= (8, 0):
+        return [torch.bfloat16 if overflows else stored]
+    if not overflows:
+        return [stored] if stored == torch.float16 else [torch.float16, torch.float32]
+    if not quiet:
+        size = "" if quantization_of(config) else f", {size_text(_widened_bytes(source))}"
+        notify(
+            f"this GPU lacks bfloat16 and {source.name!r} overflows float16, so it runs in float32, which takes "
+            f'twice the memory{size}. dtype="bfloat16" halves that, and is slower here.'
+        )
+    return [torch.float32]
+
+
+def _widened_bytes(source: FileSource) -> float:
+    return 4 * sum(math.prod(tensor.shape) for tensor in source.stored.tensors.values()) / source.stage.of

@@ -52,6 +52,7 @@ class GgufSource(FileSource):
     file: GgufFile = dataclasses.field(kw_only=True)
     settings: dict[str, Any] = dataclasses.field(kw_only=True)  # as in a config.json
     spec: ModelSpec | None = dataclasses.field(kw_only=True)  # None if only transformers knows the architecture
+    builds_views = False
 
     @classmethod
     def of(cls, files: ModelFiles, filename: str) -> GgufSource:

@@ -24,6 +24,7 @@ from ..families.naming import by_spec_names
 from ..families.spec import ModelSpec
 from ..families.wrappers import WRAPPERS
 from ..protocol.stage import WHOLE, Stage
+from .conversion import move_converted
 from .copies import ModelCopy, check_overlay, copy_modules, make_copy, named_weights
 from .peft_layers import base_weights
 
@@ -36,6 +37,7 @@ class FileSource:
     overlay: dict[str, Tensor] = field(default_factory=dict)
     stage: Stage = WHOLE
     model = None
+    builds_views = True  # of the files, if it is built in the precision that they hold
 
     @property
     def name(self) -> str:
@@ -94,10 +96,15 @@ class FileSource:
             module, users = copy_modules(earlier.module), self.overlay.values()
             return make_copy(module, self.overlay, users, device, None, cast_to=dtype, private=private)
         assert dtype is not None
-        self.stored  # noqa: B018 - names a damaged file, which transformers does not
-        module = self.build(dtype)
-        # Private, since a view of a file would change or vanish when the user saves over it.
-        return make_copy(module, {}, (), device, None, cast_to=dtype, private=True)
+        stored = getattr(torch, self.stored.main_dtype())  # names a damaged file, which transformers does not
+        # A model's own code may keep the precision that it was built in anywhere.
+        is_plain = self.builds_views and not self.trust_remote_code and not quantization_of(self.config)
+        if device.type != "cpu" and is_plain and stored.itemsize == 2 and stored != dtype:
+            move_converted(module := self.build(stored), stored, dtype, device)
+        else:
+            module = self.build(dtype)
+        # A view of a file would change or vanish when the user saves over it. Any other device gets copies anyway.
+        return make_copy(module, {}, (), device, None, cast_to=dtype, private=device.type == "cpu")
 
     def build(self, dtype: torch.dtype) -> Any:
         from .pretrained import build_model

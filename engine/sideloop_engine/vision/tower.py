@@ -47,7 +47,7 @@ class Tower:
 
     def load(self, source: LanguageSource, tensors: dict[str, torch.Tensor], device: torch.device) -> None:
         # On a CPU, 16-bit products are slow, whatever the language model's weights are rounded to.
-        dtype = choose_dtypes(source, device, LoadOptions() if device.type == "cpu" else self._options)[-1]
+        dtype = choose_dtypes(source, device, LoadOptions() if device.type == "cpu" else self._options, quiet=True)[-1]
         assert dtype is not None
         config = copy.deepcopy(source.whole_config)
         text = config.text_config  # the class insists on a language model, so it gets one of no size

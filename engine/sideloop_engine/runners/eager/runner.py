@@ -18,6 +18,7 @@ from ...protocol.plan import Chunk, ChunkResult, Interior, Plan, SampleResult, c
 from ...system import hardware
 from ..base import RunnerDefaults, Spawn
 from .context import DeviceContext, set_own_thread_count
+from .overflow import explain_overflow
 from .sampling import HostSampler, PlacedSamples, sample_on_device
 from .starvation import Starvation
 from .taps import Tap, interior_of, unembed
@@ -108,8 +109,11 @@ class EagerRunner(RunnerDefaults):
     def _execute(self, plan: Plan) -> Sequence[ChunkResult]:
         self._between_layers()
         of_tokens = [chunk for chunk in plan if chunk.final_states is None]
-        results = iter(self._run_tokens(of_tokens) if of_tokens else ())
-        return [next(results) if chunk.final_states is None else self._unembed(chunk) for chunk in plan]
+        ran = iter(self._run_tokens(of_tokens) if of_tokens else ())
+        results = [next(ran) if chunk.final_states is None else self._unembed(chunk) for chunk in plan]
+        if any(result.error for result in results):  # finding the precision takes a walk over the weights
+            return explain_overflow(results, self._open_backend().model_copy.dtype)
+        return results
 
     def _unembed(self, chunk: Chunk) -> ChunkResult:
         assert chunk.final_states is not None
