@@ -20,6 +20,7 @@ from ...scheduling.scheduler import SchedulerConfig
 from ..eager.probing import agree, describe_error
 from ..eager.taps import Tap, tapping
 from ..eager.trial import Trial
+from ..triton_support import how_to_get_triton
 from . import graphs
 from .forward import CacheLayout, Forward, Rehearsal, StockForward
 from .images import showing
@@ -88,7 +89,8 @@ def _with_triton(stock: StockForward, layout: CacheLayout, rehearsal: Rehearsal,
 
         return checked_triton_forward(stock, layout, rehearsal, expected)
     except Exception as error:
-        _warn("The Triton kernels are not used, and attention runs in torch", error)
+        advice = how_to_get_triton(layout.device, error)
+        _warn("The Triton kernels are not used, and attention runs in torch", error, advice)
         return stock
 
 
@@ -114,8 +116,9 @@ def _can_replay(forward: Forward, layout: CacheLayout, rehearsal: Rehearsal, exp
     return True
 
 
-def _warn(consequence: str, error: Exception) -> None:
-    warnings.warn(f"{consequence}, which is slower. {describe_error(error)}", RuntimeWarning, stacklevel=1)
+def _warn(consequence: str, error: Exception, advice: str = "") -> None:
+    sentences = (f"{consequence}, which is slower.", advice, describe_error(error))
+    warnings.warn(" ".join(filter(None, sentences)), RuntimeWarning, stacklevel=1)
 
 
 def _run(

@@ -19,6 +19,7 @@ from ...families.spec import Block, ModelSpec
 from ...modules.stock import stock_spec
 from ..eager.context import between_layers
 from ..eager.probing import agree
+from ..triton_support import UnfitHeadsError
 from .forward import CacheLayout, Forward, Rehearsal, StepAttention, StockForward
 from .packing import Inputs
 from .stock import Outputs, StockModel
@@ -105,7 +106,7 @@ def checked_triton_forward(stock: StockForward, layout: CacheLayout, rehearsal: 
     device, dtype, distinct = layout.device, layout.dtype, dict.fromkeys(layout.attentions)
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (8, 0)
     if misfit := next((a for a in distinct if not cuda.supports(a, dtype, capability)), None):
-        raise RuntimeError(f"they do not take {dtype} heads of size {misfit.key_size} on this GPU")
+        raise UnfitHeadsError(f"they do not take {dtype} heads of size {misfit.key_size} on this GPU")
     if kernel := first_mismatch(distinct, dtype, device, layout.block_size):
         raise RuntimeError(f"{kernel} disagrees with its reference")
     forward: Forward = dataclasses.replace(stock, attention_for=triton_attention, adapter_kernel=cuda.add_adapters)
