@@ -133,6 +133,18 @@ def test_mixed_precision(make, runner_name, adapter, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("bits", "bf16", "tolerance"), [(4, False, 2e-4), (4, True, 0.3), (8, False, 0.3)])
+def test_qlora(make, tiny_folder, bits, bf16, tolerance):
+    config = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
+    model = reference_model(tiny_folder, quantization_config=config, device_map="cpu").train()
+    trainer = make(Checked(tolerance, runner="auto"), model=model, adapter=lora(), bf16=bf16)
+    before = trainers_logprobs(trainer, [5, 6, 7], [8, 9, 10])
+    trainer.train()
+    assert trainers_logprobs(trainer, [5, 6, 7], [8, 9, 10]) != pytest.approx(before, abs=0.01)
+    assert (len(trainer.rollout_func.made), trainer.rollout_func.handle.runner) == (3, "paged")
+
+
+@pytest.mark.slow
 def test_a_trained_adapter_is_served_and_not_its_reference_copy(make, tiny_folder):
     model = peft.get_peft_model(reference_model(tiny_folder), lora(init_lora_weights=False))
     trainer = make(Checked(runner="fused"), model=model, beta=0.1)

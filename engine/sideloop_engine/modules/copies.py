@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..checkpoints.tensors import Readable
 from ..errors import LoadError
+from .bnb_layers import bits_of, bnb_layers, check_not_replaced, held_tensors, precision_of, rewrap, scales_of
 from .peft_layers import inseparable_layer, peft_layers, remove_layers
 
 _BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
@@ -37,6 +38,7 @@ def own_weights(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in itertools.chain(module._parameters.items(), module._buffers.items()):
         if tensor is not None and name not in module._non_persistent_buffers_set:
             yield name, tensor
+    yield from scales_of(module).items()
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,9 @@ class ModelCopy:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The coarsest precision among the weights."""
-        dtypes: set[torch.dtype] = {p.dtype for p in self.module.parameters() if p.is_floating_point()}
+        """The coarsest precision among the weights, or that a quantized layer computes in."""
+        floats = [p.dtype for p in self.module.parameters() if type(p) is nn.Parameter and p.is_floating_point()]
+        dtypes: list[torch.dtype] = [*floats, *map(precision_of, bnb_layers(self.module).values())]
         return min(dtypes, key=lambda dtype: dtype.itemsize)
 
     @property
@@ -66,7 +69,8 @@ class ModelCopy:
 
     @property
     def num_bytes(self) -> int:
-        return sum(parameter.nbytes for parameter in self.module.parameters())
+        scales = [scale for module in self.module.modules() for scale in scales_of(module).values()]
+        return sum(tensor.nbytes for tensor in (*self.module.parameters(), *scales))
 
     def has_pluggable_attention(self) -> bool:
         return bool(self.module._supports_attention_backend or self.module._can_set_attn_implementation())
@@ -132,7 +136,7 @@ def copy_modules(model: nn.Module) -> Any:
     memo: dict[int, Any] = {}
     for module in model.modules():
         state = vars(module)
-        for value in itertools.chain(state.values(), module._parameters.values(), module._buffers.values()):
+        for value in (*state.values(), *module._parameters.values(), *module._buffers.values(), *held_tensors(module)):
             if isinstance(value, Tensor):
                 memo[id(value)] = value
         for hook in itertools.chain.from_iterable(state[kind].values() for kind in _OTHER_HOOKS):
@@ -163,6 +167,7 @@ def make_copy(
     from transformers import GenerationConfig
 
     weights = dict(named_weights(module))
+    check_not_replaced(module, overlay)
     check_overlay(overlay, {name: tuple(tensor.shape) for name, tensor in weights.items()})
     tied = {id(weights[name]): tensor for name, tensor in overlay.items()}
     # A state dict that was copied has its tied tensors twice, and they should stay tied.
@@ -174,7 +179,7 @@ def make_copy(
     for prefix, owner in module.named_modules():
         for store in (owner._parameters, owner._buffers):
             for name, old in list(store.items()):
-                if old is None:
+                if old is None or (name == "weight" and bits_of(owner)):
                     continue
                 full_name, is_parameter = f"{prefix}.{name}".lstrip("."), isinstance(old, nn.Parameter)
                 given = overlay.get(full_name, tied.get(uses.get(full_name, 0)))
@@ -187,6 +192,8 @@ def make_copy(
                     new = new.to(old.device if spread else device, precision, copy=own)
                     placed[key] = nn.Parameter(new, requires_grad=False) if is_parameter else new
                 store[name] = placed[key]
+    for layer in bnb_layers(module).values():
+        rewrap(layer, layer.weight.device if spread else device, cast_to, module.dtype, private)
     for owner in module.modules():
         owner.training = False  # not `eval()`, which some layers answer by merging into their weights
     for config in _configs(module):
@@ -197,7 +204,7 @@ def make_copy(
                 setattr(config, name, False)
     module.generation_config = GenerationConfig(do_sample=False, use_cache=True)
     users = {storage_address(tensor) for tensor in users_tensors}
-    borrowed = frozenset(users.intersection(map(storage_address, placed.values())))
+    borrowed = frozenset(users.intersection(storage_address(tensor) for _, tensor in named_weights(module)))
     return ModelCopy(module, device, cast_to, borrowed, shares_weights=borrowed == users)
 
 

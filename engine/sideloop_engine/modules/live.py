@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import LoadError
 from ..protocol.checks import brief
+from .bnb_layers import bits_of, bnb_layers, check_layers
 from .copies import has_trainers_forward, named_weights
 
 _WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.|base_model\.model\.)+")
@@ -50,7 +51,11 @@ def check_servable(model: Any) -> None:
         if tensor.is_meta:
             raise LoadError(f"{path} of this {name} is on the meta device. Offloaded weights are not supported.")
     if method := _quantization(model):
-        raise LoadError(f"This {name} is quantized or sharded ({method}), which a live model must not be.")
+        raise LoadError(
+            f"This {name} is quantized or sharded ({method}), and only bitsandbytes' linear layers can be served live. "
+            "Pass a whole, dequantized copy."
+        )
+    check_layers(model)
     for path, module in model.named_modules():
         if inspect.isfunction(vars(module).get("forward")) and not has_trainers_forward(module):
             raise LoadError(
@@ -62,11 +67,16 @@ def check_servable(model: Any) -> None:
 def _quantization(model: Any) -> str | None:
     if quantizer := getattr(model, "hf_quantizer", None):
         method = quantizer.quantization_config.quant_method
-        return str(getattr(method, "value", method))
+        if (method := str(getattr(method, "value", method))) != "bitsandbytes":
+            return method
     for module in model.modules():
-        if ".quantized" in type(module).__module__:
+        # Sharding leaves a 4-bit layer its state, and a plain tensor for a weight.
+        if ".quantized" in type(module).__module__ or ("quant_state" in vars(module) and not bits_of(module)):
             return f"{type(module).__module__}.{type(module).__name__}"
+    served = {f"{path}.weight" for path in bnb_layers(model)}
     for name, parameter in model.named_parameters():
+        if name in served:
+            continue
         if type(parameter) is not nn.Parameter:
             return f"{name} is a {type(parameter).__name__}"
         if parameter.ndim > 1 and parameter.dtype.itemsize == 1:
@@ -81,5 +91,8 @@ def accept_state_dict(given: Mapping[Any, Any]) -> dict[str, Tensor]:
         if not isinstance(name, str) or type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta:
             raise LoadError(f"A state dict maps names to plain tensors, and this has {brief(name)}: {brief(tensor)}.")
         if tensor.ndim > 1 and tensor.dtype.itemsize == 1 and tensor.dtype != torch.bool:
-            raise LoadError(f"{name} in the state dict is {tensor.dtype}. Quantized weights are not supported.")
+            raise LoadError(
+                f"{name} in the state dict is {tensor.dtype}. Quantized weights are not supported there. "
+                "For bitsandbytes, pass the model."
+            )
     return {_WRAPPER_PREFIX.sub("", name): tensor.detach() for name, tensor in given.items()}

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ..protocol.adapter import MAX_RANK, Factors
+from .bnb_layers import bits_of
 
 _WITHIN_ONE_BLOCK = re.compile(r"(?:[^.]*[^.\d][^.]*\.)*\d+(?:\.[^.]*[^.\d][^.]*)+")
+_LORA_LAYERS = {"peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit", "peft.tuners.lora.bnb.Linear8bitLt"}
 
 
 def lies_in_one_block(path: str) -> bool:
@@ -27,8 +29,8 @@ def inseparable_layer(model: nn.Module) -> str | None:
     """Why the model's adapter is not plain LoRA that our kernels can apply, if it is not."""
     for path, layer in peft_layers(model).items():
         plain = (
-            (type(layer).__module__, type(layer).__name__) == ("peft.tuners.lora.layer", "Linear")
-            and type(layer.base_layer).__name__ in ("Linear", "Conv1D")
+            f"{type(layer).__module__}.{type(layer).__name__}" in _LORA_LAYERS
+            and (type(layer.base_layer).__name__ in ("Linear", "Conv1D") or bits_of(layer.base_layer))
             and lies_in_one_block(path)
             and not (layer.lora_variant or any(layer.lora_bias.values()) or (layer.merged and layer.disable_adapters))
             and sum(layer.r.get(name, 0) for name in layer.active_adapters) <= MAX_RANK

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .bnb_layers import INCIDENTAL, bits_of, layer_settings
 from .mps import one_thread_at_a_time
 from .peft_layers import base_weights
 from .source import Source
@@ -16,7 +17,7 @@ from .stock import has_users_hook
 _SAMPLES_PER_TENSOR = 16
 _SCALARS = (bool, int, float, str, type(None))
 # What changes in the course of training without changing a result in eval mode.
-_IGNORED = {*vars(nn.Module()), "gradient_checkpointing", "_output_capturing_hooks_installed"}
+_IGNORED = {*vars(nn.Module()), "gradient_checkpointing", "_output_capturing_hooks_installed", *INCIDENTAL}
 
 
 def settings_of(model: nn.Module | None) -> list[Any]:
@@ -25,6 +26,8 @@ def settings_of(model: nn.Module | None) -> list[Any]:
     for module in model.modules() if model is not None else ():
         state = vars(module)
         found.append(type(module).__name__)
+        if bits_of(module):
+            found.append(("bitsandbytes", layer_settings(module)))
         for name in [name for name in state if name not in _IGNORED]:
             value = state[name]
             if isinstance(value, _SCALARS):

@@ -13,6 +13,7 @@ from ..families.config import DeclinedError
 from ..families.layers import GELU_TANH, SILU, Activation
 from ..families.registry import describe
 from ..families.spec import ModelSpec
+from .bnb_layers import bits_of
 from .copies import has_trainers_forward
 from .peft_layers import inseparable_layer, peft_layers
 
@@ -67,6 +68,7 @@ def changed_module(model: Any, spec: ModelSpec) -> str | None:
     skipped = () if inseparable_layer(model) else tuple(f"{path}." for path in peft_layers(model))
     is_untouched = _untouched_in(model, spec)
     for path, module in model.named_modules():
-        if not (f"{path}.".startswith(skipped) or is_in_tower(f"{path}.") or is_untouched(module)):
+        is_lora = f"{path}.".startswith(skipped) and not bits_of(module)
+        if not (is_lora or is_in_tower(f"{path}.") or is_untouched(module)):
             return f"{path or 'the model'} ({type(module).__name__})"
     return None

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ...modules.bnb_layers import bits_of
 from ...modules.peft_layers import lies_in_one_block
 from .packing import Inputs
 
@@ -25,6 +26,8 @@ def linear_modules(model: nn.Module) -> dict[str, tuple[int, int]]:
     for path, module in model.named_modules():
         if isinstance(module, nn.Linear | Conv1D) and lies_in_one_block(path) and module.weight.ndim == 2:
             rows, columns = module.weight.shape
+            if isinstance(module, nn.Linear) and bits_of(module):  # whose weight may be one column of codes
+                rows, columns = module.out_features, module.in_features
             shapes[path] = (rows, columns) if isinstance(module, Conv1D) else (columns, rows)
     return shapes
 
