@@ -20,6 +20,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "float16": np.dtype(np.float16),
     "float32": np.dtype(np.float32),
 }
+_CODES = {"U8": "uint8", "I8": "int8"}  # of quantized layers that transformers reads
 _SLAB_BYTES = 2**20
 
 
@@ -77,12 +78,13 @@ class StoredTensor(Readable):
             return file.read(length)
 
     def mapped(self, maps: dict[str, Any]) -> torch.Tensor:
-        if self.dtype not in DTYPES:  # such as the position ids that old checkpoints hold
+        name = _CODES.get(self.dtype, self.dtype)
+        if self.dtype not in (*DTYPES, *_CODES):  # such as the position ids that old checkpoints hold
             return as_torch(np.empty(0, np.float32), "float32")
         if self.origin not in maps:
             maps[self.origin] = np.memmap(self.origin, np.uint8, "c")
-        values = np.frombuffer(maps[self.origin], DTYPES[self.dtype], math.prod(self.shape), self.offset)
-        return as_torch(values, self.dtype).view(self.shape)
+        values = np.frombuffer(maps[self.origin], DTYPES.get(name, name), math.prod(self.shape), self.offset)
+        return as_torch(values, name).view(self.shape)
 
 
 class StoredDoubles(StoredTensor):

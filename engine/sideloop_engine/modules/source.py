@@ -24,6 +24,7 @@ from ..families.naming import by_spec_names
 from ..families.spec import ModelSpec
 from ..families.wrappers import WRAPPERS
 from ..protocol.stage import WHOLE, Stage
+from .bnb_layers import check_not_replaced
 from .conversion import move_converted
 from .copies import ModelCopy, check_overlay, copy_modules, make_copy, named_weights
 from .peft_layers import base_weights
@@ -140,6 +141,7 @@ class LiveSource:
 
     def overlaid(self, state: Mapping[str, Tensor]) -> LiveSource:
         own = dict(named_weights(self.model))
+        check_not_replaced(self.model, state)
         check_overlay(state, {name: tuple(tensor.shape) for name, tensor in own.items()})
         replaced = {id(own[name]) for name in state}  # tied names go together
         kept = {name: tensor for name, tensor in self.overlay.items() if id(own.get(name)) not in replaced}

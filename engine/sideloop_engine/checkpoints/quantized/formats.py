@@ -45,8 +45,9 @@ def unreadable_setting(settings: Mapping[str, Any]) -> str | None:
         "fp8": {},
         "mxfp4": {},
     }
-    given = {**settings, "num_bits": min(widths - {4, 8}, default=8)}
-    checks = allowed.get(str(given.get("quant_method")), {"quant_method": ()})
+    method = getattr(method := settings.get("quant_method"), "value", method)  # a live model's is an enum
+    given = {**settings, "quant_method": method, "num_bits": min(widths - {4, 8}, default=8)}
+    checks = allowed.get(str(method), {"quant_method": ()})
     return next((f"{key}={given.get(key)!r}" for key, known in checks.items() if given.get(key) not in known), None)
 
 

@@ -32,6 +32,7 @@ _SYNCING = {
     "grouped_mm_fallback",
 }
 _SYNCING |= {"_unique2", "unique_dim", "unique_consecutive", "argwhere", "one_hot", "allclose"}
+_SYNCING |= {"int8_mixed_scaled_mm"}  # bitsandbytes calls it once it has looked for outliers, within an op of its own
 
 
 class Recorder:
