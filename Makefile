@@ -16,7 +16,7 @@ PYTEST := -m pytest -n $(WORKERS) --dist loadfile
 PYTHONS := 3.10 3.11 3.12 3.13 3.14
 
 .PHONY: run test test-slow test-clients test-versions check-pins soak lint clean
-.PHONY: bench bench-eager bench-evaluation bench-families bench-features bench-inside bench-load bench-pipeline bench-quantized bench-replicas bench-rollouts bench-server bench-start bench-table bench-table-scale bench-updates bench-vision sweep latency gpu-test gpu-bench
+.PHONY: bench bench-eager bench-evaluation bench-families bench-features bench-inside bench-load bench-pipeline bench-quantized bench-replicas bench-rollouts bench-server bench-start bench-table bench-table-scale bench-updates bench-vision sweep latency gpu-test gpu-bench gpu-counts
 
 run: $(INSTALLED)
 	$(BIN)/sideloop chat $(MODEL)
@@ -145,13 +145,16 @@ sweep: $(INSTALLED)
 latency: $(INSTALLED)
 	$(BIN)/python benchmarks/latency.py
 
+gpu-counts: $(INSTALLED)
+	$(BIN)/python benchmarks/gpu_counts.py
+
 # These two use the Python at hand, with its CUDA build of torch, and need no network and no install.
 gpu-test:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
 	$(PYTHON) -m pytest tests/gpu $(ARGS)
 
 gpu-bench:
-	PYTHONPATH=toolkit:engine:kernels $(PYTHON) benchmarks/gpu.py $(ARGS)
+	PYTHONPATH=apps:toolkit:engine:kernels $(PYTHON) benchmarks/gpu.py $(ARGS)
 
 # Compiling every module ahead would take longer than the rest of the install.
 $(INSTALLED): pyproject.toml constraints.txt

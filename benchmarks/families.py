@@ -15,7 +15,8 @@ import footprint
 import sideloop
 from beside_llama import LIMIT, OURS, download, memory_limit, print_figures, race
 from llama_tools import convert
-from shapes import SHAPES, numbered_tokenizer, random_model
+from shapes import SHAPES, random_model
+from sideloop_apps.gpu_doctor.specimens import numbered_tokenizer
 from timing import interleave, median_ratio
 
 MODELS = ("ibm-granite/granite-4.0-350m", "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM3-3B")

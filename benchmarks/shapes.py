@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
 _LFM2_KINDS = ["full_attention" if index in (2, 5, 8, 10, 12, 14) else "conv" for index in range(16)]
@@ -65,10 +64,3 @@ def random_model(shape: Shape) -> Any:
         if not (config.tie_word_embeddings and name == "lm_head.weight"):
             tensors[name] = values + 1 if tensor.ndim == 1 and "bias" not in name else values
     return type(empty).from_pretrained(None, config=config, state_dict=tensors, dtype=torch.bfloat16)
-
-
-def numbered_tokenizer(vocab_size: int) -> Any:
-    """A word for every id, so that decoding to text costs what it would."""
-    backend = Tokenizer(models.WordLevel({f"w{i}": i for i in range(vocab_size)}, unk_token="w0"))
-    backend.pre_tokenizer = pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)

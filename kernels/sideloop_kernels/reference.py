@@ -75,9 +75,10 @@ def rotate(x: Tensor, positions: Tensor, frequencies: Tensor, scale: float) -> T
 
 
 def rotate_by(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`rotate`, given tables [rows, head_size] such as transformers' rotary modules return."""
-    low, high = x.chunk(2, dim=-1)
-    return x * cos[:, None] + torch.cat([-high, low], dim=-1) * sin[:, None]
+    """`rotate`, given tables [rows, up to head_size] such as transformers' rotary modules return."""
+    turning, rest = x[..., : cos.shape[1]], x[..., cos.shape[1] :]
+    low, high = turning.chunk(2, dim=-1)
+    return torch.cat([turning * cos[:, None] + torch.cat([-high, low], dim=-1) * sin[:, None], rest], dim=-1)
 
 
 def store(keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor) -> Tensor:

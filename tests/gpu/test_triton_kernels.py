@@ -192,11 +192,15 @@ def test_rotate_and_store(attention, normed, layout, table_dtype, dtype, device)
     assert not padded[0].any()
 
 
-def test_a_partial_rotation_is_refused(device):
+def test_a_partial_rotation_of_queries_alone(device):
     case = Case(PLAIN, torch.float32, device, 4, [6])
-    keys, table = case.random(1, 2, 16), case.random(1, 8)
+    none, angles, before = case.queries[:, :0], case.random(1, 6), case.cache.clone()
+    result = cuda.rotate_and_store(case.queries, none, none, angles.cos(), angles.sin(), case.cache, case.rows)
+    assert_close(result, reference.rotate_by(case.queries, angles.cos(), angles.sin()))
+    assert_same(result[..., 6:], case.queries[..., 6:])
+    assert_same(case.cache, before)
     with pytest.raises(ValueError, match="cos and sin"):
-        cuda.rotate_and_store(case.queries, keys, keys, table, table, case.cache, case.rows)
+        cuda.rotate_and_store(case.queries, none, none, angles[:, :5], angles[:, :5], case.cache, case.rows)
 
 
 @pytest.mark.parametrize(("size", "layout"), [(7, scattered), (576, torch.clone), (5120, torch.clone)])

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -13,14 +12,10 @@ from support import ROOT, run_python, slow
 
 triton = pytest.importorskip("triton")
 
-from triton.backends.compiler import GPUTarget  # noqa: E402
-
+from cross_compiling import SHARED_MEMORY, compile_for  # noqa: E402
 from sideloop_kernels import cuda  # noqa: E402
 from sideloop_kernels.cuda.cases import Case  # noqa: E402
-from sideloop_kernels.cuda.tiling import Chip  # noqa: E402
 from sideloop_kernels.paging import AttentionLayer  # noqa: E402
-
-SHARED_MEMORY = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 have less than sm_80 itself
 
 
 @pytest.mark.timeout(900)
@@ -51,30 +46,6 @@ def test_the_gpu_tests_pass_under_the_interpreter(tmp_path, selection):
     passed = [case for case in cases if case.find("skipped") is None]
     assert len(passed) > len(cases) / 2, run.stdout
     assert {case.get("classname") for case in passed} == {case.get("classname") for case in cases}, run.stdout
-
-
-def compile_for(architecture, monkeypatch):
-    """Make each launch compile for a GPU and stop there. Returns the list that the compiled kernels are added to.
-
-    The launchers and Triton's own dispatch run unchanged, so tile sizes and specializations are the real ones.
-    """
-    if os.environ.get("TRITON_INTERPRET") == "1":
-        pytest.skip("interpreted kernels cannot be compiled")
-    driver = SimpleNamespace(
-        get_current_device=lambda: f"sm_{architecture}",  # Triton keeps a target and its kernels for each device
-        get_current_stream=lambda _: None,
-        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
-    )
-    compiled = []
-    run = triton.JITFunction.run
-
-    def only_compile(kernel, *arguments, warmup, **options):
-        compiled.append(run(kernel, *arguments, warmup=True, **options))
-
-    monkeypatch.setattr("triton.runtime.jit.driver", SimpleNamespace(active=driver))
-    monkeypatch.setattr(triton.JITFunction, "run", only_compile)
-    monkeypatch.setattr("sideloop_kernels.cuda.attention.chip_of", lambda _: Chip(divmod(architecture, 10), 100))
-    return compiled
 
 
 def launch_the_rest(case, rows):
@@ -159,4 +130,4 @@ def test_the_gpu_benchmark_runs_offline_and_without_gradio():
     """
     done = run_python(code, ROOT / "benchmarks", "--smoke", "--rounds=1", env={"HF_HUB_OFFLINE": "1"})
     assert done.returncode == 0, done.stderr
-    assert all(row in done.stdout for row in ("| generate |", "| padded generate", "| continuous batching", "GB/s"))
+    assert all(row in done.stdout for row in ("| generate |", "| sideloop int4 |", "| continuous batching", "GB/s"))

@@ -39,13 +39,12 @@ def _load(model: object, options: LoadOptions, check_cancelled: CheckCancelled) 
 def _on_callers_gpu(model: object, options: LoadOptions) -> LoadOptions:
     """`torch.cuda.set_device` holds for one thread, and the work is done on another."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    from_files = isinstance(model, str | os.PathLike) and not options.needs_fused
-    if options.pipeline_parallel_size > 1:
+    if options.pipeline_parallel_size > 1 or cuda is None or not getattr(cuda, "is_initialized", bool)():
         return options
-    if (options.device == "cuda" or (options.device == "auto" and from_files)) and getattr(
-        cuda, "is_initialized", bool
-    )():
-        return dataclasses.replace(options, device=f"cuda:{sys.modules['torch'].cuda.current_device()}")
+    # With `quantization`, "auto" may still fall back to the CPU, so it stays wherever it means the same GPU.
+    may_stay = options.needs_fused or (options.quantization and not cuda.current_device())
+    if options.device == "cuda" or (options.device == "auto" and isinstance(model, str | os.PathLike) and not may_stay):
+        return dataclasses.replace(options, device=f"cuda:{cuda.current_device()}")
     return options
 
 

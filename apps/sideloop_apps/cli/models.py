@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 import time
 from collections.abc import Iterable, Sequence
 
@@ -64,7 +65,7 @@ def _show(arguments: argparse.Namespace) -> None:
     rows = [("name", model.name), ("files", f"{_size(model.file_bytes)}, {place}" if model.file_bytes else place)]
     if model.family is None:
         return _print_columns([*rows, ("", "The rest is in the GGUF file, which `sideloop pull` downloads.")])
-    reason = model.runner_reason or "its family runs on sideloop's CPU kernels"
+    reason = model.runner_reason or "its family runs on sideloop's own kernels"
     memory = ", ".join(f"{precision} {_size(size)}" for precision, size in model.memory_bytes.items())
     abilities = {"tools": model.tools, "thinking": model.thinking, "pictures": model.images}
     rows += [
@@ -98,9 +99,32 @@ def _cache(arguments: argparse.Namespace) -> None:
 
 
 def _doctor(arguments: argparse.Namespace) -> None:
+    facts = {"sideloop": sideloop.__version__, **models.machine()}
     print("```")
-    _print_columns([("sideloop", sideloop.__version__), *models.machine().items()])
-    print("```")
+    try:
+        _print_columns(facts.items())
+        if arguments.gpu:
+            _report_on_gpu(max(map(len, facts)))
+    finally:
+        print("```")
+
+
+def _report_on_gpu(width: int) -> None:
+    import torch
+
+    from ..gpu_doctor.report import report
+
+    if not torch.cuda.is_available():
+        raise sideloop.SideloopError(
+            "--gpu needs an NVIDIA GPU and torch's CUDA build. The line for `gpu` says what is here."
+        )
+    sys.stdout.flush()
+    failed = []
+    for line in report(torch.device("cuda", torch.cuda.current_device())):
+        print(f"{line.name.ljust(width)}   {one_line(line.text)}", flush=True)
+        failed += [line.name] * (not line.is_fine)
+    if failed:
+        raise sideloop.SideloopError(f"These did not pass: {'; '.join(failed)}. Please send us the report above.")
 
 
 def add_commands(commands: Commands) -> None:
@@ -121,4 +145,5 @@ def add_commands(commands: Commands) -> None:
     cache.add_argument("verb", nargs="?", choices=["clear"], help="remove prepared models")
     cache.add_argument("model", nargs="?", help="the one to remove (default: all)")
     summary = "describe this machine, for a bug report"
-    add_command(commands, "doctor", _doctor, summary, example="sideloop doctor")
+    doctor = add_command(commands, "doctor", _doctor, summary, example="sideloop doctor\nsideloop doctor --gpu")
+    doctor.add_argument("--gpu", action="store_true", help="also check the GPU path and time it, on random models")

@@ -14,30 +14,38 @@ from ..errors import LoadError, UnsupportedError
 from ..families.lengths import read_lengths
 from ..families.spec import ModelSpec
 from ..loading.configs import chat_tokenizer, read_tokenizer
+from ..loading.cuda import admit_to_cuda
 from ..loading.finding import Found
-from ..loading.placing import tries_fused
+from ..loading.placing import tries_cuda, tries_fused
 from ..loading.room import ROUNDED_BYTES, holds_codes
 from ..loading.towers import TowerLoader, open_files
 from ..modules.devices import choose_device
 from ..modules.source import FileSource
 from ..protocol.options import LoadOptions
-from ..runners.fused.admission import admit
+from ..runners.packed.admission import admit
 from ..text.encoder import PromptEncoder
 from ..vision.images import ImagePolicy
 from ..vision.layout import ImageExpander
 from .records import Description
 
+_WITH_KERNELS = ("fused", "cuda")
 _NOT_FUSED = "paged or native"  # only a trial with the weights tells which
 
 
 def choose_runner(source: FileSource, options: LoadOptions) -> tuple[ModelSpec | None, str, str | None]:
-    """The spec if there is one, the runner, and why it is not `fused`."""
+    """The spec if there is one, the runner, and why it has no kernels of ours."""
     device, other = choose_device(source, options), _NOT_FUSED if options.runner == "auto" else options.runner
     spec = None
+    if tries_cuda(source, options, device.type):
+        try:
+            return admit_to_cuda(source, options, device), "cuda", None
+        except UnsupportedError as error:
+            if options.runner == "cuda":
+                raise LoadError(f"{source.name!r} is not supported: {error}.") from None
     try:
         (spec := admit(source)).lengths.held_steady("fused", options)
     except UnsupportedError as error:
-        if options.needs_fused:
+        if options.needs_kernels:
             raise LoadError(f"{source.name!r} is not supported: {error}.") from None
         return spec, other, str(error)
     if tries_fused(source, options, device.type):
@@ -62,11 +70,11 @@ def describe(found: Found, options: LoadOptions) -> Description:
     lengths = spec.lengths if spec else read_lengths(source.config.get_text_config(decoder=True))
     parameters = spec.num_weights if spec else _count_parameters(source)
     if holds_codes(source):
-        memory = {"as stored": file_bytes} if file_bytes and runner == "fused" else {}
-        precisions = {} if runner == "fused" else {"float32": 4.0, "16 bits": 2.0}
+        memory = {"as stored": file_bytes} if file_bytes and runner in _WITH_KERNELS else {}
+        precisions = {} if runner in _WITH_KERNELS else {"float32": 4.0, "16 bits": 2.0}
     else:
         memory, precisions = {}, {"float32": 4.0, "16 bits": 2.0} | (ROUNDED_BYTES if spec else {})
-        if runner == "fused" and _is_in_16_bits(source):
+        if runner in _WITH_KERNELS and _is_in_16_bits(source):
             del precisions["float32"]  # the kernels widen them as they read
     return Description(
         name,
@@ -74,7 +82,7 @@ def describe(found: Found, options: LoadOptions) -> Description:
         file_bytes,
         family=getattr(source, "whole_config", source.config).model_type,
         parameters=parameters,
-        context_length=min(lengths.usual, lengths.steady) if runner == "fused" else lengths.usual,
+        context_length=min(lengths.usual, lengths.steady) if runner in _WITH_KERNELS else lengths.usual,
         runner=runner,
         runner_reason=reason,
         memory_bytes=memory | {kind: int(size * parameters) for kind, size in precisions.items() if parameters},

@@ -1,4 +1,4 @@
-"""When `fused` cannot serve a model: saying so, and handing a live one over if that comes about after its load."""
+"""When our kernels cannot serve a model: saying so, and handing a live one over if that comes about after its load."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ..modules.source import Source
 
 _COSTS = {
+    "fused": "That is on the CPU, which is far slower.",
     "paged": "That is several times slower, and more so beside a busy thread.",
     "native": "That is several times slower, and has neither batching nor a prefix cache.",
 }
@@ -22,7 +23,8 @@ _COSTS = {
 
 def announce(name: str, current: CurrentRunner) -> None:
     runner = current.runner.name
-    notify(f"{name!r} runs on {runner}, since {current.reason}. {_COSTS[runner]}")
+    cost = "That is slower." if runner == "paged" and current.runner.device.startswith("cuda") else _COSTS[runner]
+    notify(f"{name!r} runs on {runner}, since {current.reason}. {cost}")
 
 
 def outline_of(config: Any) -> list[object]:
@@ -48,10 +50,12 @@ class Handover:
 
         from .eager import load_eager
 
-        if self._current.runner.name != "fused" or outline_of(source.config) != self._outline:
+        if (runner := self._current.runner) is not self._current.first or outline_of(source.config) != self._outline:
             raise error
         try:
-            placement = load_eager(source, self._options, torch.device("cpu"), self._probe_tokens, check_cancelled)
+            placement = load_eager(
+                source, self._options, torch.device(runner.device), self._probe_tokens, check_cancelled
+            )
         except LoadError as failure:  # such as a context that only `fused` can hold
             raise error from failure
         reason = ", and ".join(filter(None, (str(error), placement.reason)))

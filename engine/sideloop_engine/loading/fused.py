@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
+from sideloop_kernels.cpu.matrix import Matrix
+
 from ..families.spec import ModelSpec
 from ..protocol.options import LoadOptions
 from ..runners.fused.cache import cache_needs
 from ..runners.fused.runner import FusedRunner
-from ..runners.fused.weights import PackedWeights
+from ..runners.packed.weights import PackedWeights
 from .sizing import Memory, Placement, choose_sizes, schedule_for
 
 _MAX_PASSES = 8
@@ -27,7 +29,7 @@ class FusedSetup:
 
     def start(
         self,
-        weights: PackedWeights,
+        weights: PackedWeights[Matrix],
         check_cancelled: Callable[[], None],
         *,
         is_nested: bool,
@@ -37,7 +39,7 @@ class FusedSetup:
         options, lengths, needs = self.options, self.lengths, self.needs
         memory = Memory.of_host(weights.num_bytes if is_mapped else 0)
         sizes = choose_sizes(options, lengths, needs, weights.num_bytes, memory)
-        if is_live and needs.window and not (options.needs_fused or options.max_model_len):
+        if is_live and needs.window and not (options.needs_kernels or options.max_model_len):
             # It may be handed over to a runner that keeps every token, and the context must then stay as it is.
             plain = choose_sizes(options, lengths, needs.without_window(), weights.num_bytes, memory)
             if plain.context_length < sizes.context_length:

@@ -152,7 +152,9 @@ def _assemble(opened: OpenedModel, found: Found, options: LoadOptions, why_unpre
     # After the fingerprint was taken, so that stored batches know the model.
     rules = _with_end_of_turn(dataclasses.replace(profile.rules, context_length=length), prompts.end_of_turn())
     current = CurrentRunner(runner, scheduling, reason)
-    may_hand_over = runner.name == "fused" and not (options.needs_fused or runner.depth > 1 or vision.required)
+    may_hand_over = runner.name in ("fused", "cuda") and not (
+        options.needs_kernels or runner.depth > 1 or vision.required
+    )
     hand_over = Handover(current, profile.outline, options, length, profile.probe_tokens) if may_hand_over else None
     updater = WeightUpdater(snapshot, current, profile.identity, hand_over)
     adapters = AdapterStore(lambda: current.runner, options.max_loras, updater.has_embeddings)

@@ -29,17 +29,29 @@ def place(
     check_cancelled: Callable[[], None],
     cache: ModelCache | None = None,
 ) -> Placement:
-    asked = options.fused_option
-    if asked and not options.allows_fused:
+    device, asked = choose_device(source, options), options.kernel_option
+    on_cuda = tries_cuda(source, options, device.type)
+    if asked and not (on_cuda or options.allows_fused):
         other = f"device={options.device!r}" if options.runner in ("auto", "fused") else f"runner={options.runner!r}"
-        raise LoadError(f"{asked} needs the fused runner, on the CPU. Drop it, or {other}.")
-    device = choose_device(source, options)
+        needed = "the fused runner, on the CPU" if options.speculative else "the fused runner or the cuda runner"
+        raise LoadError(f"{asked} needs {needed}. Drop it, or {other}.")
     if options.runner == "fused" and options.device not in ("auto", "cpu"):
         raise UnsupportedError("fused", f"it runs on the CPU, and device is {options.device!r}")
     reason = None if options.runner == "auto" else f"runner={options.runner!r} was asked for"
+    if on_cuda:
+        from .cuda import load_cuda
+
+        try:
+            return load_cuda(source, options, device, probe_tokens, check_cancelled)
+        except UnsupportedError as error:
+            if options.runner == "cuda":
+                raise
+            if asked and not options.allows_fused:
+                raise LoadError(f"{asked} needs the cuda runner here, and {error}. Drop it, or device=.") from None
+            reason = str(error)
     if tries_fused(source, options, device.type):
         try:
-            return _place_fused(source, options, check_cancelled, cache)
+            return _place_fused(source, options, check_cancelled, cache)._replace(reason=reason if on_cuda else None)
         except UnsupportedError as error:
             if asked:
                 raise LoadError(f"{asked} needs the fused runner, and {error}. Drop the option.") from None
@@ -55,18 +67,24 @@ def place(
             raise
         way_out = 'With device="cpu", the fused runner needs no extra package.'
         raise LoadError(f"{source.name!r} is quantized, and transformers says: {error} {way_out}") from error
-    if device.type == "cuda" and placement.runner.name == "paged":
-        return placement  # the fastest there
     return placement._replace(reason=", and ".join(filter(None, (reason, placement.reason))) or None)
+
+
+def tries_cuda(source: Source, options: LoadOptions, device_type: str) -> bool:
+    if options.needs_fused or options.runner != "auto" or device_type != "cuda" or source.stage.of > 1:
+        return options.runner == "cuda" and not options.needs_fused
+    if options.quantization:  # an optional tower joins only on `fused`, which has this option too
+        return options.device != "auto" or source.config.model_type not in WRAPPERS
+    return source.model is None  # `paged` shares a live model's weights, and this would copy them
 
 
 def tries_fused(source: Source, options: LoadOptions, device_type: str) -> bool:
     beats_mps = device_type == "mps" and options.device == "auto" and source.model is None
-    return options.needs_fused or (options.runner == "auto" and (device_type == "cpu" or beats_mps))
+    return options.needs_kernels or (options.runner == "auto" and (device_type == "cpu" or beats_mps))
 
 
 def _fused_declines(source: Source) -> bool:
-    from ..runners.fused.admission import admit
+    from ..runners.packed.admission import admit
 
     try:
         admit(source)
@@ -78,17 +96,18 @@ def _fused_declines(source: Source) -> bool:
 def _place_fused(
     source: Source, options: LoadOptions, check_cancelled: Callable[[], None], cache: ModelCache | None
 ) -> Placement:
-    from ..runners.fused.admission import admit
-    from ..runners.fused.reading import read_weights
+    from ..runners.fused.matrices import HostMatrices
+    from ..runners.packed.admission import admit
+    from ..runners.packed.reading import read_weights
     from .fused import FusedSetup
 
     spec, is_live = admit(source), source.model is not None
-    if is_live and has_global_hook() and not options.needs_fused:
+    if is_live and has_global_hook() and not options.needs_kernels:
         raise UnsupportedError("fused", "a forward hook is registered for all modules")
     setup = FusedSetup(spec, options, is_gguf=isinstance(source, GgufSource))
     _check_cache_fits(source, setup.options, setup.lengths, setup.needs)
     check_room_to_pack(source, spec, options)
-    pack = partial(read_weights, source, spec, options, check_cancelled)
+    pack = partial(read_weights, source, spec, options, check_cancelled, HostMatrices())
     if cache and isinstance(source, FileSource):
         source.stored  # noqa: B018 - downloads them
         weights, is_mapped = cache.weights_or(pack, spec, check_cancelled)
@@ -104,7 +123,7 @@ def _check_cache_fits(source: Source, options: LoadOptions, lengths: Lengths, ne
         choose_sizes(options, lengths, needs, 0, Memory.of_host())
     except LoadError as error:
         dtype = str(source.model.dtype) if source.model is not None and options.dtype == "auto" else options.dtype
-        if options.needs_fused or options.kv_cache_dtype != "auto" or not dtype.endswith("16"):
+        if options.needs_kernels or options.kv_cache_dtype != "auto" or not dtype.endswith("16"):
             raise
         choose_sizes(options, lengths, CacheNeeds(needs.without_window().bytes_per_token // 2), 0, Memory.of_host())
         raise UnsupportedError("fused", "its cache is in float32, and only one in 16 bits fits") from error

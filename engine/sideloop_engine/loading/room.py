@@ -23,15 +23,20 @@ ROUNDED_BYTES = {"int8": 1 + 2 / 32, "int4": 0.65}  # for a weight, with its sha
 _SMALLER = {'dtype="bfloat16"': 2.0} | {f'quantization="{name}"': size for name, size in ROUNDED_BYTES.items()}
 
 
-def check_room_to_pack(source: Source, spec: ModelSpec, options: LoadOptions) -> None:
+def check_room_to_pack(source: Source, spec: ModelSpec, options: LoadOptions, gpu_bytes: int | None = None) -> None:
+    """On the host, or with `gpu_bytes` on a GPU that has this many free."""
+
     def check(bytes_per_weight: float, smaller: Mapping[str, float] = _SMALLER) -> None:
-        if shortage := _shortage(spec.num_weights, bytes_per_weight, smaller):
-            if source.model is not None and not options.needs_fused:  # the next runner needs no copy
+        if shortage := _shortage(spec.num_weights, bytes_per_weight, smaller, gpu_bytes):
+            if source.model is not None and not options.needs_kernels:  # the next runner needs no copy
                 raise UnsupportedError("fused", f"a copy of its weights needs {shortage[0]}")
+            if gpu_bytes is not None and options.quantization and options.allows_fused:  # the host may have room
+                raise UnsupportedError("cuda", f"its weights need {shortage[0]}")
             raise LoadError("The weights of {!r} need {}. {}".format(source.name, *shortage))
 
     if holds_codes(source):
-        if quantization_of(source.config) and (shortage := _shortage(spec.num_weights, 1 / 2, {})):  # before a download
+        # Before a download.
+        if quantization_of(source.config) and (shortage := _shortage(spec.num_weights, 1 / 2, {}, gpu_bytes)):
             raise LoadError("The weights of {!r} need at least {}. {}".format(source.name, *shortage))
         tensors = [
             t for name, t in source.checkpoint(spec, {}).tensors.items() if len(t.shape) == 2 and not is_in_tower(name)
@@ -63,7 +68,7 @@ def holds_codes(source: Source) -> bool:
 
 def _packed_bytes(tensor: Readable, options: LoadOptions) -> float:
     """For each weight."""
-    from ..runners.fused.packing import float_form  # imports Numba
+    from ..runners.packed.packing import float_form  # imports Numba
 
     if isinstance(tensor, CodedTensor):
         return tensor.coding.span_bytes / tensor.coding.span
@@ -86,14 +91,16 @@ def check_room_to_copy(source: FileSource, device: torch.device, dtype: torch.dt
         raise LoadError("The weights of {!r} need {}. {}".format(source.name, *shortage))
     if holds_codes(source):
         notify(
-            f"off the fused runner, the weights of {source.name!r} become {str(dtype).removeprefix('torch.')}. "
-            f"It takes {size_text(count * dtype.itemsize)} of memory."
+            f"off the fused and cuda runners, the weights of {source.name!r} become "
+            f"{str(dtype).removeprefix('torch.')}. It takes {size_text(count * dtype.itemsize)} of memory."
         )
 
 
-def _shortage(count: int, bytes_per_weight: float, smaller: Mapping[str, float]) -> tuple[str, str] | None:
+def _shortage(
+    count: int, bytes_per_weight: float, smaller: Mapping[str, float], gpu_bytes: int | None = None
+) -> tuple[str, str] | None:
     """The figures, and the way out."""
-    room = hardware.obtainable_memory()
+    room, kind = (hardware.obtainable_memory(), "memory") if gpu_bytes is None else (gpu_bytes, "GPU memory")
     if count * bytes_per_weight <= room:
         return None
     ways = (
@@ -102,4 +109,5 @@ def _shortage(count: int, bytes_per_weight: float, smaller: Mapping[str, float])
         if count * each <= room
     )
     advice = next(ways, "Free some memory, or choose a smaller model.")
-    return f"{size_text(count * bytes_per_weight)} of memory, and {size_text(room)} is free", advice
+    advice += "" if gpu_bytes is None else ' Or pass device="cpu".'
+    return f"{size_text(count * bytes_per_weight)} of {kind}, and {size_text(room)} is free", advice

@@ -57,7 +57,7 @@ class WeightUpdater:
             return False
         from ..modules.stock import has_global_hook
 
-        return snapshot.is_hooked or (has_global_hook() and self._runner.name != "fused")
+        return snapshot.is_hooked or (has_global_hook() and self._runner.name not in ("fused", "cuda"))
 
     def has_embeddings(self, tensor: Readable) -> bool:
         """Whether this is the model's own matrix of embeddings, or its head."""

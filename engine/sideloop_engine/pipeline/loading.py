@@ -64,7 +64,9 @@ def _local_devices(options: LoadOptions) -> list[str]:
     count = options.local_stages if options.pipeline_address else options.pipeline_parallel_size
     if options.device.startswith("mps"):
         raise LoadError("pipeline_parallel_size works on CPUs and CUDA GPUs, and device is 'mps'.")
-    if options.device == "cpu" or (options.device == "auto" and (options.needs_fused or not torch.cuda.is_available())):
+    if options.device == "cpu" or (
+        options.device == "auto" and (options.needs_kernels or not torch.cuda.is_available())
+    ):
         return ["cpu"] * count
     first = int(options.device.partition(":")[2] or 0)
     if count and first + count > (found := torch.cuda.device_count()):

@@ -70,7 +70,7 @@ def _choose_device(asked: str, options: LoadOptions) -> str:
     """torchrun numbers the workers of each host."""
     device = options.device.partition(":")[0] if asked == "auto" else asked
     if device == "auto":
-        device = "cuda" if torch.cuda.is_available() and not options.needs_fused else "cpu"
+        device = "cuda" if torch.cuda.is_available() and not options.needs_kernels else "cpu"
     return f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if device == "cuda" else device
 
 

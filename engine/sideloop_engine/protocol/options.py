@@ -16,6 +16,7 @@ from .settings import declared_by, setting
 
 _check = Checker(LoadError)
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_RUNNERS = ("fused", "cuda", "paged", "native")
 _ADVICE = {
     "torch_dtype": "Use 'dtype'.",
     "device_map": "Use 'device'.",
@@ -103,7 +104,7 @@ class LoadOptions:
     dtype: str = setting(str, _dtype, "how weights are stored: auto, bfloat16, float16 or float32", "auto")
     quantization: str | None = setting(str, _quantization, "int8 or int4, to round the weights as they are loaded")
     device: str = setting(str, _device, "auto, cpu, cuda, cuda:N or mps", "auto")
-    runner: str = setting(str, _one_of("auto", "fused", "paged", "native"), "auto, fused, paged or native", "auto")
+    runner: str = setting(str, _one_of("auto", *_RUNNERS), "auto, fused, cuda, paged or native", "auto")
     num_threads: int | None = setting(int, _small_count, "compute threads (default: the usable cores)")
     max_model_len: int | None = setting(int, partial(_check.integer, low=2), "the context length, in tokens")
     # These two are 0 until the runner has filled in its own default.
@@ -129,15 +130,20 @@ class LoadOptions:
     cache: bool = setting(bool, _check.flag, "keep the prepared model on disk, for a quick start (default: on)", True)
 
     @property
-    def fused_option(self) -> str | None:
-        """An option that only the fused runner has. It picks that runner, even where there is a GPU."""
-        if self.quantization:
-            return f"quantization={self.quantization!r}"
-        return "speculative=True" if self.speculative else None
+    def needs_fused(self) -> bool:
+        """Even where there is a GPU."""
+        return self.runner == "fused" or bool(self.speculative)
 
     @property
-    def needs_fused(self) -> bool:
-        return self.runner == "fused" or self.fused_option is not None
+    def kernel_option(self) -> str | None:
+        """An option that only the runners with kernels of our own can have."""
+        if self.speculative:
+            return "speculative=True"
+        return self.quantization and f"quantization={self.quantization!r}"
+
+    @property
+    def needs_kernels(self) -> bool:
+        return self.runner in ("fused", "cuda") or self.kernel_option is not None
 
     @property
     def allows_fused(self) -> bool:

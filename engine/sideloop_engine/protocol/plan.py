@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 NOT_A_NUMBER = "the model's logits are NaN or infinite"
 NO_TOKEN_ALLOWED = "the sampling settings rule out every token"
 
+CARRIED = -1  # in place of a token: the one that the plan before this samples for the same sequence
 
 RopePosition = tuple[int, int, int]  # a rotary position on three axes: time, row and column
 

@@ -27,6 +27,8 @@ class Runner(Adaptable, Protocol):
     device: str
     depth: int
     """How many plans it can work on at once."""
+    overlaps: bool
+    """Whether `execute` returns while the work goes on, and takes a next plan whose tokens are `CARRIED`."""
     attention_parity: float
     """The context length at which a token's attention takes as long as the rest of its work."""
     routing: Routing
@@ -80,7 +82,7 @@ class Runner(Adaptable, Protocol):
 class RunnerDefaults:
     """For a runner that keeps nothing for a sequence, and cannot die while it is idle."""
 
-    routing = DENSE
+    routing, overlaps = DENSE, False
 
     def abandon(self, sequence_id: int) -> None:
         pass

@@ -1,4 +1,4 @@
-"""The runner that serves a model now. `fused` hands over to another if a live model changes beyond its reach."""
+"""The runner that serves a model now. `fused` or `cuda` hands over if a live model changes beyond its reach."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class CurrentRunner:
 
     def __init__(self, runner: Runner, scheduling: SchedulerConfig, reason: str | None = None) -> None:
         self.setup, self.reason = (runner, scheduling), reason  # one attribute, so that the two always match
-        self.first: Any = runner  # a FusedRunner, if it has had a successor
+        self.first: Any = runner  # which can unpack its adapters, if it has had a successor
         self._repacked: weakref.WeakKeyDictionary[Adapter, Adapter] = weakref.WeakKeyDictionary()
 
     @property

@@ -135,6 +135,11 @@ class Scheduler:
             return _keep_whole(grants, self.config.max_num_batched_tokens)
         return grants
 
+    def runs_only(self, plan: object) -> bool:
+        """Whether everyone who can run is in this plan, once those who wait have had their chance."""
+        self._admit_waiting()
+        return all(sequence.flight is plan for sequence in self.running)
+
     def prepare(self, sequence: Sequence, num_tokens: int) -> None:
         """Call this before each try at computing granted tokens."""
         for memory in self.memories:

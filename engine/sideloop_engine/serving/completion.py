@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Sequence
 
 from ..outputs import Logprob
-from ..protocol.plan import Chunk, ChunkResult, Sample, Sampled
+from ..protocol.plan import CARRIED, Chunk, ChunkResult, Sample, Sampled
 from ..structure.reasoning import ThinkingBudget
 from ..text.detokenizer import Vocabulary
 from ..text.transcript import Transcript
@@ -56,6 +56,10 @@ class Completion(Job):
         room = self._stopping.max_tokens - len(self._output_ids) - 1
         return min(room, self._budget.room_ahead) if self._budget else room
 
+    @property
+    def is_at_last_token(self) -> bool:
+        return self.gap == 1 and len(self._output_ids) + 1 >= self._stopping.max_tokens
+
     @functools.cached_property
     def proposer(self) -> NgramProposer:
         return NgramProposer(self.token_ids)
@@ -67,6 +71,10 @@ class Completion(Job):
     def chunk_with_extra_passes(self, count: int) -> Chunk:
         """The runner fills in the blanks at the end of their histories."""
         return self.chunk(1)._replace(extra_passes=[self._sample([0] * (i + 1)) for i in range(count)])
+
+    def following_chunk(self) -> Chunk:
+        """For the token that is being sampled now. The runner fills it in, also at the end of the history."""
+        return self.chunk_with_extra_passes(1).extra_pass(0)._replace(token_ids=(CARRIED,))
 
     def _sample(self, after: Sequence[int] = ()) -> Sample:
         stopping = self._stopping

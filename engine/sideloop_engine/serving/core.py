@@ -16,10 +16,11 @@ from ..runners.base import RunnerDiedError, Spawn
 from ..runners.current import CurrentRunner
 from ..scheduling.pacer import Pacer
 from ..scheduling.scheduler import Scheduler
+from ..system.progress import notify
 from ..text.detokenizer import Vocabulary
 from .completion import Completion
 from .job import Job
-from .lookahead import look_ahead
+from .lookahead import follow, look_ahead
 from .mailbox import FINISHED, Ending, Mailbox
 from .scoring import kind_of
 
@@ -32,6 +33,7 @@ class _Flight(NamedTuple):
     started: float
     cpu_before: float  # this thread's
     results: Awaitable[Sequence[ChunkResult]]
+    is_early: bool = False  # launched behind the step before it. A job joins it only as it comes out of that one
 
 
 class EngineCore:
@@ -45,6 +47,7 @@ class EngineCore:
         self._arrivals = itertools.count()
         self._flights: deque[_Flight] = deque()
         self._retries: deque[tuple[Job, int]] = deque()
+        self._has_run_short = False
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._steps = 0
 
     def _start_runner(self) -> None:
@@ -55,7 +58,7 @@ class EngineCore:
         runner.start(self._spawn)
 
     def _follow_handover(self) -> None:
-        """Unfinished jobs go on as if preempted. No plan is in flight, since a pipeline never hands over."""
+        """Unfinished jobs go on as if preempted. The results of a plan in flight are then thrown away."""
         if self._runner is self._current.runner:
             return
         jobs = [job for own in self.requests.values() for job in own if not job.finished]
@@ -119,21 +122,27 @@ class EngineCore:
         while len(self._flights) < room and (grants := (retry := self._next_retry()) or self._schedule()):
             self._flights.append(self._launch(grants, may_look_ahead=not retry))
         flight = self._flights.popleft()
+        following = self._launch_early(flight) if self._runner.overlaps and not self._retries else None
         try:
             results = await flight.results
         except RunnerDiedError:
             raise
         except Exception as error:
             return self._recover({job: count for job, count in flight.grants.items() if self._land(job, flight)}, error)
-        if all(chunk.final_states is None for chunk in flight.plan):  # which would make tokens look cheap
+        # The first kind waited its turn, and the second would make tokens look cheap.
+        if not flight.is_early and all(chunk.final_states is None for chunk in flight.plan):
             seconds = time.perf_counter() - flight.started
             self._pacer.observe(flight.plan, seconds, time.thread_time() - flight.cpu_before)
         self._steps += 1
-        return [
-            (job.mailbox, ending)
-            for (job, num_tokens), result in zip(flight.grants.items(), results, strict=True)
-            if self._land(job, flight) and (ending := self._record(job, num_tokens, result))
-        ]
+        ended = []
+        for (job, num_tokens), result in zip(flight.grants.items(), results, strict=True):
+            if not self._land(job, flight):
+                continue
+            if ending := self._record(job, num_tokens, result):
+                ended.append((job.mailbox, ending))
+            elif following and job in following.grants and not job.finished:
+                job.flight = following.plan
+        return ended
 
     def _schedule(self) -> _Grants:
         # More groups of decodes than stages would only make each smaller, and a row dearer.
@@ -152,6 +161,13 @@ class EngineCore:
                 job.mailbox.started.set(True)
         execute = self._execute_repacked if self._runner is not self._current.first else self._runner.execute
         return _Flight(grants, plan, time.perf_counter(), time.thread_time(), execute(plan))
+
+    def _launch_early(self, running: _Flight) -> _Flight | None:
+        if not (chunks := follow(running.plan, self.scheduler)):
+            return None
+        plan = list(chunks.values())
+        self._flights.append(_Flight(dict.fromkeys(chunks, 1), plan, 0, 0, self._runner.execute(plan), is_early=True))
+        return self._flights[-1]
 
     async def _execute_repacked(self, plan: Plan) -> Sequence[ChunkResult]:
         return await self._runner.execute(self._current.repack(plan))
@@ -197,6 +213,12 @@ class EngineCore:
 
     def _recover(self, grants: _Grants, error: Exception) -> list[tuple[Mailbox, Ending]]:
         """Retry a failed step one sequence at a time, then in halves. It is final when it cannot be cut."""
+        if type(error).__name__ in ("MemoryError", "OutOfMemoryError") and not self._has_run_short:
+            self._has_run_short = True
+            notify(
+                f"a step ran out of memory on {self._runner.device}, and such steps are retried in pieces, which is "
+                "slow. Free some memory, or load with a smaller KV cache or a lower max_num_batched_tokens."
+            )
         if len(grants) != 1:
             self._retries.extend(grants.items())
             return []

@@ -42,6 +42,11 @@ class Job(Sequence):
         """How many tokens after the next one may be sampled before the engine has seen that one."""
         return 0
 
+    @property
+    def is_at_last_token(self) -> bool:
+        """It will have ended after one more sample."""
+        return False
+
     def chunk(self, num_tokens: int) -> Chunk:
         raise NotImplementedError
 

@@ -1,6 +1,6 @@
-"""Getting several tokens from one decoding step: by checking speculative tokens, or by several passes in one call.
+"""Going past the next token: by checking speculative ones, by several passes in one call, or by planning a step early.
 
-A sample depends only on the logits and the position, so neither changes a result.
+A sample depends only on the logits and the position, so none of these changes a result.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from operator import itemgetter
 from typing import cast
 
-from ..protocol.plan import Plan
+from ..protocol.plan import Chunk, Plan
 from ..scheduling.pacer import Pacer
 from ..scheduling.scheduler import Scheduler
 from .completion import Completion
@@ -43,6 +43,16 @@ def look_ahead(jobs: Collection[Job], scheduler: Scheduler, pacer: Pacer) -> Pla
     return [
         cast(Completion, j).chunk_with_extra_passes(n) if n else j.chunk(1) for j, n in zip(jobs, counts, strict=True)
     ]
+
+
+def follow(running: Plan, scheduler: Scheduler) -> dict[Job, Chunk]:
+    """The step after one that is still running, if it is plain decoding that takes everyone along."""
+    if not scheduler.runs_only(running):
+        return {}
+    jobs = [job for job in cast(list[Job], scheduler.running) if not job.is_at_last_token]
+    if all(job.room_ahead and job.unread is None for job in jobs) and all(scheduler.reserve(job, 1) for job in jobs):
+        return {job: cast(Completion, job).following_chunk() for job in jobs}
+    return {}
 
 
 def _speculate(jobs: Collection[Job], scheduler: Scheduler, pacer: Pacer) -> tuple[dict[Job, list[int]], float]:

@@ -48,6 +48,10 @@ class Matrix:
     def storage(self) -> int:
         return storage_number(self.coding) if self.coding else _STORAGE[self.panels.dtype]
 
+    @property
+    def num_bytes(self) -> int:
+        return self.panels.nbytes
+
     def fill(self, first: int, rows: NDArray[Any] | Coded) -> None:
         """Pack `rows` as the outputs from `first`, which must start a panel."""
         target = self.panels[first // LANES :]

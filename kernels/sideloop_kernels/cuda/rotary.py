@@ -41,27 +41,25 @@ def _rotate_heads(
     sin: tl.tensor,
     gain: tl.tensor,  # or None
     epsilon: tl.tensor,
-    HALF: tl.constexpr,
-    HALF_WIDTH: tl.constexpr,
+    ROTATED: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    lows = tl.arange(0, HALF_WIDTH)[None, :].to(tl.int64)
-    highs = lows + HALF
-    in_half = lows < HALF
-    inside = live & in_half
-    low = tl.load(sources + lows * column_stride, mask=inside, other=0.0).to(tl.float32)
-    high = tl.load(sources + highs * column_stride, mask=inside, other=0.0).to(tl.float32)
+    """Each of a head's first ROTATED values turns with the one that is half of those away."""
+    columns = tl.arange(0, WIDTH)[None, :].to(tl.int64)
+    inside, turns, is_low = columns < SIZE, columns < ROTATED, columns < ROTATED // 2
+    partners = tl.where(is_low, columns + ROTATED // 2, columns - ROTATED // 2)
+    x = tl.load(sources + columns * column_stride, mask=live & inside, other=0.0).to(tl.float32)
+    y = tl.load(sources + partners * column_stride, mask=live & turns, other=0.0).to(tl.float32)
     if gain is not None:
-        mean_square = tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF)
-        factor = tl.rsqrt(tl.where(live, mean_square + epsilon, 1.0))
-        low = apply_gain(low * factor, tl.load(gain + lows, mask=in_half, other=0.0), sources.dtype.element_ty)
-        high = apply_gain(high * factor, tl.load(gain + highs, mask=in_half, other=0.0), sources.dtype.element_ty)
-        low, high = low.to(tl.float32), high.to(tl.float32)
-    cos_low = tl.load(cos + lows, mask=in_half, other=0.0).to(tl.float32)
-    sin_low = tl.load(sin + lows, mask=in_half, other=0.0).to(tl.float32)
-    cos_high = tl.load(cos + highs, mask=in_half, other=0.0).to(tl.float32)
-    sin_high = tl.load(sin + highs, mask=in_half, other=0.0).to(tl.float32)
-    tl.store(targets + lows, (low * cos_low - high * sin_low).to(targets.dtype.element_ty), mask=inside)
-    tl.store(targets + highs, (high * cos_high + low * sin_high).to(targets.dtype.element_ty), mask=inside)
+        factor = tl.rsqrt(tl.where(live, tl.sum(x * x, 1)[:, None] / SIZE + epsilon, 1.0))
+        x = apply_gain(x * factor, tl.load(gain + columns, mask=inside, other=0.0), sources.dtype.element_ty)
+        y = apply_gain(y * factor, tl.load(gain + partners, mask=turns, other=0.0), sources.dtype.element_ty)
+        x, y = x.to(tl.float32), y.to(tl.float32)
+    cosines = tl.load(cos + columns, mask=turns, other=1.0).to(tl.float32)
+    sines = tl.load(sin + columns, mask=turns, other=0.0).to(tl.float32)
+    turned = x * cosines + tl.where(is_low, -y, y) * sines
+    tl.store(targets + columns, turned.to(targets.dtype.element_ty), mask=live & inside)
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots"])
@@ -106,6 +104,7 @@ def rotate_and_store_kernel(
     query_gain: tl.tensor,  # or None
     key_gain: tl.tensor,  # or None
     epsilon: tl.tensor,
+    ROTATED: tl.constexpr,
     HEADS: tl.constexpr,
     queries: tl.tensor,
     query_row_stride: tl.tensor,
@@ -131,18 +130,18 @@ def rotate_and_store_kernel(
     HEADS_PER_PROGRAM: tl.constexpr,
 ) -> None:
     """A program serves the same head numbers of the queries and, as far as they go, of the keys and values."""
-    HALF: tl.constexpr = KEY_SIZE // 2
-    HALF_WIDTH: tl.constexpr = KEY_WIDTH // 2
     row = tl.program_id(0).to(tl.int64)
     first_head = tl.program_id(1).to(tl.int64) * HEADS_PER_PROGRAM
     heads = first_head + tl.arange(0, HEADS_PER_PROGRAM)[:, None]
-    cos += row * KEY_SIZE
-    sin += row * KEY_SIZE
+    cos += row * ROTATED
+    sin += row * ROTATED
 
     rotated = output + (row * HEADS + heads) * KEY_SIZE
     query_heads = queries + row * query_row_stride + heads * query_head_stride
     live = heads < HEADS
-    _rotate_heads(rotated, query_heads, query_column_stride, live, cos, sin, query_gain, epsilon, HALF, HALF_WIDTH)
+    _rotate_heads(
+        rotated, query_heads, query_column_stride, live, cos, sin, query_gain, epsilon, ROTATED, KEY_SIZE, KEY_WIDTH
+    )
 
     slot = tl.load(slots + row)
     if (first_head < KV_HEADS) & (slot >= 0):
@@ -150,7 +149,9 @@ def rotate_and_store_kernel(
         key_heads = keys + row * key_row_stride + heads * key_head_stride
         value_heads = values + row * value_row_stride + heads * value_head_stride
         stored = heads < KV_HEADS
-        _rotate_heads(entries, key_heads, key_column_stride, stored, cos, sin, key_gain, epsilon, HALF, HALF_WIDTH)
+        _rotate_heads(
+            entries, key_heads, key_column_stride, stored, cos, sin, key_gain, epsilon, ROTATED, KEY_SIZE, KEY_WIDTH
+        )
         _copy_heads(entries + KEY_SIZE, value_heads, value_column_stride, stored, VALUE_SIZE, VALUE_WIDTH)
 
 
@@ -175,13 +176,14 @@ def rotate_and_store(
     key_gain: Tensor | None = None,
     epsilon: float = 0.0,
 ) -> Tensor:
-    """Rotate the queries and keys by `cos` and `sin` [rows, head_size], `store`, and return the queries.
+    """Rotate the queries and keys by `cos` and `sin` [rows, up to head_size], `store`, and return the queries.
 
-    Where a gain [head_size] is given, each head is RMS-normalized first.
+    Where a gain [head_size] is given, each head is RMS-normalized first. Keys and values may have no heads.
     """
     count, heads, size = queries.shape
-    if size % 2 or not cos.shape == sin.shape == (count, size):
-        raise ValueError(f"cos and sin must be [{count}, {size}], with an even head size, not {list(cos.shape)}")
+    rotated = cos.shape[-1]
+    if rotated % 2 or rotated > size or not cos.shape == sin.shape == (count, rotated):
+        raise ValueError(f"cos and sin must be [{count}, an even size up to {size}], not {list(cos.shape)}")
     output = queries.new_empty(count, heads, size)
     with torch.cuda.device_of(cache):
         rotate_and_store_kernel[count, math.ceil(heads / _HEADS_PER_PROGRAM)](
@@ -191,6 +193,7 @@ def rotate_and_store(
             None if query_gain is None else query_gain.contiguous(),
             None if key_gain is None else key_gain.contiguous(),
             float(epsilon),
+            rotated,
             heads,
             queries,
             *queries.stride(),

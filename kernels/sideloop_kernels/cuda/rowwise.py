@@ -30,7 +30,8 @@ def add_and_norm_kernel(
     delta: tl.tensor,  # or None
     delta_row_stride: tl.tensor,
     delta_column_stride: tl.tensor,
-    gain: tl.tensor,
+    delta_scale: tl.tensor,
+    gain: tl.tensor,  # or None
     epsilon: tl.tensor,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -42,19 +43,27 @@ def add_and_norm_kernel(
     x = tl.load(places, mask=inside, other=0.0)
     if delta is not None:
         change = tl.load(delta + row * delta_row_stride + columns * delta_column_stride, mask=inside, other=0.0)
-        x = (x.to(tl.float32) + change.to(tl.float32)).to(x.dtype)
+        x = (x.to(tl.float32) + change.to(tl.float32) * delta_scale).to(x.dtype)
         tl.debug_barrier()  # several warps may each load an element that one of them then overwrites
         tl.store(places, x, mask=inside)
-    wide = x.to(tl.float32)
-    unit = wide * tl.rsqrt(tl.sum(wide * wide, 0) / SIZE + epsilon)
-    normed = apply_gain(unit, tl.load(gain + columns, mask=inside, other=0.0), output.dtype.element_ty)
-    tl.store(output + row * SIZE + columns, normed, mask=inside)
+    if gain is not None:
+        wide = x.to(tl.float32)
+        unit = wide * tl.rsqrt(tl.sum(wide * wide, 0) / SIZE + epsilon)
+        x = apply_gain(unit, tl.load(gain + columns, mask=inside, other=0.0), output.dtype.element_ty)
+    tl.store(output + row * SIZE + columns, x.to(output.dtype.element_ty), mask=inside)
 
 
-def add_and_norm(residual: Tensor, delta: Tensor | None, gain: Tensor, epsilon: float) -> Tensor:
-    """Add `delta` to `residual` [rows, hidden] in place, and return the sum's RMS norm times `gain`."""
+def add_and_norm(
+    residual: Tensor,
+    delta: Tensor | None,
+    gain: Tensor | None,
+    epsilon: float,
+    delta_scale: float = 1.0,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Add `delta` to `residual` [rows, hidden] in place. Return the sum's RMS norm times `gain`, or else the sum."""
     count, size = residual.shape
-    output = residual.new_empty(count, size)
+    output = residual.new_empty(count, size, dtype=dtype)
     width = power_of_two(size)
     with torch.cuda.device_of(residual):
         add_and_norm_kernel[(count,)](
@@ -63,7 +72,8 @@ def add_and_norm(residual: Tensor, delta: Tensor | None, gain: Tensor, epsilon: 
             *residual.stride(),
             delta,
             *((0, 0) if delta is None else delta.stride()),
-            gain.contiguous(),
+            float(delta_scale),
+            None if gain is None else gain.contiguous(),
             float(epsilon),
             size,
             width,
@@ -83,6 +93,10 @@ def swiglu_kernel(
     up_row_stride: tl.tensor,
     up_column_stride: tl.tensor,
     size: tl.tensor,
+    SLOPE: tl.constexpr,
+    CUBIC: tl.constexpr,
+    SHIFT: tl.constexpr,
+    LIMIT: tl.constexpr,  # or None
     COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -90,16 +104,21 @@ def swiglu_kernel(
     inside = columns < size
     x = tl.load(gate + row * gate_row_stride + columns * gate_column_stride, mask=inside, other=0.0).to(tl.float32)
     y = tl.load(up + row * up_row_stride + columns * up_column_stride, mask=inside, other=0.0).to(tl.float32)
-    activated = (x / (1.0 + tl.exp(-x))).to(output.dtype.element_ty).to(tl.float32)
-    tl.store(output + row * size + columns, (activated * y).to(output.dtype.element_ty), mask=inside)
+    if LIMIT is not None:
+        x, y = tl.where(x > LIMIT, LIMIT, x), tl.where(y > LIMIT, LIMIT, tl.where(y < -LIMIT, -LIMIT, y))
+    activated = (x / (1.0 + tl.exp(-x * (SLOPE + CUBIC * x * x)))).to(output.dtype.element_ty).to(tl.float32)
+    tl.store(output + row * size + columns, (activated * (y + SHIFT)).to(output.dtype.element_ty), mask=inside)
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """`silu(gate) * up`, each [rows, size]."""
+def swiglu(
+    gate: Tensor, up: Tensor, slope: float = 1.0, cubic: float = 0.0, shift: float = 0.0, limit: float = math.inf
+) -> Tensor:
+    """`silu(gate) * up`, each [rows, size]. The settings make it any of `reference.activate`'s units."""
+    unit = float(slope), float(cubic), float(shift), float(limit) if limit < math.inf else None
     count, size = gate.shape
     output = gate.new_empty(count, size)
     with torch.cuda.device_of(gate):
         swiglu_kernel[count, math.ceil(size / _SWIGLU_COLUMNS)](
-            output, gate, *gate.stride(), up, *up.stride(), size, _SWIGLU_COLUMNS, **LAUNCH_OPTIONS
+            output, gate, *gate.stride(), up, *up.stride(), size, *unit, _SWIGLU_COLUMNS, **LAUNCH_OPTIONS
         )
     return output

@@ -1,4 +1,4 @@
-"""How attention is cut up to fit a chip."""
+"""What a chip can do, and how attention is cut up to fit it."""
 
 from __future__ import annotations
 
@@ -50,13 +50,13 @@ def supports(attention: AttentionLayer, dtype: torch.dtype, capability: tuple[in
     oldest = {torch.float16: (7, 5), torch.float32: (7, 5), torch.bfloat16: (8, 0)}
     if dtype not in oldest or capability < oldest[dtype] or attention.heads % attention.kv_heads:
         return False
-    return _width(attention) <= (512 if _uses_tensor_cores(dtype, capability) else 256)
+    return _width(attention) <= (512 if uses_tensor_cores(dtype, capability) else 256)
 
 
 def prefill_tiling(attention: AttentionLayer, dtype: torch.dtype, capability: tuple[int, int]) -> Tiling:
     """Stays within 64 KB of shared memory before sm_80, and within the 99 KB of sm_86 from there on."""
     width = _width(attention)
-    if not _uses_tensor_cores(dtype, capability):
+    if not uses_tensor_cores(dtype, capability):
         return Tiling(32, 32, 4, 1) if width <= 64 else Tiling(16, 16, 4, 1)
     # It takes three stages to prefetch keys, whose addresses are themselves loaded from a block table.
     if width <= 128:
@@ -78,6 +78,6 @@ def _width(attention: AttentionLayer) -> int:
     return dot_size(max(attention.key_size, attention.value_size))
 
 
-def _uses_tensor_cores(dtype: torch.dtype, capability: tuple[int, int]) -> bool:
+def uses_tensor_cores(dtype: torch.dtype, capability: tuple[int, int]) -> bool:
     """Triton has no tensor-core dot for Turing, and the one for float32 would round its inputs to tf32."""
     return dtype != torch.float32 and capability >= (8, 0)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import sideloop
 from sideloop_engine.families.registry import describe
-from sideloop_engine.runners.fused.ropes import check_rope
+from sideloop_engine.runners.packed.ropes import check_rope
 from support import assert_matches_transformers, gist, random_tokens, reference_model, refused
 from tiny import edit_json, make_tokenizer, save_model
 from tiny_families import GRANITE_4, SETTINGS

@@ -21,7 +21,7 @@ from safetensors.torch import load_file, save_file
 import sideloop
 from mock_hub import REPO
 from sideloop_engine.loading.prepared import entry, keys, store
-from sideloop_engine.runners.fused import reading
+from sideloop_engine.runners.packed import reading
 from sideloop_engine.system import hardware
 from support import DEADLINE, gist, in_threads, is_from_cache, reference_model, refused, run_python
 from tiny import edit_json, make_tokenizer, save_model
@@ -247,7 +247,7 @@ def test_a_kill_while_writing_and_then_two_processes_at_once(folder, cache):
     code = """
         import os, signal, sys, traceback
         import sideloop
-        from sideloop_engine.runners.fused import reading
+        from sideloop_engine.runners.packed import reading
 
         def child(kills):
             if pid := os.fork():

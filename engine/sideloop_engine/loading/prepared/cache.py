@@ -20,7 +20,7 @@ from ...families.spec import ModelSpec
 from ...params import SamplingParams
 from ...protocol.options import LoadOptions
 from ...protocol.stage import Stage
-from ...runners.fused.weights import PackedRows, PackedWeights
+from ...runners.packed.weights import PackedRows, PackedWeights
 from ...serving.request import RequestRules
 from ...system import hardware
 from ...vision.layout import ImageMarks
@@ -118,8 +118,8 @@ class ModelCache:
         return found
 
     def weights_or(
-        self, pack: Callable[[], PackedWeights], spec: ModelSpec, check_cancelled: Callable[[], None]
-    ) -> tuple[PackedWeights, bool]:
+        self, pack: Callable[[], PackedWeights[Matrix]], spec: ModelSpec, check_cancelled: Callable[[], None]
+    ) -> tuple[PackedWeights[Matrix], bool]:
         """The weights, and whether they are mapped. Even their packer maps them, to share the pages with others."""
         self._is_unchanged()  # stamps the weights that have just been downloaded
         if found := self.weights(check_cancelled):

@@ -103,7 +103,7 @@ class EagerRunner(RunnerDefaults):
         try:
             return self._execute(plan)
         except Exception as error:
-            _drop_locals(error)
+            drop_locals(error)
             raise
 
     def _execute(self, plan: Plan) -> Sequence[ChunkResult]:
@@ -203,7 +203,7 @@ class EagerRunner(RunnerDefaults):
             self._context.return_free_memory()
 
 
-def _drop_locals(error: BaseException | None) -> None:
+def drop_locals(error: BaseException | None) -> None:
     """A stored traceback must hold neither the weights nor the activations that a retry needs room for."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)

@@ -119,14 +119,17 @@ def _outcome(row: list[float], num_logprobs: int | None) -> SampleResult:
         return FloatingPointError(NOT_A_NUMBER)
     if adjusted_peak == -math.inf:
         return InvalidRequestError(NO_TOKEN_ALLOWED)
-    if num_logprobs is None:
-        return Sampled(int(token))
+    return Sampled(int(token)) if num_logprobs is None else with_logprobs(int(token), scores, num_logprobs)
+
+
+def with_logprobs(token: int, scores: list[float], num_logprobs: int) -> Sampled:
+    """`scores` is a row of `sampling.score`."""
     logprob, rank, *top = scores
     likeliest = [Scored(int(top[i]), top[len(top) // 2 + i], i + 1) for i in range(num_logprobs)]
-    return Sampled(int(token), [Scored(int(token), logprob, int(rank)), *likeliest])
+    return Sampled(token, [Scored(token, logprob, int(rank)), *likeliest])
 
 
-def as_sampled_from(logits: Tensor, sample: Sample, token_id: int) -> Tensor:
+def as_sampled_from(logits: Tensor, sample: Sample, token_id: int | None) -> Tensor:
     """One row after bans, biases, penalties and temperature, with -inf for what top-k, top-p and min-p cut."""
     adjusted, rules = _adjust(logits[None], [sample])[0], sample.sampling
     if not rules.temperature:
@@ -139,5 +142,6 @@ def as_sampled_from(logits: Tensor, sample: Sample, token_id: int) -> Tensor:
         ranked = weights[weights >= floor].sort(descending=True).values
         floor = float(ranked[int((ranked.cumsum(0)[:-1] < rules.top_p * ranked.sum()).sum())])
     kept = weights >= floor
-    kept[token_id] = True  # whichever way the last bit fell at the edge
+    if token_id is not None:
+        kept[token_id] = True  # whichever way the last bit fell at the edge
     return (adjusted / rules.temperature).where(kept, -math.inf)

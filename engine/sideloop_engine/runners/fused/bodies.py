@@ -16,10 +16,10 @@ from sideloop_kernels.cpu.rowwise import Addend, activate
 
 from ...families.bodies import MLP, Attention, Body, Branch, DeltaNet, Experts, LayerInput, ShortConv, Sum
 from ...families.layers import Rope
+from ..packed.weights import slice_offsets
 from .cache import Cache, delta_heads
 from .layout import Array, Layout, slices_of
 from .passes import MAX_PARTIALS
-from .weights import slice_offsets
 
 
 def heads_of(attention: Attention) -> Heads:

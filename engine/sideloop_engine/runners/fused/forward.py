@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from sideloop_kernels.cpu.embedding import embed
-from sideloop_kernels.cpu.matrix import whole_pairs
+from sideloop_kernels.cpu.matrix import Matrix, whole_pairs
 from sideloop_kernels.cpu.memory import lazy_floats
 from sideloop_kernels.cpu.program import KEPT_ROWS, SAMPLES, Program
 from sideloop_kernels.cpu.rotary import angles
@@ -19,10 +19,10 @@ from sideloop_kernels.cpu.vectors import LANES
 from ...families.spec import LayerEmbeddings, ModelSpec
 from ...scheduling.scheduler import SchedulerConfig
 from .. import compiling
+from ..packed.weights import PackedWeights
 from .bodies import Bodies
 from .cache import Cache
 from .layout import Array, Layout, slices_of
-from .weights import PackedWeights
 
 
 class Step(NamedTuple):
@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 def build_step(
     spec: ModelSpec,
-    weights: PackedWeights,
+    weights: PackedWeights[Matrix],
     cache: Cache,
     limits: SchedulerConfig,
     threads: int,

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from sideloop_kernels.cpu.linear import linear
 from sideloop_kernels.cpu.lora import adapt
-from sideloop_kernels.cpu.matrix import whole_pairs
+from sideloop_kernels.cpu.matrix import Matrix, whole_pairs
 from sideloop_kernels.cpu.memory import lazy_floats
 from sideloop_kernels.cpu.program import ROWS, Phase
 from sideloop_kernels.cpu.quantize import records_for
@@ -19,15 +19,11 @@ from sideloop_kernels.cpu.vectors import LANES
 
 from ...families.layers import Norm, Stack
 from ...families.spec import ModelSpec
-from .weights import PackedWeights, Pieces, slice_offsets
+from ..packed.adapters import first_slots
+from ..packed.weights import PackedWeights, Pieces, slice_offsets
 
 Array = NDArray[np.float32]
 T = TypeVar("T")
-
-
-def adapter_slots(spec: ModelSpec) -> list[tuple[str, range]]:
-    """What each record of a packed adapter is for: a linear layer, and one slice of its rows."""
-    return [(layer.name, rows) for layer in spec.linears for rows in layer.rows]
 
 
 def slices_of(stack: Stack, projected: Array) -> list[Array]:
@@ -36,10 +32,10 @@ def slices_of(stack: Stack, projected: Array) -> list[Array]:
 
 
 class Layout:
-    def __init__(self, spec: ModelSpec, weights: PackedWeights, rows: int, threads: int) -> None:
+    def __init__(self, spec: ModelSpec, weights: PackedWeights[Matrix], rows: int, threads: int) -> None:
         self.weights, self.rows, self._threads = weights, rows, threads
         self.phases: list[Phase] = []
-        self._first_slots = {name: i for i, (name, rows) in enumerate(adapter_slots(spec)) if rows.start == 0}
+        self._first_slots = first_slots(spec)
         self._shared: dict[Hashable, Any] = {}
 
     def shared(self, use: Hashable, make: Callable[..., T], *sizes: int) -> T:
@@ -54,7 +50,7 @@ class Layout:
         return self.shared((use, width), lazy_floats, self.rows * per_row, whole_pairs(width) + LANES)
 
     def multiply(
-        self, x: Array, pieces: Pieces, out: Array, over: int = ROWS, groups: NDArray[np.int64] | None = None
+        self, x: Array, pieces: Pieces[Matrix], out: Array, over: int = ROWS, groups: NDArray[np.int64] | None = None
     ) -> None:
         for matrix in pieces:
             rounded = self.shared("rounded", records_for, len(x), matrix.depth)

@@ -10,24 +10,24 @@ import numpy as np
 
 from sideloop_kernels.cpu.attention import Heads
 from sideloop_kernels.cpu.lora import PackedAdapter
+from sideloop_kernels.cpu.matrix import Matrix
 from sideloop_kernels.cpu.team import Team, TeamStoppedError
 
-from ...checkpoints.nesting import language_name, nested_name
 from ...checkpoints.tensors import as_torch
-from ...errors import LoadError, UnsupportedError
-from ...families.spec import ModelSpec, difference
+from ...families.spec import ModelSpec
 from ...protocol.adapter import Factors
 from ...protocol.options import LoadOptions
 from ...protocol.plan import ChunkResult, Interior, Plan
 from ...scheduling.scheduler import SchedulerConfig
 from ...system import hardware
 from ..base import RunnerDefaults, Spawn
+from ..packed.adapters import adaptable_of, by_slot
+from ..packed.weights import PackedWeights
 from .bodies import heads_of
 from .cache import Cache
 from .forward import Step, build_step
-from .layout import adapter_slots
+from .matrices import HostMatrices
 from .passes import PackedPlan, Shape
-from .weights import PackedWeights
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -44,19 +44,16 @@ class FusedRunner(RunnerDefaults):
     def __init__(
         self,
         spec: ModelSpec,
-        weights: PackedWeights,
+        weights: PackedWeights[Matrix],
         limits: SchedulerConfig,
         options: LoadOptions,
         check_cancelled: Callable[[], None],
         *,
         nested: bool,
     ) -> None:
-        """Within a `nested` model, adapters have the names that they have on any runner, since those identify them."""
         self._spec, self._limits, self._options = spec, limits, options
         self._num_threads = options.num_threads or hardware.default_threads()
-        self.adaptable = {
-            nested_name(each.name) if nested else each.name: (each.inputs, each.outputs) for each in spec.linears
-        }
+        self.adaptable = adaptable_of(spec, nested=nested)
         self.weight_bytes, self.routing = weights.num_bytes, spec.routing
         heads = list(map(heads_of, spec.attentions)) or [Heads(1, 1, 1)]  # a stage may have no attention
         enough_spans = -(-_TASKS_PER_THREAD * (self._num_threads - 1) // min(each.kv_count for each in heads))
@@ -64,9 +61,9 @@ class FusedRunner(RunnerDefaults):
         self._shape = Shape(self.interior, limits.block_size, min(each.rows_per_span for each in heads), enough_spans)
         row = as_torch(np.empty(spec.hidden_size, np.float32), "float32") if spec.stage.of > 1 else None
         self.takes, self.gives = None if spec.stage.is_first else row, None if spec.stage.is_last else row
-        self._weights: PackedWeights | None = weights
+        self._weights: PackedWeights[Matrix] | None = weights
         self._cache: Cache | None = None
-        self._built: tuple[PackedWeights, Step] | None = None
+        self._built: tuple[PackedWeights[Matrix], Step] | None = None
         self._scratch_floats = self._step(check_cancelled).program.scratch_floats
         self._team: Team | None = None
         # Multiplications for a token, against those for each position that it attends to.
@@ -110,9 +107,7 @@ class FusedRunner(RunnerDefaults):
         return packed.results(step.logits, sums)
 
     def pack_adapter(self, factors: Factors) -> PackedAdapter:
-        factors = {language_name(module) or module: pair for module, pair in factors.items()}
-        pairs = [(factors.get(name), rows) for name, rows in adapter_slots(self._spec)]
-        return PackedAdapter([(p[0].numpy(), p[1][r.start : r.stop].numpy()) if p else None for p, r in pairs])
+        return PackedAdapter([p and (p[0].numpy(), p[1].numpy()) for p in by_slot(self._spec, factors)])
 
     def unpack_adapter(self, packed: object) -> Factors | None:
         """None if it is another runner's."""
@@ -134,18 +129,13 @@ class FusedRunner(RunnerDefaults):
         self._built = self._cache = None
 
     def rebind(self, source: Source, check_cancelled: Callable[[], None]) -> None:
-        from .admission import admit  # these import torch and transformers
-        from .reading import read_weights
+        from ..packed.admission import readmit  # these import torch and transformers
+        from ..packed.reading import read_weights
 
-        spec = admit(source)
-        if spec != self._spec:
-            change = difference(self._spec, spec)
-            if (spec.linears, spec.head) == (self._spec.linears, self._spec.head):  # only a setting differs
-                raise UnsupportedError("fused", change)
-            raise LoadError(f"The new weights are of another model: {change}. Call sideloop.load for a new handle.")
+        readmit(source, self._spec, self.name)
         if (earlier := self._weights) is None:  # closed
             return
-        weights = read_weights(source, spec, self._options, check_cancelled, earlier)
+        weights = read_weights(source, self._spec, self._options, check_cancelled, HostMatrices(), earlier)
         if self._weights is not None:
             self._weights, self._built = weights, None
 

@@ -33,13 +33,13 @@ def linear_modules(model: nn.Module) -> dict[str, tuple[int, int]]:
 
 
 class _Current(threading.local):
-    step: _Step | None = None
+    step: AdapterStep | None = None
 
 
 _current = _Current()
 
 
-class _Step:
+class AdapterStep:
     def __init__(self, inputs: Inputs, kernel: DecodeKernel | None) -> None:
         self._kernel, self._num_rows = kernel, len(inputs.tokens)
         self._tables = inputs.adapter_tables if kernel else inputs.adapter_tables[:0]
@@ -54,9 +54,14 @@ class _Step:
 
     def add(self, index: int, x: Tensor, output: Tensor) -> Tensor:
         x, rows = x.reshape(self._num_rows, -1), output.reshape(self._num_rows, -1)
+        if len(self._tables):
+            x, rows = x.contiguous(), rows.contiguous()
+        self.add_in_place(index, x, rows)
+        return rows.view(output.shape)
+
+    def add_in_place(self, index: int, x: Tensor, rows: Tensor) -> None:
         if self._kernel is not None and len(self._tables):
-            rows = rows.contiguous()
-            self._kernel(rows, x.contiguous(), self._tables, index)
+            self._kernel(rows, x, self._tables, index)
         for members, pairs in self._runs:
             if (pair := pairs[index]) is None:
                 continue
@@ -64,7 +69,6 @@ class _Step:
                 rows.addmm_(nn.functional.linear(x, pair[0]), pair[1])
             else:
                 rows[members] += nn.functional.linear(x[members].float(), pair[0]) @ pair[1]
-        return rows.view(output.shape)
 
 
 def _hook(index: int, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor | None:
@@ -103,7 +107,7 @@ class AdapterHooks:
             self._unhooked = None
             for index, path in enumerate(self.modules):
                 model.get_submodule(path).register_forward_hook(partial(_hook, index), prepend=True)
-        _current.step = _Step(inputs, kernel)
+        _current.step = AdapterStep(inputs, kernel)
         try:
             yield
         finally:

@@ -21,10 +21,10 @@ from ...system.progress import cancellable_bar
 from .. import compiling
 from .packing import Packer
 from .ropes import rope_table
-from .weights import PackedRows, PackedWeights, Pieces
+from .weights import M, Matrices, PackedRows, PackedWeights, Pieces
 
 
-def _vocabulary_matrices(packer: Packer, spec: ModelSpec) -> dict[Stack, Pieces]:
+def _vocabulary_matrices(packer: Packer[M], spec: ModelSpec) -> dict[Stack, Pieces[M]]:
     """The embedding and the head, where this stage runs them."""
     stored, is_stored_twice = [spec.embedding, spec.head], False
     if spec.tied:
@@ -48,7 +48,7 @@ def _equal(first: Readable, second: Readable) -> bool:
     return first.dtype == second.dtype and all(np.array_equal(a, b) for (_, a), (_, b) in pairs)
 
 
-def _expert_matrices(packer: Packer, experts: Experts) -> tuple[Pieces, ...]:
+def _expert_matrices(packer: Packer[M], experts: Experts) -> tuple[Pieces[M], ...]:
     return tuple(map(packer.matrices, zip(*(experts.expert(i).stacks for i in range(experts.count)), strict=True)))
 
 
@@ -70,12 +70,13 @@ def read_weights(
     spec: ModelSpec,
     options: LoadOptions,
     check_cancelled: Callable[[], None],
-    earlier: PackedWeights | None = None,
-) -> PackedWeights:
+    maker: Matrices[M],
+    earlier: PackedWeights[M] | None = None,
+) -> PackedWeights[M]:
     try:
         checkpoint = source.checkpoint(spec, earlier.tensors if earlier else {})
         with _progress(spec, options.quantization == "int4" and not earlier, check_cancelled) as advance:
-            packer = Packer(checkpoint, spec, options, advance)
+            packer = Packer(checkpoint, spec, options, advance, maker)
             routers = {each.routing for each in spec.find(Experts)}  # small, and a close call changes a whole expert
             stacks = [*spec.stacks, *((each.table,) for each in spec.find(LayerEmbeddings))]
             matrices = {stack: packer.matrices([stack], exact=stack in routers) for stack in stacks}
@@ -84,7 +85,9 @@ def read_weights(
     except LoadError as error:
         if source.model is None:
             raise
-        raise UnsupportedError("fused", f"its modules are not those that its config describes ({error})") from error
+        raise UnsupportedError(
+            maker.runner, f"its modules are not those that its config describes ({error})"
+        ) from error
     # A tensor inside a block that we did not read is a feature that we would silently leave out.
     prefixes = (f"{spec.head.name}.", *(f"{block.name}." for block in spec.blocks))
     unused = tuple(f"{module}." for block in spec.blocks for module in block.unused)
@@ -92,7 +95,7 @@ def read_weights(
     if quantization_of(source.config):  # AutoGPTQ gave every layer a bias, if only of zeros
         strays = [name for name in strays if not name.endswith(".bias") or checkpoint.tensors[name].floats().any()]
     if strays := [name for name in strays if "rotary_emb" not in name]:
-        raise UnsupportedError("fused", f"the checkpoint has {min(strays)}, which its config does not account for")
+        raise UnsupportedError(maker.runner, f"the checkpoint has {min(strays)}, which its config does not account for")
     tables = {rope: rope_table(rope, unwrapped(source.config)) for rope in spec.ropes}
     ropes = {rope: (frequencies.numpy(), scale) for rope, (frequencies, scale) in tables.items()}
     return PackedWeights(matrices, experts, packer.parameters, ropes, packer.packed)

@@ -5,28 +5,26 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sideloop_kernels.cpu import rounding
 from sideloop_kernels.cpu.codings import INT8, Coded, Coding
-from sideloop_kernels.cpu.matrix import PAIR, Matrix, whole_pairs
-from sideloop_kernels.cpu.memory import Arena
+from sideloop_kernels.cpu.matrix import PAIR, whole_pairs
 from sideloop_kernels.cpu.quantize import round_to_int8
 
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.computed import ArrayTensor, CodedTensor, JoinedTensor, is_quantized, widened_from
-from ...checkpoints.tensors import DTYPES, Readable, convert
+from ...checkpoints.tensors import Readable, convert
 from ...errors import LoadError
 from ...families.layers import Linear, Parameter, Stack
 from ...families.spec import ModelSpec
 from ...protocol.options import LoadOptions
 from . import int4
-from .weights import PackedRows, Pieces, gain_of
+from .weights import Form, M, Matrices, PackedRows, Pieces, gain_of
 
-Form = Coding | str  # or the name of a type of float
 _ORIGIN = "the loaded model"
 _CODES_PER_SLAB = 2**19
 
@@ -55,12 +53,17 @@ def float_form(tensor: Readable, dtype: str) -> str:
     return tensor.dtype if dtype in ("auto", "float32") else dtype  # the kernels widen as they read, exactly
 
 
-class Packer:
+class Packer(Generic[M]):
     def __init__(
-        self, checkpoint: Checkpoint, spec: ModelSpec, options: LoadOptions, advance: Callable[[int], object]
+        self,
+        checkpoint: Checkpoint,
+        spec: ModelSpec,
+        options: LoadOptions,
+        advance: Callable[[int], object],
+        maker: Matrices[M],
     ) -> None:
         """`advance` is told of each count of weights that is done, and raises to give up."""
-        self._checkpoint, self._options, self._advance, self._arena = checkpoint, options, advance, Arena()
+        self._checkpoint, self._options, self._advance, self._maker = checkpoint, options, advance, maker
         self.unread = set(checkpoint.tensors)
         self.packed: dict[str, Readable] = {}
         self.parameters = {each: self._vector(each.name, *each.shape) for each in spec.find(Parameter)}
@@ -81,7 +84,7 @@ class Packer:
         self.packed[name] = ArrayTensor(_ORIGIN, "float32", shape, values)
         return values if dtype == "auto" else convert(convert(values, dtype), "float32")
 
-    def matrices(self, stacks: Sequence[Stack], *, exact: bool = False) -> Pieces:
+    def matrices(self, stacks: Sequence[Stack], *, exact: bool = False) -> Pieces[M]:
         """Each piece holds its part of every stack in turn, as experts need it. An `exact` one is never rounded."""
         by_stack = [[part for linear in stack for part in self._slices(linear, exact)] for stack in stacks]
         columns = list(map(_alike, zip(*by_stack, strict=True)))
@@ -107,11 +110,11 @@ class Packer:
             own_bias = None if bias is None else bias[rows.start : rows.stop]
             yield _Slice(linear, tensor, own, own_bias, form or float_form(tensor, self._options.dtype))
 
-    def _matrix(self, columns: list[list[_Slice]], parts: dict[str, list[Readable]]) -> Matrix:
+    def _matrix(self, columns: list[list[_Slice]], parts: dict[str, list[Readable]]) -> M:
         slices = [own for stack in zip(*columns, strict=True) for own in stack]
         *offsets, width = itertools.accumulate((whole_pairs(len(own.rows)) for own in slices), initial=0)
         form, inputs = slices[0].form, slices[0].linear.inputs
-        matrix = Matrix(self._arena, width, inputs, DTYPES[form] if isinstance(form, str) else form)
+        matrix = self._maker.allocate(width, inputs, form)
         if matrix.coding and any(own.order is not None for own in slices):
             matrix.order = np.stack([np.arange(inputs) if own.order is None else own.order for own in columns[0]])
         for own, offset in zip(slices, offsets, strict=True):
@@ -121,7 +124,7 @@ class Packer:
                 matrix.copy(offset, tensor.matrix, tensor.offset, count)
             else:
                 for first, slab in self._slabs(own):
-                    matrix.fill(offset + first - own.rows.start, slab)
+                    self._maker.fill(matrix, offset + first - own.rows.start, slab, form)
                     self._advance(len(slab.codes if isinstance(slab, Coded) else slab) * inputs)
             dtype, order = (form, None) if isinstance(form, str) else ("float32", own.order)
             packed = PackedRows(_ORIGIN, dtype, (count, inputs), matrix, offset, order)
@@ -131,7 +134,7 @@ class Packer:
     def _slabs(self, own: _Slice) -> Iterator[tuple[int, NDArray[Any] | Coded]]:
         form, tensor, rows = own.form, own.tensor, own.rows
         if isinstance(form, str):
-            yield from ((first, convert(slab, form)) for first, slab in tensor.slabs(PAIR, rows))
+            yield from tensor.slabs(PAIR, rows)
         elif isinstance(tensor, CodedTensor):
             step = whole_pairs(-(-_CODES_PER_SLAB // own.linear.inputs))
             yield from ((first, tensor.coded(range(first, min(first + step, rows.stop)))) for first in rows[::step])

@@ -9,12 +9,12 @@ import torch
 
 from ...checkpoints.nesting import is_in_tower, language_name
 from ...checkpoints.quantized.formats import unreadable_setting
-from ...errors import UnsupportedError
+from ...errors import LoadError, UnsupportedError
 from ...families.bodies import DeltaNet, Experts
 from ...families.config import DeclinedError
 from ...families.layers import Norm
 from ...families.registry import describe, families
-from ...families.spec import LayerEmbeddings, ModelSpec
+from ...families.spec import LayerEmbeddings, ModelSpec, difference
 from ...families.wrappers import unwrapped
 from ...modules.source import Source, quantization_of
 from ...modules.stock import changed_module
@@ -22,7 +22,7 @@ from ...protocol.stage import Stage
 from .ropes import check_rope, rope_table
 
 
-def admit(source: Source) -> ModelSpec:
+def admit(source: Source, runner: str = "fused") -> ModelSpec:
     """The part that the source's stage runs."""
     config = unwrapped(source.config)
     try:
@@ -32,12 +32,22 @@ def admit(source: Source) -> ModelSpec:
             check_rope(rope)
         _check_cuts(spec, source.stage.of)
     except DeclinedError as error:
-        raise UnsupportedError("fused", f"it does not implement {error}") from None
+        raise UnsupportedError(runner, f"it does not implement {error}") from None
     if source.model is not None and (module := changed_module(source.model, spec)):
-        raise UnsupportedError("fused", f"{module} has been replaced or hooked")
+        raise UnsupportedError(runner, f"{module} has been replaced or hooked")
     if source.model is not None and (setting := _edited_setting(source.model, config, spec)):
-        raise UnsupportedError("fused", f"its {setting} is not what its config says")
+        raise UnsupportedError(runner, f"its {setting} is not what its config says")
     return spec.cut(source.stage)
+
+
+def readmit(source: Source, loaded: ModelSpec, runner: str) -> None:
+    """Raises unless the source is still the model that was loaded."""
+    if (spec := admit(source, runner)) == loaded:
+        return
+    change = difference(loaded, spec)
+    if (spec.linears, spec.head) == (loaded.linears, loaded.head):  # only a setting differs
+        raise UnsupportedError(runner, change)
+    raise LoadError(f"The new weights are of another model: {change}. Call sideloop.load for a new handle.")
 
 
 def _check_plain(source: Source) -> None:

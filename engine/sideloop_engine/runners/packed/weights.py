@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sideloop_kernels.cpu.matrix import Matrix, whole_pairs
+from sideloop_kernels.cpu.codings import Coded, Coding
+from sideloop_kernels.cpu.matrix import whole_pairs
 
 from ...checkpoints.computed import RowTensor
 from ...checkpoints.tensors import Readable
@@ -18,7 +19,41 @@ from ...errors import LoadError
 from ...families.bodies import Experts
 from ...families.layers import Norm, Parameter, Rope, Stack
 
-Pieces = tuple[Matrix, ...]  # side by side. There are several where a stack's layers are stored in different ways
+Form = Coding | str  # or the name of a type of float
+
+
+class PackedMatrix(Protocol):
+    """The CPU's or the GPU's."""
+
+    width: int
+    coding: Coding | None
+    bias: NDArray[np.float32]
+    order: NDArray[np.int64] | None
+
+    @property
+    def storage(self) -> object: ...
+
+    @property
+    def num_bytes(self) -> int: ...
+
+    def copy(self, first: int, source: Any, source_first: int, count: int) -> None: ...
+
+    def rows(self, first: int, end: int) -> NDArray[Any]: ...
+
+
+M = TypeVar("M", bound=PackedMatrix)
+Pieces = tuple[M, ...]  # side by side. There are several where a stack's layers are stored in different ways
+
+
+class Matrices(Protocol[M]):
+    """Makes one runner's."""
+
+    runner: str
+
+    def allocate(self, width: int, inputs: int, form: Form) -> M: ...
+
+    def fill(self, matrix: M, first: int, rows: NDArray[Any] | Coded, form: Form) -> None:
+        """Floats come as they are stored, which may not be in `form`."""
 
 
 def slice_offsets(stack: Stack) -> list[int]:
@@ -35,7 +70,7 @@ def gain_of(parameters: Mapping[Parameter, NDArray[np.float32]], norm: Norm) -> 
 class PackedRows(RowTensor):
     """One slice's part of a matrix. In codes it can be copied, but not read."""
 
-    matrix: Matrix
+    matrix: PackedMatrix
     offset: int
     order: NDArray[np.int64] | None
 
@@ -46,17 +81,20 @@ class PackedRows(RowTensor):
 
 
 @dataclass(frozen=True)
-class PackedWeights:
-    matrices: dict[Stack, Pieces]  # a tied head is the same object as its embedding
-    experts: dict[Experts, tuple[Pieces, ...]]  # every expert's gate and up, and every expert's output
+class PackedWeights(Generic[M]):
+    matrices: dict[Stack, Pieces[M]]  # a tied head is the same object as its embedding
+    experts: dict[Experts, tuple[Pieces[M], ...]]  # every expert's gate and up, and every expert's output
     parameters: dict[Parameter, NDArray[np.float32]]
     rope_tables: dict[Rope, tuple[NDArray[np.float32], float]]
     tensors: dict[str, Readable]  # the checkpoint as it was packed, for an update to take what it leaves alone
 
     @property
+    def distinct(self) -> set[M]:
+        return set(itertools.chain(*self.matrices.values(), *itertools.chain(*self.experts.values())))
+
+    @property
     def num_bytes(self) -> int:
-        stacks = set(self.matrices.values()).union(*self.experts.values())
-        return sum(matrix.panels.nbytes for matrix in itertools.chain(*stacks))
+        return sum(matrix.num_bytes for matrix in self.distinct)
 
     def gain(self, norm: Norm) -> NDArray[np.float32]:
         return gain_of(self.parameters, norm)

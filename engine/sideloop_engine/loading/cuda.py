@@ -1,0 +1,90 @@
+"""Placing a model on the `cuda` runner."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable
+
+import torch
+
+from ..errors import UnsupportedError
+from ..families.bodies import DeltaNet, ShortConv
+from ..families.spec import ModelSpec
+from ..families.wrappers import WRAPPERS
+from ..modules.devices import choose_dtypes
+from ..modules.source import Source
+from ..modules.stock import has_global_hook
+from ..protocol.options import LoadOptions
+from ..runners.eager.probing import describe_error
+from ..runners.packed.admission import admit
+from ..scheduling.memories import CacheNeeds
+from .eager import memory_of
+from .room import check_room_to_pack
+from .sizing import Placement, choose_sizes, schedule_for
+
+_LARGE_GPU_BYTES = 32 * 2**30
+
+
+def runs_triton(device: torch.device) -> bool:
+    return device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def admit_to_cuda(source: Source, options: LoadOptions, device: torch.device) -> ModelSpec:
+    if not runs_triton(device):
+        raise UnsupportedError("cuda", f"it needs an NVIDIA GPU, and the device is {device}")
+    if torch.version.hip:
+        raise UnsupportedError("cuda", "it needs an NVIDIA GPU, and torch is built for ROCm")
+    if source.stage.of > 1:
+        raise UnsupportedError("cuda", "it lacks pipeline_parallel_size")
+    spec = admit(source, "cuda")
+    if spec.find(DeltaNet) or spec.find(ShortConv):
+        raise UnsupportedError("cuda", "it does not implement layers that keep a state")
+    if source.model is not None and has_global_hook():
+        raise UnsupportedError("cuda", "a forward hook is registered for all modules")
+    spec.lengths.held_steady("cuda", options).choose(options)  # a bad option is refused before a long download
+    return spec
+
+
+def load_cuda(
+    source: Source, options: LoadOptions, device: torch.device, tokens: list[int], check_cancelled: Callable[[], None]
+) -> Placement:
+    spec = admit_to_cuda(source, options, device)
+    try:
+        from ..runners.cuda.preparing import OverflowsError
+    except ImportError as error:
+        raise UnsupportedError("cuda", f"its kernels fail with {describe_error(error)}") from error
+    *first, last = (
+        str(own or source.model.dtype).removeprefix("torch.") for own in choose_dtypes(source, device, options)
+    )
+    for dtype in first:
+        try:
+            return _place(source, spec, dataclasses.replace(options, dtype=dtype), device, tokens, check_cancelled)
+        except OverflowsError:
+            pass
+    return _place(source, spec, dataclasses.replace(options, dtype=last), device, tokens, check_cancelled)
+
+
+def _place(
+    source: Source,
+    spec: ModelSpec,
+    options: LoadOptions,
+    device: torch.device,
+    tokens: list[int],
+    check_cancelled: Callable[[], None],
+) -> Placement:
+    from ..runners.cuda.preparing import Preparer
+    from ..runners.cuda.runner import CudaRunner
+
+    memory = memory_of(device)
+    check_room_to_pack(source, spec, options, gpu_bytes=memory.free)
+    preparer = Preparer(spec, options, device, tokens)
+    preparer.check_kernels(check_cancelled)
+    model = preparer.model(source, check_cancelled)
+    replays = preparer.can_replay(model)
+    options = options.with_defaults(*((256, 8192) if memory.total >= _LARGE_GPU_BYTES else (128, 2048)))
+    lengths, needs = spec.lengths.held_steady("cuda", options), CacheNeeds(preparer.layout.bytes_per_token)
+    sizes = choose_sizes(options, lengths, needs, model.weights.packed.num_bytes, memory_of(device))
+    limits, nested = schedule_for(options, sizes), source.config.model_type in WRAPPERS
+    runner = CudaRunner(preparer, model, limits, sizes.context_length, options, replays=replays, nested=nested)
+    return Placement(runner, limits, sizes, spec.vocab_size)
