@@ -68,6 +68,7 @@ def count_bytes(spec: ModelSpec, linears: list[Linear], quantization: str | None
 
 
 def main() -> None:
+    transformers.utils.logging.disable_progress_bar()
     print("| Shape | Weights | Launches in the replay | GB read for a token | GB of weights |\n|---|---|---|---|---|")
     for name, settings in (SHAPES | {"Qwen3-30B-A3B": _EXPERTS}).items():
         spec = describe(transformers.AutoConfig.for_model(**settings), None)

@@ -8,6 +8,7 @@ import torch
 
 import sideloop.models
 from sideloop_engine.loading import placing
+from sideloop_engine.loading.sizing import Memory
 from support import assert_matches_transformers, random_tokens, reference_model, refused
 from tiny import save_model
 from tiny_families import SETTINGS
@@ -101,6 +102,8 @@ def test_without_triton(dense, load, monkeypatch):
 def test_other_models_say_why_and_a_live_one_is_shared(dense, device, tmp_path, load):
     hybrid = load(save_model(tmp_path, "lfm2", **SETTINGS["lfm2"]), **SMALL)
     assert hybrid.runner == "native" and "layers that keep a state" in hybrid.runner_reason
+    gated = save_model(tmp_path / "gated", "qwen3_5_text", layer_types=["full_attention"] * 2)
+    refused("gated attention", gated, runner="cuda")
     live = load(reference_model(dense).to(device), tokenizer=dense, **SMALL)
     assert (live.runner, live.runner_reason) == ("paged", None)
 
@@ -131,7 +134,7 @@ def test_a_model_that_overflows_float16_gets_float32_on_weights_as_stored(tmp_pa
 
 
 def test_a_model_too_large_for_the_gpu_is_refused_with_a_way_out(dense, monkeypatch):
-    monkeypatch.setattr("sideloop_engine.loading.cuda.free_bytes", lambda device: 80_000)
+    monkeypatch.setattr("sideloop_engine.loading.cuda.memory_now", lambda device: Memory(10**6, 80_000, 10**6))
     refused('of GPU memory, and 0.08 MB is free. With quantization="int8"', dense, **SMALL)
 
 

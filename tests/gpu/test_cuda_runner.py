@@ -187,3 +187,13 @@ def test_float16_and_rounded_weights(quantization, error, device, one_layer, loa
     output = handle.generate(prompt := random_tokens(9), max_tokens=3, logprobs=VOCAB_SIZE)
     exact = reference_model(one_layer)(torch.tensor([prompt])).logits[0, -1].log_softmax(-1).detach()
     assert np.mean([abs(entry.logprob - exact[token]) for token, entry in output.logprobs[0].items()]) < error / 2
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_step_waits_for_nothing_but_its_own_event(handle):
+    settings = SCORED | {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.1, "logit_bias": {5: 1}}
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert len(handle.generate([7, 8], **settings).token_ids) == SCORED["max_tokens"]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

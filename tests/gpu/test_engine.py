@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from sideloop_engine.loading.gpu_memory import peak_bytes
-from sideloop_engine.runners.paged import backend, graphs
+from sideloop_engine.runners.paged import graphs
 from sideloop_engine.runners.paged.forward import torch_attention
 from sideloop_engine.runners.paged.packing import Packing
 from support import DEADLINE, ENDLESS, Gate, assert_matches_transformers, random_tokens, reference_model, runner_of
@@ -18,7 +18,10 @@ from tiny import save_model
 
 pytest.importorskip("triton")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-pytestmark = pytest.mark.filterwarnings("error:.*(Triton kernels|CUDA graphs) are not used")
+pytestmark = [
+    pytest.mark.filterwarnings("error:.*(Triton kernels|CUDA graphs) are not used"),
+    pytest.mark.usefixtures("graphs"),
+]
 
 SCORED = {"max_tokens": 4, "ignore_eos": True, "logprobs": 20}
 SMALL = {"runner": "paged", "max_num_seqs": 4, "kv_cache_memory_bytes": 2**22}
@@ -39,18 +42,6 @@ MODELS = {
         {"head_dim": 16, "sliding_window": 8, "attn_logit_softcapping": 0.3, "num_hidden_layers": 1},
     ),
 }
-
-
-@pytest.fixture(autouse=True)
-def replays(device, monkeypatch):
-    """Without a GPU, a graph is its step run again on the same buffers, which still tests buckets and padding."""
-    replayed, replay = [], graphs.Graphs.replay
-    monkeypatch.setattr(graphs.Graphs, "replay", lambda self, plan: (replayed.append(len(plan)), replay(self, plan))[1])
-    if device == "cpu":
-        monkeypatch.setattr(backend, "supports_graphs", lambda device: True)
-        monkeypatch.setattr(graphs.Recorder, "__init__", lambda self, device: None)
-        monkeypatch.setattr(graphs.Recorder, "capture", lambda self, work: work)
-    return replayed
 
 
 def paged_model(handle):
@@ -298,7 +289,8 @@ def test_a_step_waits_for_the_device_once(one_layer, load):
 
 
 @needs_gpu
-def test_training_goes_on_beside_captures_and_replies(one_layer, load):
+@pytest.mark.parametrize("runner", ["paged", "cuda"])
+def test_training_goes_on_beside_captures_and_replies(one_layer, load, runner):
     model, batch = reference_model(one_layer).cuda().train(), torch.tensor([random_tokens(24)]).cuda()
     optimizer, stop, steps = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True), threading.Event(), []
 
@@ -309,7 +301,7 @@ def test_training_goes_on_beside_captures_and_replies(one_layer, load):
             steps.append(optimizer.zero_grad())
         steps.append("ended")
 
-    handle, trainer = load(model, tokenizer=one_layer, **SMALL), threading.Thread(target=train)
+    handle, trainer = load(model, tokenizer=one_layer, **SMALL | {"runner": runner}), threading.Thread(target=train)
     trainer.start()
     for _ in range(5):
         handle.sleep()  # so that the next request captures again
@@ -323,10 +315,11 @@ def test_training_goes_on_beside_captures_and_replies(one_layer, load):
 
 
 @needs_gpu
-def test_the_default_cache_leaves_room_and_sleep_and_close_give_it_back(tmp_path, load):
+@pytest.mark.parametrize("runner", ["paged", "cuda"])
+def test_the_default_cache_leaves_room_and_sleep_and_close_give_it_back(tmp_path, load, runner):
     folder = save_model(tmp_path, hidden_size=1024, max_position_embeddings=2**17)
     before, free = torch.cuda.memory_allocated(), torch.cuda.mem_get_info()[0]
-    handle = load(folder)
+    handle = load(folder, runner=runner)
     awake = torch.cuda.memory_allocated() - before
     assert 0.1 * free < awake < 0.3 * free
     for give_back in (handle.sleep, handle.close):

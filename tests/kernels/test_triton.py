@@ -18,8 +18,14 @@ from sideloop_kernels.cuda.cases import Case  # noqa: E402
 from sideloop_kernels.paging import AttentionLayer  # noqa: E402
 
 
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("selection", [slow(""), "test_the_self_check_passes_and or (matches_transformers and qwen3)"])
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    "selection",
+    [
+        *(slow(path.stem) for path in sorted((ROOT / "tests/gpu").glob("test_*.py"))),
+        "test_the_self_check_passes_and or (a_tiny_model_matches and qwen3) or planned_a_step_ahead",
+    ],
+)
 def test_the_gpu_tests_pass_under_the_interpreter(tmp_path, selection):
     report = tmp_path / "report.xml"
     run = subprocess.run(
@@ -39,7 +45,7 @@ def test_the_gpu_tests_pass_under_the_interpreter(tmp_path, selection):
         env={**os.environ, "TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,
-        timeout=880,
+        timeout=1780,
     )
     assert run.returncode == 0, run.stdout + run.stderr
     cases = list(ElementTree.parse(report).iter("testcase"))

@@ -162,7 +162,7 @@ def _match_resources(options: dict[str, Any], num_cpus: int | None, num_gpus: fl
     if given.device == "auto":
         options["device"] = "cuda" if num_gpus else "cpu"
     if 0 < num_gpus < 1 and given.kv_cache_memory_bytes is None:
-        options.setdefault("gpu_memory_utilization", 0.8 * num_gpus)  # the rest is for activations and CUDA itself
+        options.setdefault("gpu_memory_utilization", 0.95 * num_gpus)  # the driver keeps some for itself
     return {"num_cpus": num_cpus, "num_gpus": num_gpus}
 
 

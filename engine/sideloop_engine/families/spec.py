@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from ..protocol.checks import brief
 from ..protocol.plan import Routing
 from ..protocol.stage import WHOLE, Stage
-from .bodies import Attention, Branch, Experts, Projected
+from .bodies import Attention, Branch, DeltaNet, Experts, Projected, ShortConv
 from .layers import Linear, Norm, Parameter, Rope, Stack, count_weights
 from .lengths import Lengths
 
@@ -82,6 +82,11 @@ class ModelSpec:
     @property
     def attentions(self) -> list[Attention]:
         return self.find(Attention)
+
+    @property
+    def keeps_state(self) -> bool:
+        """Besides keys and values."""
+        return any(isinstance(part, DeltaNet | ShortConv) for part in self.parts)
 
     @property
     def ropes(self) -> list[Rope]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -71,11 +72,19 @@ def measure_steps(
             ) from None
         step_bytes = int(_MARGIN * sum(peaks)) + _LATER_BYTES
         give_back_idle_memory(device)  # the engine's stream could not reuse what this one has left
+    return dataclasses.replace(memory_now(device), step_bytes=step_bytes)
+
+
+def memory_now(device: torch.device) -> Memory:
+    if not _is_gpu(device):
+        return Memory.of_host()
     (unused, total), stats = torch.cuda.mem_get_info(device), torch.cuda.memory_stats(device)
-    reserved, active, stuck = (stats[f"{name}_bytes.all.current"] for name in ("reserved", "active", "inactive_split"))
+    reserved, active, stuck = (
+        stats.get(f"{name}_bytes.all.current", 0) for name in ("reserved", "active", "inactive_split")
+    )
     free = unused + max(0, reserved - active - stuck)  # torch gives up its idle blocks when it must
     context_bytes = min(max(0, total - unused - reserved), _MOST_CONTEXT_BYTES)
-    return Memory(total, free, total, step_bytes, context_bytes, is_lazy=False)
+    return Memory(total, free, total, context_bytes=context_bytes, is_lazy=False)
 
 
 def _is_gpu(device: torch.device) -> bool:

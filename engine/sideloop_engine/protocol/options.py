@@ -114,7 +114,7 @@ class LoadOptions:
     max_loras: int = setting(int, _count, "the most adapters in memory", 32)
     block_size: int = setting(int, _small_count, "tokens in a KV block", 16)
     kv_cache_memory_bytes: int | None = setting(int, _count, "the size of the KV cache")
-    gpu_memory_utilization: float | None = setting(float, _share, "the share of device memory for weights and cache")
+    gpu_memory_utilization: float | None = setting(float, _share, "the share of device memory that it takes in all")
     enable_prefix_caching: bool | None = setting(bool, _check.flag, "reuse the work on a prompt's start (default: on)")
     speculative: bool | None = setting(bool, _check.flag, "speculate on tokens from the text so far (default: on)")
     adapt_switch_interval: bool = setting(bool, _check.flag, "ask for the GIL sooner beside a busy thread", True)

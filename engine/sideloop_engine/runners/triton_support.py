@@ -12,12 +12,21 @@ from pathlib import Path
 
 import torch
 
+from ..errors import UnsupportedError
+from .eager.probing import describe_error
+
 _OLDEST_RELEASE, _OLDEST_GPU = (3, 6), (7, 5)
 _OLDEST_GPU_OF_TRITONS = (8, 0)  # older ones work so far, but no release promises that
 
 
 class UnfitHeadsError(RuntimeError):
     """The kernels do not take a model's attention heads, in this precision on this GPU."""
+
+
+def failure_of_kernels(device: torch.device, error: BaseException) -> UnsupportedError:
+    """Why the `cuda` runner declines a model."""
+    advice = how_to_get_triton(device, error).removesuffix(".")
+    return UnsupportedError("cuda", f"its kernels fail ({describe_error(error)}). {advice}")
 
 
 def how_to_get_triton(device: torch.device, error: BaseException) -> str:

@@ -133,12 +133,13 @@ def _shifts(bits: int, device: torch.device) -> Tensor:
 
 
 def _fold(codes: Tensor, bits: int) -> Tensor:
-    shifted = codes.unflatten(1, (-1, 8 // bits)) << _shifts(bits, codes.device)
+    shifted: Tensor = codes.unflatten(1, (-1, 8 // bits)) << _shifts(bits, codes.device)
     return shifted.sum(2, dtype=torch.uint8).contiguous().view(torch.int32)
 
 
 def _unfold(words: Tensor, bits: int) -> Tensor:
-    return (words.view(torch.uint8)[..., None] >> _shifts(bits, words.device) & 2**bits - 1).flatten(1)
+    codes: Tensor = words.view(torch.uint8)[..., None] >> _shifts(bits, words.device) & 2**bits - 1
+    return codes.flatten(1)
 
 
 def _download(field: Tensor) -> NDArray[Any]:

@@ -6,6 +6,8 @@ the model never runs. References run on the host, where neither the GPU nor a pr
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -167,11 +169,11 @@ class Shadow:
             return result
         blocks, tables, expected = _host(cache).unflatten(0, (-1, rows.block_size)), rows.tables.cpu(), []
         asking = zip(_host(queries.to(cache.dtype)), rows.positions.tolist(), rows.table_starts.tolist(), strict=True)
-        settings = {"scale": attention.scale, "softcap": attention.softcap}
+        own_sinks = None if sinks is None else _host(sinks)
+        attend = partial(reference.attend, scale=attention.scale, softcap=attention.softcap, sinks=own_sinks)
         for query, position, start in asking:
             history = blocks[tables[start : start + position // rows.block_size + 1]].flatten(0, 1)[: position + 1]
             keys, values = history.split([attention.key_size, attention.value_size], -1)
-            own_sinks = None if sinks is None else _host(sinks)
-            expected.append(reference.attend(query[None], keys, values, attention.window, sinks=own_sinks, **settings))
+            expected.append(attend(query[None], keys, values, attention.window))
         self._compare("attend", result, torch.cat(expected))
         return result

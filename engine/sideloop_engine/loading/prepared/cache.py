@@ -113,8 +113,8 @@ class ModelCache:
             except (OSError, UnstorableError) as error:
                 self.obstacle = str(error)
 
-    def weights(self, check_cancelled: Callable[[], None]) -> tuple[ModelSpec, PackedWeights] | None:
-        found: tuple[ModelSpec, PackedWeights] | None = self._read(self._weights_name, check_cancelled)
+    def weights(self, check_cancelled: Callable[[], None]) -> tuple[ModelSpec, PackedWeights[Matrix]] | None:
+        found: tuple[ModelSpec, PackedWeights[Matrix]] | None = self._read(self._weights_name, check_cancelled)
         return found
 
     def weights_or(

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import torch
 
@@ -22,27 +22,27 @@ from ..eager.probing import describe_error
 from ..eager.runner import StoppedError, drop_locals
 from ..paged import backend
 from ..paged.forward import CacheLayout
+from ..triton_support import UnfitHeadsError, failure_of_kernels
 from .check import SelfCheck
 from .forward import Model, cached_attentions, layer_of
 from .weights import DeviceWeights
-
-T = TypeVar("T")
 
 
 class OverflowsError(UnsupportedError):
     """A wider type may do."""
 
 
-def graphs_or_none(capture: Callable[[], T]) -> T | None:
+@contextlib.contextmanager
+def doing_without_graphs() -> Iterator[None]:
+    """If what it holds fails."""
     try:
-        return capture()
+        yield
     except StoppedError:
         raise
     except Exception as error:
         warnings.warn(
             f"CUDA graphs are not used, which is slower. {describe_error(error)}", RuntimeWarning, stacklevel=1
         )
-        return None
 
 
 class Preparer:
@@ -57,17 +57,15 @@ class Preparer:
     def check_kernels(self, check_cancelled: Callable[[], None]) -> None:
         """Those that need no weights, so that a machine that cannot run them reads none in vain."""
         layout = self.layout
-        for layer in layout.attentions:
-            if not all(cuda.supports(layer, own, chip_of(layout.device).capability) for own in self._dtypes):
-                raise UnsupportedError("cuda", f"it takes no {layout.dtype} heads of size {layer.key_size} on this GPU")
         with self._checking(check_cancelled):
+            for layer, dtype in itertools.product(
+                layout.attentions, {layout.dtype, getattr(torch, self._options.dtype)}
+            ):
+                if not cuda.supports(layer, dtype, chip_of(layout.device).capability):
+                    raise UnfitHeadsError(f"they do not take {dtype} heads of size {layer.key_size} on this GPU")
             self._check.of_sampling()
             check_cancelled()
             self._check.of_attention()
-
-    @property
-    def _dtypes(self) -> set[torch.dtype]:
-        return {self.layout.dtype, getattr(torch, self._options.dtype)}
 
     def model(self, source: Source, check_cancelled: Callable[[], None], earlier: Model | None = None) -> Model:
         if (stream := self.context.stream) is not None:  # the user's tensors may still be being written
@@ -88,8 +86,10 @@ class Preparer:
     def can_replay(self, model: Model) -> bool:
         if not backend.supports_graphs(self.layout.device):
             return False
-        with self.context.running():
-            return bool(graphs_or_none(lambda: self._check.of_graphs(model) or True))  # type: ignore[func-returns-value]
+        with self.context.running(), doing_without_graphs():
+            self._check.of_graphs(model)
+            return True
+        return False
 
     @contextlib.contextmanager
     def _checking(self, check_cancelled: Callable[[], None]) -> Iterator[None]:
@@ -104,7 +104,6 @@ class Preparer:
             drop_locals(error)
             if isinstance(error, FloatingPointError):
                 raise OverflowsError("cuda", str(error)) from None
-            reason = (
-                str(error) if isinstance(error, MismatchError) else f"its kernels fail with {describe_error(error)}"
-            )
-            raise UnsupportedError("cuda", reason) from error
+            if isinstance(error, MismatchError):
+                raise UnsupportedError("cuda", str(error)) from None
+            raise failure_of_kernels(self.layout.device, error) from error

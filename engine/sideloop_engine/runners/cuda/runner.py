@@ -27,7 +27,7 @@ from ..paged.forward import CacheLayout
 from ..paged.graphs import Graphs
 from .adapters import DeviceAdapter
 from .forward import Model
-from .preparing import Preparer, graphs_or_none
+from .preparing import Preparer, doing_without_graphs
 from .sampler import Sampler
 from .step import Collect, Step
 
@@ -130,8 +130,10 @@ class CudaRunner(RunnerDefaults):
         step, graphs = self._built
         if adapted not in graphs:
             rows = min(self._limits.max_num_seqs, self._limits.max_num_batched_tokens)
-            arguments = self._cache, rows, self._context_length, adapted
-            graphs[adapted] = graphs_or_none(lambda: step.capture(*arguments)) if self._replays else None
+            graphs[adapted] = None
+            if self._replays:
+                with doing_without_graphs():
+                    graphs[adapted] = step.capture(self._cache, rows, self._context_length, adapted)
         return step, graphs[adapted]
 
     def _between_layers(self) -> None:

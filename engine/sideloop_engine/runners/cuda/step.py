@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...protocol.plan import CARRIED, Chunk, ChunkResult, Plan, collect_results, samples_of
+from ..eager.overflow import explain_overflow
 from ..eager.taps import Tap
 from ..paged.forward import CacheLayout
 from ..paged.graphs import Graphs
@@ -60,7 +61,7 @@ class Step:
             results = collect_results(plan, outcomes, [total.numpy().copy() for total in sums])
             for index, tap in taps.items():
                 results[index] = results[index]._replace(states=tap.states())
-            return results
+            return explain_overflow(results, self.model.weights.dtype)
 
         return collect
 
