@@ -134,3 +134,10 @@ def test_kernels_compile_during_the_first_download_and_a_cancel_ends_both(comman
         loading.result(deadline=0)
     assert hub.hung_up.wait(DEADLINE)
     eventually(lambda: not compilers())
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_doctor_says_that_there_is_no_gpu_to_check(capsys):
+    assert main(["doctor", "--gpu"]) == 1
+    printed = capsys.readouterr()
+    assert printed.out.count("```") == 2 and "--gpu needs an NVIDIA GPU" in printed.err

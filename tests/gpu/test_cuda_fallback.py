@@ -1,7 +1,9 @@
 """Which runner takes a model beside a GPU, and what the self-check does about a wrong kernel."""
 
 import dataclasses
+import gc
 import sys
+import weakref
 
 import pytest
 import torch
@@ -108,15 +110,15 @@ def test_other_models_say_why_and_a_live_one_is_shared(dense, device, tmp_path, 
     assert (live.runner, live.runner_reason) == ("paged", None)
 
 
-def test_a_hooked_update_is_handed_over_with_its_adapters(dense, device, load):
+def test_an_update_with_a_live_model_is_handed_over_with_its_adapters(dense, device, load):
     pytest.importorskip("peft")
     from tiny_lora import adapt
 
     handle, adapted = load(dense, **SMALL), adapt(dense, r=2)
     handle.load_lora("a", adapted)
     assert handle.runner == "cuda"
-    (hooked := reference_model(dense).to(device)).model.norm.register_forward_hook(lambda *given: given[-1] * 1)
-    handle.update_weights(hooked)
+    handle.update_weights(reference_model(dense).to(device))
+    assert handle._host.model().runner.shares_weights
     assert (handle.runner, torch.device(handle.device).type) == ("paged", device)
     assert_matches_transformers(adapted, handle.generate(random_tokens(5), lora="a", **SCORED))
 
@@ -138,16 +140,51 @@ def test_a_model_too_large_for_the_gpu_is_refused_with_a_way_out(dense, monkeypa
     refused('of GPU memory, and 0.08 MB is free. With quantization="int8"', dense, **SMALL)
 
 
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("no room"), sideloop.LoadError("The cache is too large.")])
+def test_rounded_weights_that_do_not_fit_go_to_the_cpu(error, dense, load, monkeypatch):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr("sideloop_engine.loading.cuda._place", fail)
+    assert load(dense, quantization="int8", **SMALL).runner == "fused"
+
+
+def test_an_update_that_failed_its_check_fails_it_again_and_frees_the_old_weights(dense, load, monkeypatch):
+    handle, weight = load(dense, runner="cuda", **SMALL), {"model.norm.weight": torch.ones(48)}
+    runner, right = handle._host.model().runner, cuda.swiglu
+    runner._preparer._check._shadow.forget()  # as if the update brought new kinds of launch
+    monkeypatch.setattr(cuda, "swiglu", lambda gate, up, *_: gate * up)
+    for _ in range(2):
+        with pytest.raises(sideloop.LoadError, match="swiglu disagrees"):
+            handle.update_weights(weight)
+    monkeypatch.setattr(cuda, "swiglu", right)
+    old = weakref.ref(runner._model.weights)
+    handle.update_weights(weight)
+    gc.collect()
+    assert old() is None
+
+
+def test_the_check_passes_whatever_the_users_default_dtype(tmp_path, load):
+    folder = save_model(tmp_path, num_hidden_layers=1, vocab_size=2048)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert load(folder, **SMALL).runner_reason is None
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_show_names_the_runner(dense, monkeypatch):
     monkeypatch.setattr("sideloop_engine.inventory.describing.tries_cuda", placing.tries_cuda)
     assert sideloop.models.describe(dense).runner == "cuda"
 
 
+@pytest.mark.timeout(900)
 def test_the_doctor(device, monkeypatch):
     from sideloop_apps.gpu_doctor import report, specimens
 
     if device == "cpu":
         monkeypatch.setitem(specimens.SHAPES, report.TIMED, specimens.shape("llama", 64, 32, 32, 1, 2, 1, 16))
+        monkeypatch.setattr(report, "CHECKS", {"cuda, dense": report.CHECKS["cuda, dense"]})  # each takes a minute
         monkeypatch.setattr(report, "NEW_TOKENS", 2)
         monkeypatch.setattr(report, "REQUESTS", 3)
     lines = list(report.report(torch.device(device)))

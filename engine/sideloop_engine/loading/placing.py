@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
+import torch
+
 from ..errors import LoadError, UnsupportedError
 from ..families.lengths import Lengths
 from ..families.wrappers import WRAPPERS
@@ -43,12 +45,13 @@ def place(
 
         try:
             return load_cuda(source, options, device, probe_tokens, check_cancelled)
-        except UnsupportedError as error:
-            if options.runner == "cuda":
+        except (LoadError, torch.OutOfMemoryError) as error:
+            has_host = asked and options.allows_fused  # which may have the room that the GPU lacks
+            if options.runner == "cuda" or not (has_host or isinstance(error, UnsupportedError)):
                 raise
             if asked and not options.allows_fused:
                 raise LoadError(f"{asked} needs the cuda runner here, and {error}. Drop it, or device=.") from None
-            reason = str(error)
+            reason = str(error).rstrip(".") if isinstance(error, LoadError) else "the GPU ran out of memory"
     if tries_fused(source, options, device.type):
         try:
             return _place_fused(source, options, check_cancelled, cache)._replace(reason=reason if on_cuda else None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
@@ -24,6 +25,8 @@ from .summary import Identity
 if TYPE_CHECKING:
     from ..modules.snapshot import Snapshot
     from ..modules.source import Source
+
+_WOULD_COPY = "it would copy a live model's weights at each update"
 
 
 class WeightUpdater:
@@ -140,10 +143,13 @@ class WeightUpdater:
         self._snapshot = Deferred.ready(snapshot)
 
     def _rebind(self, source: Source, check_cancelled: Callable[[], None]) -> None:
+        if self._hand_over and self._runner.name == "cuda" and source.model is not None:
+            with contextlib.suppress(UnsupportedError):  # if there is no room for two runners, a copy may yet fit
+                return self._hand_over(source, UnsupportedError("cuda", _WOULD_COPY), check_cancelled)
         try:
             self._runner.rebind(source, check_cancelled)
         except UnsupportedError as error:
-            if self._hand_over is None:
+            if self._hand_over is None or source.model is None:
                 raise
             self._hand_over(source, error, check_cancelled)
 

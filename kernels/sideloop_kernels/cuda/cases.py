@@ -73,15 +73,15 @@ class Case:
         return drawn.to(self._device, self._dtype)
 
     def attended(self, sinks: Tensor | None = None) -> Tensor:
-        """What `attend` should return. It is computed on the CPU, where a program's tf32 settings do not reach."""
+        """What `attend` should return. It is computed in float64, which no setting of torch's precision reaches."""
         attention = self.attention
         results = []
-        all_queries = self.queries.cpu().float().split([count for count, _ in self._histories])
+        all_queries = self.queries.cpu().double().split([count for count, _ in self._histories])
         for queries, (_, history) in zip(all_queries, self._histories, strict=True):
             if not len(history):
                 results.append(queries.new_zeros(1, attention.heads, attention.value_size))
                 continue
-            keys, values = history.cpu().float().split([attention.key_size, attention.value_size], dim=-1)
+            keys, values = history.cpu().double().split([attention.key_size, attention.value_size], dim=-1)
             results.append(
                 reference.attend(
                     queries,

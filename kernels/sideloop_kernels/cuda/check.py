@@ -93,7 +93,8 @@ def _adapting(case: Case) -> _Comparisons:
     down, up = case.random(rank, inputs).float() / inputs**0.5, case.random(rank, outputs).float() / rank**0.5
     x, output = case.random(2, inputs), case.random(2, outputs)
     table = torch.tensor([[0, 0, 0], [down.data_ptr(), up.data_ptr(), rank]], device=x.device)
-    expected = output.float() + reference.adapt(x, down, up.T) * torch.tensor([[0.0], [1.0]], device=x.device)
+    expected = output.cpu().double()  # in a type that no setting of torch's precision reaches
+    expected[1] += x[1].cpu().double() @ down.cpu().double().T @ up.cpu().double()
     add_adapters(output, x, torch.tensor([0, table.data_ptr()], device=x.device), 1)
     yield "add_adapters", output, expected
 

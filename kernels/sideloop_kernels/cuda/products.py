@@ -114,10 +114,6 @@ def product_kernel(
     sums = tl.zeros([COLUMNS, GROUPS, GROUP] if ROWS == 1 else [ROWS, COLUMNS], tl.float32)
     for start in range(0, DEPTH, DEPTHS):
         groups = (start // GROUP + tl.arange(0, GROUPS))[None, :, None]
-        tile = read_tile(
-            lines[:, None, None], groups, weights, high, scales, offsets, multipliers, offset_multipliers, table,
-            DEPTH, BITS, LOWEST, SPAN, GROUP,
-        )  # fmt: skip
         if ROWS == 1:
             depths, starts = groups * GROUP + tl.arange(0, GROUP)[None, None, :], (rows // USES)[:, None, None]
         else:
@@ -126,6 +122,11 @@ def product_kernel(
         if order is not None:
             depths = tl.load(order + expert * DEPTH + depths, mask=inside, other=0)
         values = tl.load(x + starts * x_stride + depths, mask=inside, other=0.0)
+        # After x. Triton keeps the layout of the later load, and moves the other tensor through shared memory.
+        tile = read_tile(
+            lines[:, None, None], groups, weights, high, scales, offsets, multipliers, offset_multipliers, table,
+            DEPTH, BITS, LOWEST, SPAN, GROUP,
+        )  # fmt: skip
         if ROWS == 1:
             sums += tile * values.to(tl.float32)
         else:

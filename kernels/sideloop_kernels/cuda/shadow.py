@@ -1,7 +1,7 @@
 """The kernels under their own names, each held to its reference as a model calls it.
 
 Triton compiles a kernel anew for other sizes, strides and types, so a check on made-up shapes would pass on code that
-the model never runs. References run on the host, where neither the GPU nor a program's tf32 settings reach.
+the model never runs. References run on the host in float64, which no setting of torch's precision reaches.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def _kind(value: object) -> object:
 
 
 def _host(tensor: Tensor) -> Tensor:
-    return tensor.to("cpu", torch.float32, copy=True)
+    return tensor.to("cpu", torch.float64, copy=True)
 
 
 def _in_input_order(matrix: DeviceMatrix, outputs: Tensor, expert: int = 0) -> Tensor:
@@ -52,16 +52,20 @@ class Shadow:
         self._tolerance = 5e-2 if dtype == torch.bfloat16 else 1e-2
         self._seen: set[tuple[object, ...]] = set()
 
+    def forget(self) -> None:
+        """After a failure, so that what has failed does not count as checked."""
+        self._seen.clear()
+
     def _is_new(self, *call: object) -> bool:
         is_new = (kind := tuple(map(_kind, call))) not in self._seen
         self._seen.add(kind)
         return is_new
 
     def _compare(self, name: str, actual: Tensor, expected: Tensor) -> None:
-        expected = expected.flatten(1)
+        expected = expected.double().flatten(1)
         if not expected.to(actual.dtype).isfinite().all():
             raise FloatingPointError(f"{name} gives values that {actual.dtype} cannot hold")
-        spread = expected.double().square().mean(1, keepdim=True).sqrt()
+        spread = expected.square().mean(1, keepdim=True).sqrt()
         if not (
             (_host(actual).flatten(1) - expected).abs() <= self._tolerance * (expected.abs() + spread) + 1e-6
         ).all():
@@ -78,14 +82,14 @@ class Shadow:
         if not self._is_new("multiply", output, x, matrix, choices, tile_for(x, matrix, choices)):
             return
         count, outputs = output.shape
-        columns = torch.linspace(0, outputs - 1, _CHECKED_OUTPUTS, device="cpu").long()
+        columns = torch.arange(_CHECKED_OUTPUTS, device="cpu") * (outputs - 1) // (_CHECKED_OUTPUTS - 1)
         experts = choices.experts.cpu() if choices else columns.new_zeros(count)
         inputs = _host(x).repeat_interleave(count // len(x), 0)
         expected = inputs.new_empty(count, len(columns))
         for expert in set(experts.tolist()):
             own, lines = experts == expert, expert * outputs + columns
             weights = _in_input_order(matrix, lines, expert)
-            expected[own] = reference.linear(inputs[own], weights, torch.from_numpy(matrix.bias)[lines])
+            expected[own] = inputs[own] @ weights.double().T + torch.from_numpy(matrix.bias)[lines]
         self._compare("multiply", output[:, columns.to(output.device)], expected)
 
     def add_and_norm(
@@ -111,6 +115,23 @@ class Shadow:
         if self._is_new("swiglu", gate, up, unit):
             self._compare("swiglu", result, reference.activate(_host(gate), _host(up), *unit))
         return result
+
+    def add_adapters(self, output: Tensor, x: Tensor, tables: Tensor, module: int) -> None:
+        """Tables are only addresses, so an adapter of its own goes through the same launch first."""
+        if self._is_new("add_adapters", output, x, tables):
+            generator, kept = torch.Generator("cpu").manual_seed(0), output.clone()
+            down, up = (
+                torch.randn(3, size, generator=generator, dtype=torch.float32, device="cpu") / size
+                for size in (x.shape[1], output.shape[1])
+            )
+            change = _host(x) @ down.double().T @ up.double()
+            factor = float(_host(kept).abs().mean() / change.abs().mean().clamp(min=1e-20))  # for it to show
+            pair = down.to(x.device), (up * factor).to(x.device)
+            table = torch.tensor([pair[0].data_ptr(), pair[1].data_ptr(), 3], device=x.device)
+            cuda.add_adapters(output, x, torch.full_like(tables, table.data_ptr()), 0)
+            self._compare("add_adapters", output, _host(kept) + factor * change)
+            output.copy_(kept)
+        cuda.add_adapters(output, x, tables, module)
 
     def route(self, scores: Tensor, chosen: int, renormalised: bool, scales: Tensor | None = None) -> Choices:
         result = cuda.route(scores, chosen, renormalised, scales)

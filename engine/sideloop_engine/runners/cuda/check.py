@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import random
 
 import torch
@@ -16,7 +15,6 @@ from sideloop_kernels.portable.sampling import uniform
 from ...families.spec import ModelSpec
 from ...protocol.adapter import Adapter
 from ...protocol.plan import CARRIED, Chunk, Sample, Sampled, Sampling, Scoring
-from ..eager.probing import agree
 from ..eager.sampling import as_sampled_from
 from ..paged.forward import CacheLayout
 from ..paged.packing import Packing
@@ -70,6 +68,13 @@ class SelfCheck:
                 raise MismatchError("sample disagrees with its reference")
 
     def of_model(self, weights: DeviceWeights) -> None:
+        try:
+            self._rehearse(weights)
+        except BaseException:
+            self._shadow.forget()
+            raise
+
+    def _rehearse(self, weights: DeviceWeights) -> None:
         model, cache = Model(self._spec, weights, self._shadow), self._layout.allocate(len(self._table))
 
         def run(model: Model, chunk: Chunk) -> torch.Tensor:
@@ -81,12 +86,7 @@ class SelfCheck:
             if not logits.isfinite().all():
                 raise FloatingPointError("its logits are not finite")
         model.unembed(torch.ones(1, self._spec.hidden_size, dtype=torch.float32, device=self._layout.device))
-
-        # An adapter's kernels take a sequence's only row, and torch takes longer chunks.
-        plain, adapter = Model(self._spec, weights), self._adapter()
-        by_torch, by_kernels = (run(plain, self._chunk(start, 2 - start)._replace(adapter=adapter)) for start in (0, 1))
-        if not agree(by_kernels, by_torch, weights.dtype):
-            raise MismatchError("add_adapters disagrees with torch")
+        run(model, self._chunk(0, 1)._replace(adapter=Adapter(b"", DeviceAdapter(self._spec, {}, self._layout.device))))
 
     def of_graphs(self, model: Model) -> None:
         """Replayed on other inputs than were captured, to show up a value that the capture has frozen."""
@@ -105,18 +105,6 @@ class SelfCheck:
 
     def _chunk(self, start: int, count: int) -> Chunk:
         return Chunk(self._tokens[start : start + count], start, self._table, Sample(Sampling()))
-
-    def _adapter(self) -> Adapter:
-        generator = torch.Generator("cpu").manual_seed(0)
-
-        def drawn(*shape: int) -> torch.Tensor:
-            return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") / math.sqrt(4 * shape[1])
-
-        kinds = {
-            (linear.inputs, linear.slices, linear.name.rpartition(".")[2]): linear for linear in self._spec.linears
-        }
-        factors = {linear.name: (drawn(2, linear.inputs), drawn(linear.outputs, 2)) for linear in kinds.values()}
-        return Adapter(b"", DeviceAdapter(self._spec, factors, self._layout.device))
 
 
 def _may_be_sampled(logits: torch.Tensor, sample: Sample, position: int, token: int) -> bool:

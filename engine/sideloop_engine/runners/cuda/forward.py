@@ -95,7 +95,7 @@ class _Pass:
     def __init__(self, model: Model, inputs: Inputs, cache: Sequence[Tensor]) -> None:
         self._model, self._inputs, self._cache = model, inputs, cache
         self._weights, self._kernels = model.weights, model.kernels
-        self._adapters = AdapterStep(inputs, cuda.add_adapters) if inputs.adapted else None
+        self._adapters = AdapterStep(inputs, model.kernels.add_adapters) if inputs.adapted else None
 
     def run(self, images: Images, visit: Visit | None) -> Tensor:
         """The final hidden states."""

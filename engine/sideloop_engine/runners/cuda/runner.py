@@ -125,9 +125,9 @@ class CudaRunner(RunnerDefaults):
             raise StoppedError
         model.weights.restore()
         self._cache = self._cache or self._layout.allocate(self._limits.num_blocks)
-        if self._built is None or self._built[0].model is not model:
-            self._built = Step(model, self._layout, self._sampler), {}
-        step, graphs = self._built
+        if (built := self._built) is None or built[0].model is not model:
+            self._built = built = Step(model, self._layout, self._sampler), {}
+        step, graphs = built
         if adapted not in graphs:
             rows = min(self._limits.max_num_seqs, self._limits.max_num_batched_tokens)
             graphs[adapted] = None
@@ -170,7 +170,7 @@ class CudaRunner(RunnerDefaults):
         if earlier := self._model:  # else closed
             model = self._preparer.model(source, check_cancelled, earlier)
             if self._model is not None:
-                self._model = model
+                self._model, self._built = model, None  # a step in flight holds the old ones
 
     def interrupt(self) -> None:
         self._stopped = True
