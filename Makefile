@@ -16,7 +16,7 @@ PYTEST := -m pytest -n $(WORKERS) --dist loadfile
 PYTHONS := 3.10 3.11 3.12 3.13 3.14
 
 .PHONY: run test test-slow test-clients test-versions check-pins soak lint clean
-.PHONY: bench bench-eager bench-evaluation bench-families bench-features bench-inside bench-load bench-pipeline bench-quantized bench-replicas bench-rollouts bench-server bench-start bench-table bench-table-scale bench-updates bench-vision sweep latency gpu-test gpu-bench gpu-counts
+.PHONY: bench bench-draft bench-eager bench-evaluation bench-families bench-features bench-inside bench-load bench-pipeline bench-quantized bench-replicas bench-rollouts bench-server bench-start bench-table bench-table-scale bench-updates bench-vision sweep latency gpu-test gpu-bench gpu-counts
 
 run: $(INSTALLED)
 	$(BIN)/sideloop chat $(MODEL)
@@ -90,6 +90,9 @@ $(PEERS): $(INSTALLED)
 
 bench: $(PEERS)
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+bench-draft: $(PEERS)
+	$(BIN)/python benchmarks/draft.py $(ARGS)
 
 bench-families: $(PEERS)
 	$(BIN)/python benchmarks/families.py $(ARGS)

@@ -27,10 +27,7 @@ def download(name: str) -> Path:
 def memory_limit(handle: sideloop.Handle) -> Callable[[], float]:
     """Tokens a second, if reading the weights that a token uses were all."""
     runner: Any = handle._host.model().runner
-    spec, weights, bandwidth = runner._spec, runner._weights, Bandwidth()
-    used = sum(matrix.panels.nbytes for stack in (*spec.stacks, (spec.head,)) for matrix in weights.matrices[stack])
-    for experts, stacks in weights.experts.items():
-        used += sum(matrix.panels.nbytes for pieces in stacks for matrix in pieces) * experts.chosen / experts.count
+    used, bandwidth = runner._weights.bytes_per_token(runner._spec), Bandwidth()
     return lambda: bandwidth.bytes_per_second() / used
 
 

@@ -36,7 +36,7 @@ def call_identity(model: object, options: LoadOptions) -> Hashable | None:
         _calls.clear()
     # An assignment is about to drop what its variable held, so even without a cell's id it is the same call.
     place = (site.cell_id, site.variable) if site.variable else site.place
-    call = (place, _stamps(model), _stamps(options.tokenizer), options)
+    call = (place, _stamps(model), _stamps(options.tokenizer), _stamps(options.draft_model), options)
     counts = _calls.setdefault(site.run, Counter())
     counts[call] += 1
     return call, counts[call]

@@ -23,9 +23,11 @@ from ..text.encoder import PromptEncoder
 from ..text.tokenizer import ChatTokenizer
 from ..vision.images import ImagePolicy
 from ..vision.layout import ImageExpander
+from .draft import check_same_vocabulary, open_draft
 from .early_compiling import EarlyCompiler
 from .fallback import Handover, announce
 from .finding import Found, find_files
+from .opening import open_found
 from .summary import OpenedModel
 from .updates import WeightUpdater
 
@@ -128,18 +130,13 @@ def load_found(
 ) -> LoadedModel:
     if found.tokenizer and options.tokenizer is None:
         options = dataclasses.replace(options, tokenizer=found.tokenizer.folder)
-    cache = opened = None
-    if found.model and options.cache and options.allows_fused and place_in_stages is None:
-        from .prepared.cache import ModelCache  # imports Numba
-        from .prepared.reopening import reopen
-
-        cache = ModelCache(found.model, found.tokenizer, options)
-        opened = reopen(cache, found.model, options, run_apart, check_cancelled)
-    if opened is None:
-        from .reading import read_model  # imports torch and transformers
-
-        opened = read_model(model, found, options, cache, place_in_stages, check_cancelled)
-    return _assemble(opened, found, options, cache.obstacle if cache else None)
+    draft = open_draft(options, check_cancelled) if options.draft_model else None
+    opened, why_unprepared = open_found(
+        model, found, options, check_cancelled, draft.model if draft else None, run_apart, place_in_stages
+    )
+    if draft:
+        check_same_vocabulary(draft, opened)
+    return _assemble(opened, found, options, why_unprepared)
 
 
 def _assemble(opened: OpenedModel, found: Found, options: LoadOptions, why_unprepared: str | None) -> LoadedModel:

@@ -21,6 +21,7 @@ from .room import check_room_to_pack
 from .sizing import Memory, Placement, choose_sizes
 
 if TYPE_CHECKING:
+    from ..runners.fused.drafting import DraftModel
     from .prepared.cache import ModelCache
 
 
@@ -30,12 +31,13 @@ def place(
     probe_tokens: list[int],
     check_cancelled: Callable[[], None],
     cache: ModelCache | None = None,
+    draft: DraftModel | None = None,
 ) -> Placement:
     device, asked = choose_device(source, options), options.kernel_option
     on_cuda = tries_cuda(source, options, device.type)
     if asked and not (on_cuda or options.allows_fused):
         other = f"device={options.device!r}" if options.runner in ("auto", "fused") else f"runner={options.runner!r}"
-        needed = "the fused runner, on the CPU" if options.speculative else "the fused runner or the cuda runner"
+        needed = "the fused runner, on the CPU" if options.needs_fused else "the fused runner or the cuda runner"
         raise LoadError(f"{asked} needs {needed}. Drop it, or {other}.")
     if options.runner == "fused" and options.device not in ("auto", "cpu"):
         raise UnsupportedError("fused", f"it runs on the CPU, and device is {options.device!r}")
@@ -54,7 +56,9 @@ def place(
             reason = str(error).rstrip(".") if isinstance(error, LoadError) else "the GPU ran out of memory"
     if tries_fused(source, options, device.type):
         try:
-            return _place_fused(source, options, check_cancelled, cache)._replace(reason=reason if on_cuda else None)
+            return _place_fused(source, options, check_cancelled, cache, draft)._replace(
+                reason=reason if on_cuda else None
+            )
         except UnsupportedError as error:
             if asked:
                 raise LoadError(f"{asked} needs the fused runner, and {error}. Drop the option.") from None
@@ -97,7 +101,11 @@ def _fused_declines(source: Source) -> bool:
 
 
 def _place_fused(
-    source: Source, options: LoadOptions, check_cancelled: Callable[[], None], cache: ModelCache | None
+    source: Source,
+    options: LoadOptions,
+    check_cancelled: Callable[[], None],
+    cache: ModelCache | None,
+    draft: DraftModel | None,
 ) -> Placement:
     from ..runners.fused.matrices import HostMatrices
     from ..runners.packed.admission import admit
@@ -107,7 +115,7 @@ def _place_fused(
     spec, is_live = admit(source), source.model is not None
     if is_live and has_global_hook() and not options.needs_kernels:
         raise UnsupportedError("fused", "a forward hook is registered for all modules")
-    setup = FusedSetup(spec, options, is_gguf=isinstance(source, GgufSource))
+    setup = FusedSetup(spec, options, draft, is_gguf=isinstance(source, GgufSource))
     _check_cache_fits(source, setup.options, setup.lengths, setup.needs)
     check_room_to_pack(source, spec, options)
     pack = partial(read_weights, source, spec, options, check_cancelled, HostMatrices())

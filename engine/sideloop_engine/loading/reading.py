@@ -27,6 +27,7 @@ from .summary import Identity, OpenedModel, Profile
 from .towers import TowerLoader, open_files
 
 if TYPE_CHECKING:
+    from ..runners.fused.drafting import DraftModel
     from .prepared.cache import ModelCache
 
 Place = Callable[[Source, LoadOptions, list[int], Callable[[], None]], Placement]
@@ -37,6 +38,7 @@ def read_model(
     found: Found,
     options: LoadOptions,
     cache: ModelCache | None,
+    draft: DraftModel | None,
     place: Place | None,
     check_cancelled: Callable[[], None],
 ) -> OpenedModel:
@@ -49,7 +51,9 @@ def read_model(
     vision = TowerLoader(source, tokenizer, options)
     tokens = probe_tokens(tokenizer, getattr(source.config.get_text_config(decoder=True), "vocab_size", None))
     try:
-        placement = (place or partial(placing.place, cache=cache))(source, options, tokens, check_cancelled)
+        placement = (place or partial(placing.place, cache=cache, draft=draft))(
+            source, options, tokens, check_cancelled
+        )
     except UnsupportedError as error:
         way_out = "" if options.runner == "auto" else " Drop runner= to let another try."
         raise LoadError(f"{source.name!r} is not supported: {error}.{way_out}") from error.__cause__

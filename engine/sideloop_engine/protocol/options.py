@@ -64,6 +64,13 @@ def _filename(name: str, value: object) -> str:
     return given if isinstance(given, str) and given else _check.refuse(name, value, "the name of a file")
 
 
+def _model_name(name: str, value: object) -> str:
+    given = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return (
+        given if isinstance(given, str) and given else _check.refuse(name, value, "a Hub name, a folder or a GGUF file")
+    )
+
+
 def _device(name: str, value: object) -> Any:
     device = str(value).replace("cpu:0", "cpu")
     numbered = re.fullmatch(r"(cuda|mps):(0|[1-9]\d?)", device)
@@ -128,15 +135,18 @@ class LoadOptions:
     kv_cache_dtype: str = setting(str, _cache_dtype, "auto, float32, or float16 to halve the KV cache", "auto")
     gguf_file: str | None = setting(str, _filename, "the GGUF file to load from a repository or a folder")
     cache: bool = setting(bool, _check.flag, "keep the prepared model on disk, for a quick start (default: on)", True)
+    draft_model: str | None = setting(str, _model_name, "a small model with the same vocabulary, to propose tokens")
 
     @property
     def needs_fused(self) -> bool:
         """Even where there is a GPU."""
-        return self.runner == "fused" or bool(self.speculative)
+        return self.runner == "fused" or bool(self.speculative or self.draft_model)
 
     @property
     def kernel_option(self) -> str | None:
         """An option that only the runners with kernels of our own can have."""
+        if self.draft_model:
+            return f"draft_model={self.draft_model!r}"
         if self.speculative:
             return "speculative=True"
         return self.quantization and f"quantization={self.quantization!r}"
@@ -171,6 +181,9 @@ def parse_options(keywords: dict[str, Any]) -> LoadOptions:
     if "kv_cache_memory_bytes" in given and "gpu_memory_utilization" in given:
         raise LoadError("kv_cache_memory_bytes and gpu_memory_utilization both size the cache. Pass only one.")
     options = LoadOptions(**given)
+    if options.draft_model and (options.speculative is False or options.pipeline_parallel_size > 1):
+        other = "speculative=False" if options.speculative is False else "pipeline_parallel_size"
+        raise LoadError(f"draft_model does not go with {other}. Drop one of them.")
     if options.pipeline_parallel_size == 1 and (
         unused := given.keys() & {"pipeline_address", "local_stages", "stage_timeout"}
     ):

@@ -18,6 +18,7 @@ NOT_A_NUMBER = "the model's logits are NaN or infinite"
 NO_TOKEN_ALLOWED = "the sampling settings rule out every token"
 
 CARRIED = -1  # in place of a token: the one that the plan before this samples for the same sequence
+DRAFTED = -2  # in place of a speculative token: whichever the draft model proposes
 
 RopePosition = tuple[int, int, int]  # a rotary position on three axes: time, row and column
 
@@ -135,6 +136,7 @@ class Chunk(NamedTuple):
     steering: Mapping[int, array[float]] = {}  # by layer, a float32 vector to add to each row's output
     reading: Reading | None = None
     final_states: array[float] | None = None  # float32 rows that go straight to the final norm, in place of tokens
+    known_tokens: Sequence[int] = ()  # all of the sequence's, if its speculative tokens are `DRAFTED`
 
     @property
     def is_tapped(self) -> bool:
@@ -190,6 +192,7 @@ class ChunkResult(NamedTuple):
     scores: Sequence[Sampled] = ()
     hidden: NDArray[Any] | None = None
     states: States | None = None  # of speculative tokens too, accepted or not
+    num_drafted: int = 0  # none, while the draft model is still reading the known tokens
 
 
 def collect_results(

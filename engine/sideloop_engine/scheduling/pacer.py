@@ -42,15 +42,19 @@ class Pacer:
         fewest = _MIN_PREFILL_TOKENS if decoding else _MIN_PREFILL_TOKENS / self._routing.chosen_share
         return int(max(fewest, left / dearest))
 
-    def seconds(self, rows: int, passes: int = 1) -> float:
-        """Roughly, for a decoding step. Reading the weights and multiplying overlap, so the first rows cost little."""
+    def seconds(self, rows: int, passes: int = 1, drafting: float = 0.0) -> float:
+        """Roughly, for a decoding step. Reading the weights and multiplying overlap, so the first rows cost little.
+
+        `drafting` is the draft model's work, in passes of one row through the model.
+        """
         memory_bound = max(1e-6, min(self._quickest_step, _TARGET_SECONDS))
         multiplying = rows * min(1 / self._work_per_second, memory_bound / 3)
-        return passes * math.hypot(memory_bound * self._routing.weights_read(rows), multiplying) + max(self._wait, 0)
+        one_pass = math.hypot(memory_bound * self._routing.weights_read(rows), multiplying)
+        return passes * one_pass + drafting * memory_bound + max(self._wait, 0)
 
-    def break_even(self, rows: int, tokens: float) -> float:
+    def break_even(self, rows: int, tokens: float, drafting: float = 0.0, more: float = 0.0) -> float:
         """How likely one more row must be to give a token, for a step of this many to give more of them a second."""
-        return tokens * (self.seconds(rows + 1) / self.seconds(rows) - 1)
+        return tokens * (self.seconds(rows + 1, 1, drafting + more) / self.seconds(rows, 1, drafting) - 1)
 
     def passes_worth_joining(self) -> int:
         """How many to make in one call, so that the wait to get the GIL back counts for little."""

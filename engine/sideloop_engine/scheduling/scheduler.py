@@ -29,6 +29,7 @@ class SchedulerConfig:
     max_num_batched_tokens: int
     enable_prefix_caching: bool
     speculative: bool = False
+    draft_share: float = 0.0  # what a draft model's pass costs, against the model's own. 0 if there is none
     max_passes: int = 1  # that the runner can make in one call
     window: int = 0  # that some layers keep, in blocks of their own
     num_window_blocks: int = 0

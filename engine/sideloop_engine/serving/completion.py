@@ -8,13 +8,13 @@ from array import array
 from collections.abc import Sequence
 
 from ..outputs import Logprob
-from ..protocol.plan import CARRIED, Chunk, ChunkResult, Sample, Sampled
+from ..protocol.plan import CARRIED, DRAFTED, Chunk, ChunkResult, Sample, Sampled
 from ..structure.reasoning import ThinkingBudget
 from ..text.detokenizer import Vocabulary
 from ..text.transcript import Transcript
 from .job import Job
 from .mailbox import Mailbox, Progress
-from .speculation import NgramProposer
+from .speculation import DraftProposer, NgramProposer
 
 
 class Completion(Job):
@@ -33,6 +33,7 @@ class Completion(Job):
         self._transcript = Transcript(
             vocabulary, skipped, self._stopping.stop_strings, self._stopping.include_stop_string, bool(self._guide)
         )
+        self.draft = DraftProposer()
         self._output_ids: list[int] = []
         self._logprobs: list[dict[int, Logprob]] = []
         if request.prompt_logprobs is not None and index == 0:
@@ -66,7 +67,10 @@ class Completion(Job):
 
     def chunk_with_speculation(self, speculative: Sequence[int]) -> Chunk:
         chunk, verifications = self.chunk(1), [self._sample(speculative[: i + 1]) for i in range(len(speculative))]
-        return chunk._replace(token_ids=[*chunk.token_ids, *speculative], verifications=verifications)
+        known = self.token_ids[:] if speculative[0] == DRAFTED else ()
+        return chunk._replace(
+            token_ids=[*chunk.token_ids, *speculative], verifications=verifications, known_tokens=known
+        )
 
     def chunk_with_extra_passes(self, count: int) -> Chunk:
         """The runner fills in the blanks at the end of their histories."""
@@ -99,6 +103,7 @@ class Completion(Job):
         if result.scores:
             self.mailbox.prompt_logprobs += map(self._named, result.scores)
             self.unreported = self.unreported[len(result.scores) :]
+        self.draft.record(result.num_drafted, len(result.tokens) or 1)
         for sampled in result.tokens:
             if sampled.logits is not None:
                 from .logits_processors import sample_after  # imports torch

@@ -11,11 +11,12 @@ from collections.abc import Collection, Iterator
 from operator import itemgetter
 from typing import cast
 
-from ..protocol.plan import Chunk, Plan
+from ..protocol.plan import DRAFTED, Chunk, Plan
 from ..scheduling.pacer import Pacer
 from ..scheduling.scheduler import Scheduler
 from .completion import Completion
 from .job import Job
+from .speculation import DraftProposer, NgramProposer
 
 _MAX_SPECULATIVE = 11
 _MARGIN = 0.08  # by which a speculative token's chance must clear its cost, since both are estimates
@@ -29,9 +30,9 @@ def look_ahead(jobs: Collection[Job], scheduler: Scheduler, pacer: Pacer) -> Pla
         passes = 1  # one that must see each token would be left waiting
     speculative: dict[Job, list[int]] = {}
     if config.speculative:
-        speculative, expected = _speculate(jobs, scheduler, pacer)
+        speculative, expected, drafting = _speculate(jobs, scheduler, pacer)
         rows = len(jobs) + sum(map(len, speculative.values()))
-        if expected / pacer.seconds(rows) < passes * len(jobs) / pacer.seconds(len(jobs), passes):
+        if expected / pacer.seconds(rows, 1, drafting) < passes * len(jobs) / pacer.seconds(len(jobs), passes):
             speculative = {}
     if speculative:
         return [
@@ -55,23 +56,29 @@ def follow(running: Plan, scheduler: Scheduler) -> dict[Job, Chunk]:
     return {}
 
 
-def _speculate(jobs: Collection[Job], scheduler: Scheduler, pacer: Pacer) -> tuple[dict[Job, list[int]], float]:
-    """The proposals that pay, likeliest first and with blocks reserved, and the tokens to expect of the step."""
+def _speculate(jobs: Collection[Job], scheduler: Scheduler, pacer: Pacer) -> tuple[dict[Job, list[int]], float, float]:
+    """The proposals that pay, likeliest first and with blocks reserved; the tokens to expect; and the draft's work."""
+    share = scheduler.config.draft_share
 
     def offers(job: Completion) -> Iterator[tuple[float, int, Job]]:
-        for token_id, chance in itertools.islice(job.proposer.proposals(), min(job.room_ahead, _MAX_SPECULATIVE)):
+        best: NgramProposer | DraftProposer = job.proposer
+        if share and next(job.draft.proposals())[1] > next(best.proposals(), (0, 0.0))[1]:
+            best = job.draft
+        for token_id, chance in itertools.islice(best.proposals(), min(job.room_ahead, _MAX_SPECULATIVE)):
             yield chance, token_id, job
 
     speculative: dict[Job, list[int]] = {}
-    rows, expected = len(jobs), float(len(jobs))
+    rows, expected, draft_passes = len(jobs), float(len(jobs)), 0
     if pacer.break_even(rows, expected) + _MARGIN >= 1:
-        return speculative, expected
+        return speculative, expected, 0.0
     everyone = [offers(cast(Completion, job)) for job in jobs if job.room_ahead]
     for chance, token_id, job in heapq.merge(*everyone, key=itemgetter(0), reverse=True):
-        if rows >= scheduler.config.max_logit_rows or chance < pacer.break_even(rows, expected) + _MARGIN:
-            break
         wanted = len(speculative.get(job, ())) + 1
+        deepens = token_id == DRAFTED and wanted > draft_passes  # sequences share the draft's passes
+        cost = pacer.break_even(rows, expected, share * draft_passes, share * deepens)
+        if rows >= scheduler.config.max_logit_rows or chance < cost + _MARGIN:
+            break
         if scheduler.reserve(job, wanted) == wanted:
             speculative.setdefault(job, []).append(token_id)
-            rows, expected = rows + 1, expected + chance
-    return speculative, expected
+            rows, expected, draft_passes = rows + 1, expected + chance, draft_passes + deepens
+    return speculative, expected, share * draft_passes

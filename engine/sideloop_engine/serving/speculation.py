@@ -1,13 +1,18 @@
-"""Prompt lookup: speculating that a text goes on as it did the last time that its latest tokens came up."""
+"""Where speculative tokens come from: the text so far, or a draft model. Each keeps score, for one sequence."""
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Iterator, Sequence
+
+from ..protocol.plan import DRAFTED
 
 _LONGEST_MATCH = 8
 _PRIOR_WEIGHT = 3.0
 _MEMORY = 0.95  # what is left of the record each time that it is added to
+_DRAFT_PRIOR, _DRAFT_PRIOR_WEIGHT = 0.65, 4.0
+_DRAFT_MEMORY = 0.99  # what is left of the draft's record after each token, so that one that failed is tried again
 
 
 def _letter(token_id: int) -> str:
@@ -15,7 +20,10 @@ def _letter(token_id: int) -> str:
 
 
 class NgramProposer:
-    """Keeps score of its proposals, by the length of the match, whether or not a step has tried them."""
+    """Speculates that a text goes on as it did the last time that its latest tokens came up.
+
+    It keeps score by the length of the match, whether or not a step has tried its proposals.
+    """
 
     def __init__(self, token_ids: Sequence[int]) -> None:
         """`token_ids` is the sequence's own, which grows."""
@@ -53,3 +61,20 @@ class NgramProposer:
             if (start := self._text.rfind(self._text[-length:], 0, end)) < 0:
                 return
             self._length, self._next = length, (end := start + length)
+
+
+class DraftProposer:
+    """Only the runner will know the tokens. This knows how often they have been right."""
+
+    def __init__(self) -> None:
+        self._hits = self._tries = 0.0
+
+    def proposals(self) -> Iterator[tuple[int, float]]:
+        rate = (self._hits + _DRAFT_PRIOR_WEIGHT * _DRAFT_PRIOR) / (self._tries + _DRAFT_PRIOR_WEIGHT)
+        return ((DRAFTED, rate**count) for count in itertools.count(1))
+
+    def record(self, num_drafted: int, num_tokens: int) -> None:
+        """A step has given this many tokens, the last of which was not a drafted one."""
+        kept = _DRAFT_MEMORY**num_tokens
+        self._hits = self._hits * kept + min(num_tokens - 1, num_drafted)
+        self._tries = self._tries * kept + min(num_tokens, num_drafted)

@@ -11,6 +11,7 @@ import ctypes
 import sys
 from _queue import SimpleQueue  # the C queue, which gevent leaves alone
 from array import array
+from collections.abc import Sequence
 
 from .jit import Native, helper
 from .memory import lazy_floats
@@ -23,7 +24,7 @@ _CLAIMED, _LIMIT, _FIRST_TICKET, _PHASES, _PHASE_INDEX, _FORWARD = range(6)
 _DONE = 16
 _STOPPED, _YIELD, _SLEEP, _NAP_LENGTH, _NAPS = range(32, 37)
 _BOARD_WORDS = 48
-_BATCH_BYTES = WORD_BYTES * len(ForwardPass._fields)
+_PASS_BYTES = WORD_BYTES * len(ForwardPass._fields)
 
 # A waiting thread spins, then offers its core to others, then naps.
 _SPINS, _YIELDS = 400, 400
@@ -83,9 +84,11 @@ def _lead(board: Ints, phases: int, num_phases: int, forward: int, scratch: int)
 
 
 @Native
-def lead_kernel(board: int, phases: int, num_phases: int, passes: int, num_batches: int, scratch: int) -> None:
-    for index in range(num_batches):
-        _lead(as_ints(board), phases, num_phases, passes + index * _BATCH_BYTES, scratch)
+def lead_kernel(board: int, programs: int, passes: int, count: int, scratch: int) -> None:
+    """For each pass, `programs` has the address of its phases and their number."""
+    for index in range(count):
+        program = as_ints(programs) + 2 * index
+        _lead(as_ints(board), program[0], program[1], passes + index * _PASS_BYTES, scratch)
 
 
 @Native
@@ -137,10 +140,15 @@ class Team:
 
     def run(self, program: Program, *passes: ForwardPass) -> None:
         """Run every phase over each pass in turn, giving up the GIL exactly once."""
+        self.run_each([(program, forward) for forward in passes])
+
+    def run_each(self, work: Sequence[tuple[Program, ForwardPass]]) -> None:
+        """The same, with a program for each pass."""
         while self._resting:
             self._alarms[self._resting.pop()].put(None)
-        records, phases = pack_records(*passes), (Ints.to(program.records), len(program.phases))
-        self._lead(Ints.to(self._board), *phases, Ints.to(records), len(passes), self._leader_scratch)
+        programs = array("q", [word for each, _ in work for word in (Ints.to(each.records), len(each.phases))])
+        passes = pack_records(*(forward for _, forward in work))
+        self._lead(Ints.to(self._board), Ints.to(programs), Ints.to(passes), len(work), self._leader_scratch)
         if self._board[_STOPPED]:
             raise TeamStoppedError
 

@@ -13,6 +13,7 @@ from ...checkpoints.files import ModelFiles
 from ...errors import LoadError, UnsupportedError
 from ...families.wrappers import WRAPPERS
 from ...protocol.options import LoadOptions
+from ...runners.fused.drafting import DraftModel
 from ...system import hardware
 from ...system.deferred import Deferred, RunApart
 from ...text.tokenizer import ChatTokenizer
@@ -26,7 +27,12 @@ if TYPE_CHECKING:
 
 
 def reopen(
-    cache: ModelCache, files: ModelFiles, options: LoadOptions, run_apart: RunApart, check_cancelled: Callable[[], None]
+    cache: ModelCache,
+    files: ModelFiles,
+    options: LoadOptions,
+    draft: DraftModel | None,
+    run_apart: RunApart,
+    check_cancelled: Callable[[], None],
 ) -> OpenedModel | None:
     """None if the load must go the long way, which is also the one that explains a refusal."""
     summary = cache.summary()
@@ -34,7 +40,7 @@ def reopen(
         return None
     spec, weights = found
     try:
-        setup = FusedSetup(spec, options, is_gguf=bool(files.chosen))
+        setup = FusedSetup(spec, options, draft, is_gguf=bool(files.chosen))
         is_nested = summary.config["model_type"] in WRAPPERS
         placement = setup.start(weights, check_cancelled, is_nested=is_nested, is_mapped=True)
     except (LoadError, UnsupportedError):

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 import numpy as np
 
-from sideloop_kernels.cpu.attention import Heads, attend
+from sideloop_kernels.cpu.attention import attend
 from sideloop_kernels.cpu.experts import Choices, combine, route, scatter
 from sideloop_kernels.cpu.memory import lazy_floats
 from sideloop_kernels.cpu.program import CHOICES
@@ -19,12 +19,7 @@ from ...families.layers import Rope
 from ..packed.weights import slice_offsets
 from .cache import Cache, delta_heads
 from .layout import Array, Layout, slices_of
-from .passes import MAX_PARTIALS
-
-
-def heads_of(attention: Attention) -> Heads:
-    projected = sum(len(linear.slices) for linear in attention.projections)
-    return Heads(attention.heads, attention.kv_heads, attention.head_size, attention.gated, projected)
+from .passes import MAX_PARTIALS, heads_of
 
 
 class Bodies:

@@ -39,7 +39,9 @@ def build_step(
     limits: SchedulerConfig,
     threads: int,
     check_cancelled: Callable[[], None],
+    num_choices: int | None = None,
 ) -> Step:
+    """With `num_choices`, it samples among only so many first tokens."""
     layout, width = Layout(spec, weights, limits.max_num_batched_tokens, threads), spec.hidden_size
     residual, delta, normed = (layout.activations(use, width) for use in ("residual", "delta", "normed"))
     logits = lazy_floats(limits.max_logit_rows, whole_pairs(spec.vocab_size) + LANES)
@@ -67,6 +69,7 @@ def build_step(
     if spec.stage.is_last:
         layout.norm(residual, spec.final_norm, normed, owed, KEPT_ROWS)
         _head(layout, spec, residual, normed, logits)
+        layout.phases.append(sample(logits, num_choices or spec.vocab_size))
     else:
         layout.norm(residual, None, residual, owed)
     compiling.compile_kernels(check_cancelled, (phase.kernel for phase in layout.phases))
@@ -95,4 +98,3 @@ def _head(layout: Layout, spec: ModelSpec, residual: Array, normed: Array, logit
     layout.multiply(normed, layout.weights.matrices[spec.head,], logits, SAMPLES)
     if spec.logit_cap:
         layout.phases.append(cap_logits(logits, spec.logit_cap))
-    layout.phases.append(sample(logits, spec.vocab_size))

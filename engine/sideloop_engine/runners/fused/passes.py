@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Sequence
+from array import array
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from sideloop_kernels.cpu.attention import SEGMENT, Span, SplitSpan
+from sideloop_kernels.cpu.attention import SEGMENT, Heads, Span, SplitSpan
 from sideloop_kernels.cpu.lora import ROWS_PER_SPAN, AdaptedSpan
 from sideloop_kernels.cpu.pointers import WORD_BYTES, Floats, Ints
 from sideloop_kernels.cpu.program import ForwardPass
 from sideloop_kernels.cpu.recurrent import NO_SLOT, Run
 from sideloop_kernels.cpu.sampling import Carry
 
+from ...families.bodies import Attention
+from ...families.spec import ModelSpec
 from ...protocol.plan import ChunkResult, ImageSpan, Interior, Plan, Sampled, States, collect_results, samples_of
 from ..samples import Buffers, PackedSamples
 from .taps import PackedTaps
 
 MAX_PARTIALS = 512
+_TASKS_PER_THREAD = 12  # of attention, for them to end together
 
 
 class Shape(NamedTuple):
@@ -39,6 +44,7 @@ class PackedPass:
         self._buffers = buffers = Buffers()
         self.taps = PackedTaps(interior, buffers)
         self.samples = PackedSamples(samples_of(plan))
+        self.end_rows: dict[int, int] = {}  # by the chunk's place in its plan
         tokens: list[int] = []
         positions: list[int] = []
         blocks: list[int] = []
@@ -56,6 +62,7 @@ class PackedPass:
                 spare_row += len(chunk.token_ids)
                 continue
             first_row, end_row = len(tokens), len(tokens) + len(chunk.token_ids)
+            self.end_rows[index] = end_row
             if chunk.is_tapped:
                 self.taps.add(index, chunk, first_row)
             span = range(chunk.first_position, chunk.end_position)
@@ -77,6 +84,7 @@ class PackedPass:
                 _extend(adapted, first_row, end_row, Ints.to(chunk.adapter.packed.records))
         horizons = _horizons(of_tokens) if any(chunk.image_span for chunk in plan) else positions
         spans, splits = _split(spans, horizons) if len(spans) < enough_spans else (spans, [])
+        self.tokens = array("q", tokens)
         self.forward = ForwardPass(
             num_rows=len(tokens),
             num_spans=len(spans),
@@ -86,7 +94,7 @@ class PackedPass:
             num_split_spans=len(splits),
             num_runs=len(runs),
             num_taps=len(self.taps.records),
-            tokens=buffers.ints(tokens),
+            tokens=Ints.to(self.tokens),
             positions=buffers.ints(positions),
             blocks=buffers.ints(blocks),
             spans=buffers.records(spans),
@@ -122,41 +130,57 @@ class PackedPass:
             given=ints(given), rope_positions=ints(rope_positions), axes=ints(axes) if axes else Ints(0)
         )
 
-    def follow(self, sampled: Sequence[Sequence[Ints]]) -> None:
-        """Take each row's token, and the end of its history, from where earlier passes will have sampled them."""
-        carries = []
-        for row, sources in enumerate(sampled):
-            carries.append(Carry(sources[-1], _word(self.forward.tokens, row)))
-            if length := (record := self.samples.records[row]).history_length:
-                carries += [Carry(s, _word(record.history, i)) for i, s in enumerate(sources, length - len(sources))]
+    def carry(self, sampled: Mapping[int, Sequence[Ints]], plan: Plan) -> None:
+        """Take tokens from where earlier passes will have sampled them.
+
+        `sampled` has, by a chunk's place in the plan, the last tokens of its sequence up to the chunk's end. They fill
+        its last rows, as far as those go, and the ends of its samples' histories.
+        """
+        carries, records = [], iter(self.samples.records)
+        for index, chunk in enumerate(plan):
+            sources, count = sampled.get(index, ()), len(chunk.token_ids)
+            for back in range(1, min(len(sources), count) + 1):
+                carries.append(Carry(sources[-back], _word(self.forward.tokens, self.end_rows[index] - back)))
+            for (row, _), record in zip(chunk.sampled_rows(), records, strict=False):
+                seen = sources[: max(0, len(sources) - (count - 1 - row))] if record.history_length else ()
+                start = record.history_length - len(seen)
+                carries += [Carry(source, _word(record.history, i)) for i, source in enumerate(seen, start)]
         self.forward = self.forward._replace(num_carries=len(carries), carries=self._buffers.records(carries))
 
 
 class PackedPlan:
     """A first pass for the chunks themselves, and one more for each of their extra passes."""
 
-    def __init__(self, plan: Plan, shape: Shape) -> None:
-        self._plan, self._passes = plan, [PackedPass(plan, shape)]
+    def __init__(self, plan: Plan, shape: Shape, drafted: Mapping[int, Sequence[Ints]] = {}) -> None:
+        """`drafted` has, by a chunk's place, where its speculative tokens will have been sampled."""
+        self._plan, self._passes, self._drafted = plan, [PackedPass(plan, shape)], drafted
         self._members: list[list[int]] = []  # the chunks in each later pass
         self.first_pooled_row = self._passes[0].samples.count
-        sampled: list[list[Ints]] = []
+        if drafted:
+            self._passes[0].carry(drafted, plan)
         for turn in range(max(len(chunk.extra_passes) for chunk in plan)):
-            sampled = sampled or self._first_samples()
             members = [i for i, chunk in enumerate(plan) if len(chunk.extra_passes) > turn]
-            packed = PackedPass([plan[i].extra_pass(turn) for i in members], shape)
-            packed.follow([sampled[i] for i in members])
+            packed = PackedPass(later := [plan[i].extra_pass(turn) for i in members], shape)
+            packed.carry({place: self.sampled[i] for place, i in enumerate(members)}, later)
             for i, record in zip(members, packed.samples.records, strict=True):
-                sampled[i].append(record.out_ids)
+                self.sampled[i].append(record.out_ids)
             self._passes.append(packed)
             self._members.append(members)
         self.forwards = [packed.forward for packed in self._passes]
 
-    def _first_samples(self) -> list[list[Ints]]:
+    @functools.cached_property
+    def sampled(self) -> list[list[Ints]]:
+        """For each chunk, where its last sample will be, and then those of its extra passes."""
         records = iter(self._passes[0].samples.records)
         return [[next(records).out_ids for _ in chunk.sampled_rows()][-1:] for chunk in self._plan]
 
     def results(self, logits: NDArray[Any], sums: Sequence[NDArray[Any]]) -> list[ChunkResult]:
-        results = collect_results(self._plan, self._passes[0].samples.outcomes(logits), sums)
+        plan, first = list(self._plan), self._passes[0]
+        for i in self._drafted:
+            plan[i] = plan[i]._replace(token_ids=first.tokens[: first.end_rows[i]][-len(plan[i].token_ids) :])
+        results = collect_results(plan, first.samples.outcomes(logits), sums)
+        for i, sources in self._drafted.items():
+            results[i] = results[i]._replace(num_drafted=len(sources))
         for i, states in self._passes[0].taps.states.items():
             results[i] = results[i]._replace(states=states)
         for turn, (packed, members) in enumerate(zip(self._passes[1:], self._members, strict=True)):
@@ -209,3 +233,15 @@ def _extend(spans: list[AdaptedSpan], first_row: int, end_row: int, factors: int
     spans += [
         AdaptedSpan(r, min(ROWS_PER_SPAN, end_row - r), factors) for r in range(first_row, end_row, ROWS_PER_SPAN)
     ]
+
+
+def heads_of(attention: Attention) -> Heads:
+    projected = sum(len(linear.slices) for linear in attention.projections)
+    return Heads(attention.heads, attention.kv_heads, attention.head_size, attention.gated, projected)
+
+
+def shape_for(spec: ModelSpec, block_size: int, threads: int) -> Shape:
+    heads = list(map(heads_of, spec.attentions)) or [Heads(1, 1, 1)]  # a stage may have no attention
+    enough_spans = -(-_TASKS_PER_THREAD * (threads - 1) // min(each.kv_count for each in heads))
+    interior = Interior(len(spec.blocks), spec.hidden_size)
+    return Shape(interior, block_size, min(each.rows_per_span for each in heads), enough_spans)

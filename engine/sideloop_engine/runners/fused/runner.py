@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sideloop_kernels.cpu.attention import Heads
 from sideloop_kernels.cpu.lora import PackedAdapter
 from sideloop_kernels.cpu.matrix import Matrix
 from sideloop_kernels.cpu.team import Team, TeamStoppedError
@@ -17,24 +16,22 @@ from ...checkpoints.tensors import as_torch
 from ...families.spec import ModelSpec
 from ...protocol.adapter import Factors
 from ...protocol.options import LoadOptions
-from ...protocol.plan import ChunkResult, Interior, Plan
+from ...protocol.plan import ChunkResult, Plan
 from ...scheduling.scheduler import SchedulerConfig
 from ...system import hardware
 from ..base import RunnerDefaults, Spawn
 from ..packed.adapters import adaptable_of, by_slot
 from ..packed.weights import PackedWeights
-from .bodies import heads_of
 from .cache import Cache
+from .drafting import Drafter, DraftModel
 from .forward import Step, build_step
 from .matrices import HostMatrices
-from .passes import PackedPlan, Shape
+from .passes import PackedPlan, shape_for
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from ...modules.source import Source
-
-_TASKS_PER_THREAD = 12  # of attention, for them to end together
 
 
 class FusedRunner(RunnerDefaults):
@@ -50,24 +47,26 @@ class FusedRunner(RunnerDefaults):
         check_cancelled: Callable[[], None],
         *,
         nested: bool,
+        draft: DraftModel | None = None,
     ) -> None:
         self._spec, self._limits, self._options = spec, limits, options
         self._num_threads = options.num_threads or hardware.default_threads()
         self.adaptable = adaptable_of(spec, nested=nested)
         self.weight_bytes, self.routing = weights.num_bytes, spec.routing
-        heads = list(map(heads_of, spec.attentions)) or [Heads(1, 1, 1)]  # a stage may have no attention
-        enough_spans = -(-_TASKS_PER_THREAD * (self._num_threads - 1) // min(each.kv_count for each in heads))
-        self.interior = Interior(len(spec.blocks), spec.hidden_size)
-        self._shape = Shape(self.interior, limits.block_size, min(each.rows_per_span for each in heads), enough_spans)
+        self._shape = shape_for(spec, limits.block_size, self._num_threads)
+        self.interior = self._shape.interior
         row = as_torch(np.empty(spec.hidden_size, np.float32), "float32") if spec.stage.of > 1 else None
         self.takes, self.gives = None if spec.stage.is_first else row, None if spec.stage.is_last else row
         self._weights: PackedWeights[Matrix] | None = weights
         self._cache: Cache | None = None
         self._built: tuple[PackedWeights[Matrix], Step] | None = None
-        self._scratch_floats = self._step(check_cancelled).program.scratch_floats
+        self._draft = draft
+        self._drafter: Drafter | None = None
+        programs = [each.program for each in (self._step(check_cancelled), self._wake_draft(check_cancelled)) if each]
+        self._scratch_floats = max(program.scratch_floats for program in programs)
         self._team: Team | None = None
         # Multiplications for a token, against those for each position that it attends to.
-        self.attention_parity = spec.weights_per_token / sum(3 * each.count * each.size for each in heads)
+        self.attention_parity = spec.weights_per_token / (sum(3 * a.heads * a.head_size for a in spec.attentions) or 3)
 
     def _step(self, check_cancelled: Callable[[], None] = lambda: None) -> Step:
         weights, built = self._weights, self._built  # another thread may rebind at any moment
@@ -78,6 +77,17 @@ class FusedRunner(RunnerDefaults):
             step = build_step(self._spec, weights, cache, self._limits, self._num_threads, check_cancelled)
             self._built = built = weights, step
         return built[1]
+
+    def _wake_draft(self, check_cancelled: Callable[[], None] = lambda: None) -> Drafter | None:
+        if self._draft and self._drafter is None:
+            self._drafter = Drafter(
+                self._draft, self._spec.vocab_size, self._limits, self._num_threads, check_cancelled
+            )
+        return self._drafter
+
+    def as_draft(self) -> DraftModel:
+        assert self._weights is not None
+        return DraftModel(self._spec, self._weights)
 
     def start(self, spawn: Spawn) -> None:
         self._team = Team(self._num_threads, self._scratch_floats)
@@ -97,9 +107,11 @@ class FusedRunner(RunnerDefaults):
     def _execute(self, plan: Plan) -> Sequence[ChunkResult]:
         if self._team is None:
             raise TeamStoppedError
-        packed = PackedPlan(plan, self._shape)
-        step = self._step()
-        self._team.run(step.program, *packed.forwards)
+        step, drafter = self._step(), self._wake_draft()
+        plan, drafts, drafted = drafter.prepare(plan) if drafter else (plan, None, {})
+        packed = PackedPlan(plan, self._shape, drafted)
+        work = [(drafter.program, forward) for forward in drafts.forwards] if drafter and drafts else []
+        self._team.run_each(work + [(step.program, forward) for forward in packed.forwards])
         sums, start = [], packed.first_pooled_row
         for chunk in plan:
             if chunk.pooled_rows:
@@ -126,7 +138,9 @@ class FusedRunner(RunnerDefaults):
     def sleep(self) -> None:
         if built := self._built:
             built[1].program.release()
-        self._built = self._cache = None
+        if drafter := self._drafter:
+            drafter.program.release()
+        self._built = self._cache = self._drafter = None
 
     def rebind(self, source: Source, check_cancelled: Callable[[], None]) -> None:
         from ..packed.admission import readmit  # these import torch and transformers
@@ -146,4 +160,4 @@ class FusedRunner(RunnerDefaults):
     def close(self) -> None:
         self.interrupt()
         self.sleep()
-        self._weights = self._team = None
+        self._weights = self._team = self._draft = None

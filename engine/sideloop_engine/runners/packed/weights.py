@@ -18,6 +18,7 @@ from ...checkpoints.tensors import Readable
 from ...errors import LoadError
 from ...families.bodies import Experts
 from ...families.layers import Norm, Parameter, Rope, Stack
+from ...families.spec import ModelSpec
 
 Form = Coding | str  # or the name of a type of float
 
@@ -95,6 +96,15 @@ class PackedWeights(Generic[M]):
     @property
     def num_bytes(self) -> int:
         return sum(matrix.num_bytes for matrix in self.distinct)
+
+    def bytes_per_token(self, spec: ModelSpec) -> float:
+        """That a pass of one row reads."""
+        dense = sum(matrix.num_bytes for stack in (*spec.stacks, (spec.head,)) for matrix in self.matrices[stack])
+        return dense + sum(
+            matrix.num_bytes * experts.chosen / experts.count
+            for experts, stacks in self.experts.items()
+            for matrix in itertools.chain(*stacks)
+        )
 
     def gain(self, norm: Norm) -> NDArray[np.float32]:
         return gain_of(self.parameters, norm)
