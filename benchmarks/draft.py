@@ -19,18 +19,21 @@ from llama_tools import write_models
 from timing import cpu_name, interleave, median_ratio
 
 QUESTIONS = (
-    "Why do cats purr?",
+    "Explain in detail why cats purr.",
     "Write a short story about a lighthouse keeper.",
     "What should I think about before I move to another country?",
 )
 _TOKENS = 96
 
 
-def rate(generate: Generate, prompts: list[list[int]]) -> float:
+def rate(generate: Generate, prompts: list[list[int]], end_token: int) -> float:
     """The prompts' time included."""
     started = time.perf_counter()
-    count = sum(len(generate(prompt, _TOKENS)) for prompt in prompts)
-    return count / (time.perf_counter() - started)
+    tokens = [token for prompt in prompts for token in generate(prompt, _TOKENS)]
+    seconds = time.perf_counter() - started
+    if end_token in tokens:
+        raise RuntimeError("A reply ended early, and what a model writes after its end is no fair text.")
+    return len(tokens) / seconds
 
 
 def main() -> None:
@@ -59,7 +62,9 @@ def main() -> None:
         replies = {name: generate(prompts[0], 16) for name, generate in engines.items()}
         if replies["with the draft"] != replies["without"]:
             raise RuntimeError("The draft changed a reply.")
-        measures: dict[str, Callable[[], float]] = {name: partial(rate, own, prompts) for name, own in engines.items()}
+        measures: dict[str, Callable[[], float]] = {
+            name: partial(rate, own, prompts, plain.tokenizer.eos_token_id) for name, own in engines.items()
+        }
         speeds = interleave(measures, arguments.rounds, warm_up=False)
     print(f"\n{arguments.model} with {arguments.draft}, on {arguments.threads} threads of {cpu_name()}\n")
     print("| Chat | Tokens/s | Against none | Against llama.cpp |\n|---|---|---|---|")

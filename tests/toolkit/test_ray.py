@@ -214,7 +214,7 @@ def test_the_users_dataset_keeps_its_context(ray, map_dataset):
         ({"num_threads": 4}, (None, None), (4, 0), {"device": "cpu"}),
         ({"pipeline_parallel_size": 2}, (8, None), (8, 0), {"num_threads": 4, "device": "cpu"}),
         ({"device": "cuda"}, (2, None), (2, 1), {"num_threads": 2}),
-        ({}, (None, 0.5), (1, 0.5), {"num_threads": 1, "device": "cuda", "gpu_memory_utilization": 0.4}),
+        ({}, (None, 0.5), (1, 0.5), {"num_threads": 1, "device": "cuda", "gpu_memory_utilization": 0.475}),
     ],
 )
 def test_a_replica_keeps_within_what_it_reserves(ray, options, asked, reserved, filled_in):
