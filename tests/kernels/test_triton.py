@@ -23,7 +23,7 @@ from sideloop_kernels.paging import AttentionLayer  # noqa: E402
     "selection",
     [
         *(slow(path.stem) for path in sorted((ROOT / "tests/gpu").glob("test_*.py"))),
-        "test_the_self_check_passes_and or (a_tiny_model_matches and qwen3) or planned_a_step_ahead",
+        "test_the_self_check_passes_and or planned_a_step_ahead",
     ],
 )
 def test_the_gpu_tests_pass_under_the_interpreter(tmp_path, selection):

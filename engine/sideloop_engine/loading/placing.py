@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -21,7 +20,10 @@ from .room import check_room_to_pack
 from .sizing import Memory, Placement, choose_sizes
 
 if TYPE_CHECKING:
+    from sideloop_kernels.cpu.matrix import Matrix
+
     from ..runners.fused.drafting import DraftModel
+    from ..runners.packed.weights import PackedWeights
     from .prepared.cache import ModelCache
 
 
@@ -118,7 +120,10 @@ def _place_fused(
     setup = FusedSetup(spec, options, draft, is_gguf=isinstance(source, GgufSource))
     _check_cache_fits(source, setup.options, setup.lengths, setup.needs)
     check_room_to_pack(source, spec, options)
-    pack = partial(read_weights, source, spec, options, check_cancelled, HostMatrices())
+
+    def pack() -> PackedWeights[Matrix]:
+        return read_weights(source, spec, options, check_cancelled, HostMatrices())  # whose arena goes with them
+
     if cache and isinstance(source, FileSource):
         source.stored  # noqa: B018 - downloads them
         weights, is_mapped = cache.weights_or(pack, spec, check_cancelled)

@@ -90,7 +90,7 @@ def test_results_are_bit_identical_however_the_work_is_cut(path, alone, load, mo
     sampled = SCORED | {"max_tokens": 30, "temperature": 1, "seed": 3, "allowed_token_ids": [20, 21]}
     prompts = [PROMPT + random_tokens(length, seed=length) for length in (0, 9, 30, 70)]
     expected = [gist(alone.generate(prompt, **sampled)) for prompt in prompts]
-    monkeypatch.setattr(Pacer, "seconds", lambda self, rows, passes=1: passes)  # so that speculation always pays
+    monkeypatch.setattr(Pacer, "seconds", lambda _, rows, passes=1, *rest: passes)  # so speculation always pays
     handle = load(path, num_threads=3, max_num_batched_tokens=23, block_size=5)
     for first_position in (0, 65):
         with Gate(handle) as gate:

@@ -18,6 +18,7 @@ from support import (
     reference_model,
     refused,
     runner_of,
+    slow,
 )
 from tiny import VOCAB_SIZE, save_model
 from tiny_families import SETTINGS, VARIANTS
@@ -36,6 +37,9 @@ SAMPLED = {
     "allowed_token_ids": [20, 21],
 }
 PROMPTS = [random_tokens(40) + random_tokens(length, seed=length) for length in (0, 9, 30, 70)]
+# For what the families differ little in, one of each kind is quick.
+KINDS = ("llama", "gemma4_text", "gpt_oss", "phi3", "qwen3_5_moe_text", "lfm2")
+mostly_slow = pytest.mark.parametrize("tiny", [name if name in KINDS else slow(name) for name in MODELS], indirect=True)
 
 
 class Tiny:
@@ -66,6 +70,7 @@ def test_replies_scores_and_embeddings_match_transformers(tiny):
     assert handle.generate(PROMPT, choices=["the", "dog"]).text in ("the", "dog")
 
 
+@mostly_slow
 def test_the_prepared_cache_stands_in_for_the_files(tiny, load):
     _, handle = load(tiny.folder), load(tiny.folder)
     assert is_from_cache(handle)
@@ -87,7 +92,7 @@ def test_results_are_bit_identical_however_the_work_is_cut(tiny, load, monkeypat
             assert [gist(future.result()) for future in futures] == expected
         return [chunk for plan in gate.plans for chunk in plan]
 
-    monkeypatch.setattr(Pacer, "seconds", lambda self, rows, passes=1: passes)  # so that speculation always pays
+    monkeypatch.setattr(Pacer, "seconds", lambda _, rows, passes=1, *rest: passes)  # so speculation always pays
     handle = load(tiny.folder, num_threads=3, max_num_batched_tokens=23, block_size=5)
     assert any(chunk.verifications for chunk in run(handle))
     assert min(chunk.first_position for chunk in run(handle)) >= 35, "the cache was missed"
@@ -118,6 +123,7 @@ def test_a_second_turn_reuses_the_first(tiny, load):
     assert gist(second) == gist(tiny.alone.generate(history, **SCORED))
 
 
+@mostly_slow
 def test_rounded_weights_stay_close_and_are_bit_identical_too(tiny, load):
     errors = {}
     for quantization in ("int8", "int4"):
@@ -131,6 +137,7 @@ def test_rounded_weights_stay_close_and_are_bit_identical_too(tiny, load):
     assert 1 < errors["int4"] / errors["int8"] < 32  # its steps are 17 times as wide
 
 
+@mostly_slow
 def test_an_adapter_on_every_linear_layer(tiny, tmp_path):
     linears = [path for path, module in tiny.model.model.named_modules() if type(module) is torch.nn.Linear]
     if tiny.model.config.model_type == "qwen3_moe":  # PEFT would take a dense block's names for the experts'
@@ -139,6 +146,7 @@ def test_an_adapter_on_every_linear_layer(tiny, tmp_path):
     assert_serves(tiny.alone, model, lora=tmp_path)
 
 
+@mostly_slow
 def test_a_live_model_and_updates_of_the_weights(tiny, load):
     model = copy.deepcopy(tiny.model)
     live, stored = load(model, tokenizer=tiny.folder), load(tiny.folder)

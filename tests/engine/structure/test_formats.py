@@ -226,7 +226,7 @@ def test_thinking_is_switched_and_closed_when_its_budget_ends(model):
 
 def test_by_default_thinking_leaves_room_for_an_answer_whatever_the_speculation(tmp_path, load, monkeypatch):
     folder = save_with_template(tmp_path, read_template("qwen3_5_think"))
-    monkeypatch.setattr(Pacer, "seconds", lambda self, rows, passes=1: passes)  # so that speculation always pays
+    monkeypatch.setattr(Pacer, "seconds", lambda _, rows, passes=1, *rest: passes)  # so speculation always pays
     plain, quick = (load(folder, max_model_len=200, speculative=each) for each in (False, True))
     output = plain.generate("Hi", ignore_eos=True)
     assert output.reasoning and output.text
