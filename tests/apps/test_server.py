@@ -219,6 +219,7 @@ def test_a_disconnect_frees_the_request(tiny_folder, load, connect, middleware, 
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
+@pytest.mark.slow
 def test_the_command_and_the_bench(tiny_folder, tmp_path, capsys):
     adapt(tiny_folder, tmp_path / "adapter")
     flags = "--port 0 --dtype float32 --max-model-len 400 --max-num-seqs 8 --max-num-batched-tokens 64 --block-size 8"

@@ -172,6 +172,7 @@ def test_a_chat_from_start_to_end(start, tiny, tiny_folder, tmp_path):
 
 
 @posix
+@pytest.mark.slow
 def test_a_tall_reply_is_shown_once_and_ctrl_c_ends_a_single_one(start, tiny, folder, tmp_path):
     (folder / "chat_template.jinja").write_text(TEMPLATE + "{# <think></think> #}")
     (tmp_path / "state").write_text("a file, so that no history can be kept")

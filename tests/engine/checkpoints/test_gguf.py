@@ -349,6 +349,7 @@ def test_a_file_that_is_no_model_is_named(architecture, kind, message, tmp_path)
     refused(f"{message}.*not a language model", tmp_path / "a.gguf")
 
 
+@pytest.mark.slow
 def test_any_damage_to_a_header_is_refused_or_harmless(path, tmp_path):
     content, rng, outcomes = path.read_bytes(), random.Random(0), set()
     end = min(entry.offset for entry in read_part(path).entries.values())

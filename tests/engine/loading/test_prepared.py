@@ -243,6 +243,7 @@ def test_a_cache_that_cannot_be_written_costs_nothing_else(folder, cache, fault,
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork, and the list of a process's maps")
+@pytest.mark.slow
 def test_a_kill_while_writing_and_then_two_processes_at_once(folder, cache):
     code = """
         import os, signal, sys, traceback

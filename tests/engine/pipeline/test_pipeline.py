@@ -78,7 +78,7 @@ def assert_same(staged, whole, exact):
         slow("qwen2", {}, 2, "fused"),
         slow("qwen2", {}, 2, "paged"),
         slow("qwen2", {}, 3, "paged"),
-        ("gemma2", {"head_dim": 16, "sliding_window": 8}, 2, "paged"),  # scales its embeddings, which are tied
+        slow("gemma2", {"head_dim": 16, "sliding_window": 8}, 2, "paged"),  # scales its embeddings, which are tied
         slow("gemma2", {"head_dim": 16, "sliding_window": 8}, 3, "paged"),
     ],
     ids=lambda value: "" if isinstance(value, dict) else str(value),
@@ -169,6 +169,7 @@ def lie_still(workers):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts each thread's context switches")
+@pytest.mark.slow
 def test_an_idle_pipeline_lies_still_and_does_not_time_out_and_a_frozen_worker_does(tiny, tiny_folder, load):
     staged = load(tiny_folder, pipeline_parallel_size=2, stage_timeout=2)
     workers = workers_of(staged)

@@ -60,6 +60,7 @@ SCHEMAS = [
 ]
 
 
+@pytest.mark.slow
 def test_200_sampled_replies_from_smollm_are_valid(smol):
     settings = {"n": 20, "temperature": 1.2, "max_tokens": 150}
     futures = [

@@ -11,7 +11,7 @@ import sideloop
 from sideloop_engine.protocol import limits
 from sideloop_engine.runners.eager.context import between_layers
 from sideloop_engine.scheduling.pacer import Pacer
-from support import DEADLINE, ENDLESS, Gate, eventually, is_idle, refused, share
+from support import DEADLINE, ENDLESS, Gate, eventually, is_idle, refused, share, slow
 from tiny import TEMPLATE, edit_json
 from tiny_vision import SMOL_VLM, TinyVision, assert_matches_transformers, disc, noise, saved, turn
 
@@ -32,13 +32,13 @@ def seer(qwen):
     ("family", "settings", "runners"),
     [
         ("idefics3", {}, ["fused", "paged"]),
-        ("smolvlm", {"tied": True}, ["fused"]),
+        slow("smolvlm", {"tied": True}, ["fused"]),
         ("llava", {}, ["fused"]),
-        ("llava", {"language": "gemma", "head_dim": 12, "tied": True, "old_names": False}, ["paged"]),
-        ("qwen2_vl", {"tied": True, "old_names": False}, ["fused"]),
+        slow("llava", {"language": "gemma", "head_dim": 12, "tied": True, "old_names": False}, ["paged"]),
+        slow("qwen2_vl", {"tied": True, "old_names": False}, ["fused"]),
         ("qwen2_5_vl", {}, ["fused", "paged"]),
         ("qwen3_5", {"tied": True}, ["fused"]),
-        ("qwen3_5_moe", {}, ["fused"]),
+        slow("qwen3_5_moe", {}, ["fused"]),
         ("gemma3", {"tied": True}, ["fused"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -57,6 +57,7 @@ def test_a_good_guest(script):  # noqa: F811
     test_process.test_a_good_guest(script)
 
 
+@pytest.mark.slow
 def test_a_short_storm(tiny_folder, runner):
     outcomes = chaos.run(tiny_folder, requests=360, seed=1, runner=runner, num_jobs=40)
     assert outcomes.total() == 360

@@ -74,6 +74,7 @@ def test_stop_says_that_it_waits_on_a_kernel_that_holds_clicks_back(lab):
     expect(live.output).to_contain_text("stopped")
 
 
+@pytest.mark.slow
 def test_a_stream_goes_on_after_a_reload_and_its_end_is_saved(lab):
     live = lab.run(f"stream = {SKY}\nstream")
     with lab.busy():
