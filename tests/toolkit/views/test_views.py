@@ -5,7 +5,6 @@ import inspect
 import threading
 
 import gradio
-import ipykernel
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -156,11 +155,10 @@ def kernel(tiny_folder):
 
 
 def updates(kernel, cell):
-    sent = kernel.of(cell, "update_display_data")
-    if ipykernel.version_info < (7,):  # it labels each with the latest cell, so go by display id, as a front end does
-        shown = [content["transient"] for content in kernel.of(cell, "display_data")]
-        every = [message["content"] for message in kernel.messages if message["msg_type"] == "update_display_data"]
-        sent = [content for content in every if content["transient"] in shown]
+    """By display id, as a front end goes. Whichever cell has just ended may send a view's latest state."""
+    shown = [content["transient"] for content in kernel.of(cell, "display_data")]
+    every = [message["content"] for message in kernel.messages if message["msg_type"] == "update_display_data"]
+    sent = [content for content in every if content["transient"] in shown]
     return [content["data"] for content in sent if "text/html" in content["data"]]
 
 
@@ -176,6 +174,23 @@ def test_live_views_return_at_once_and_stay_in_their_cells(kernel, tiny):
         kernel.read_until(lambda _, cell=cell: "stopped" in updates(kernel, cell)[-1]["text/html"])
         assert updates(kernel, cell)[-1]["text/plain"] == tiny.tokenizer.decode([token]) * int(length)
         assert len(updates(kernel, cell)) < int(length) / 10  # throttled
+
+
+def test_a_later_cell_that_ends_a_stream_may_be_the_one_to_draw_its_end(kernel):
+    cell = kernel.start(f"s = handle.stream([5], allowed_token_ids=[70], **{ENDLESS}); s")
+    assert kernel.finish(cell) is None
+    kernel.run("""
+        from sideloop._views.live import _unfinished
+        try:
+            (view,) = [view for view in _unfinished if type(view.scene).__name__ == "StreamScene"]
+            with view._drawing:  # so that the view's own thread comes second
+                s.cancel()
+                view.catch_up()
+        finally:
+            s.cancel()
+    """)
+    assert not any("stopped" in str(content) for content in kernel.of(cell, "update_display_data"))
+    assert "stopped" in updates(kernel, cell)[-1]["text/html"]
 
 
 def test_the_ask_magic(kernel, tiny):
