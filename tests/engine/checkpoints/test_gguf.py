@@ -269,6 +269,7 @@ def test_a_file_in_parts(alone, tmp_path, load):
     refused("one of 3 parts", first.rename(tmp_path / "renamed.gguf"))
 
 
+@pytest.mark.slow
 def test_only_the_chosen_file_is_downloaded_and_then_it_loads_offline(path, tmp_path):
     save_gguf(tmp_path / "repo" / "Q8_0" / "m-Q8_0.gguf", {"": "Q8_0"}, split_max_tensors=12)
     for name in ("m-Q4_K_M.gguf", "m-Q4_K_S.gguf", "mmproj-F16.gguf", "config.json"):

@@ -56,6 +56,7 @@ def test_dtype_rounds_the_weights(dtype, tiny_folder, load):
     assert_matches_transformers(model, output)
 
 
+@pytest.mark.slow
 def test_smollm_matches_transformers(smol):
     model = reference_model(SMOL)
     for prompt in ("Why is the sky blue?", "Summarize this. " + "The tide came in over the flats at dusk. " * 40):

@@ -43,6 +43,7 @@ def assert_follows(counts, probabilities):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_draws_follow_the_distribution(tiny, settings):
     logits = logits_of(tiny.generate(PROMPT, max_tokens=1, logprobs=VOCAB_SIZE).logprobs[0])
     futures = [tiny.submit(PROMPT, max_tokens=1, n=100, seed=seed, **settings) for seed in range(60)]

@@ -300,6 +300,7 @@ FORMATS = [each for each in vars(formats).values() if isinstance(each, formats.T
 
 @pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.head.replace("\0", ""))
 @given(data=st.data())
+@pytest.mark.slow
 def test_any_text_reads_the_same_however_it_is_cut_and_nothing_is_lost(form, data):
     own = [text.replace("\0", name) for text in form.written if text for name in ("weather", "city")]
     own += [form.block[0] + form.head.replace("\0", "weather") + start for start in ("", "{", "{}" + form.tail)]

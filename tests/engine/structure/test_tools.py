@@ -83,6 +83,7 @@ def test_a_reply_with_thinking_and_calls_through_a_conversation(serve, style, ma
 
 @pytest.mark.parametrize("markers", ["special", "added", "spelt out"])
 @pytest.mark.parametrize(("style", "runner_name"), [("hermes", "fused"), ("llama", "paged")])
+@pytest.mark.slow
 def test_tool_choice_is_enforced(serve, style, runner_name, markers):
     handle = serve(style, markers, runner=runner_name)
     opener = handle.tokenizer.encode("<think>", add_special_tokens=False)[0]

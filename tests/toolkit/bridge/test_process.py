@@ -143,6 +143,7 @@ def test_a_script_that_ends_mid_generation_exits_cleanly_20_times(script):
 
 
 @posix
+@pytest.mark.slow
 def test_a_forked_child_serves_with_the_parents_weights(script):
     printed = script("""
         import multiprocessing, shutil, tempfile, warnings

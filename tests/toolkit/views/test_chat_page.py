@@ -153,6 +153,7 @@ def test_text_stays_text_and_a_refused_message_stays_in_the_box(page, thinker, m
         snap(page, "page-phone")
 
 
+@pytest.mark.slow
 def test_chats_and_settings_outlive_a_reload_and_a_restart(page, tiny, monkeypatch):
     seen = prompts_of(tiny, monkeypatch)
     with chat_page(tiny, **SHORT) as url:
