@@ -169,6 +169,16 @@ def test_updates_and_sleep(device, one_layer, load, graphs):
     assert_serves(handle, model, [5])
 
 
+def test_an_update_may_tie_the_head(device, one_layer, tmp_path, load, graphs):
+    handle = load(one_layer, device=device, **SMALL)
+    model = reference_model(save_model(tmp_path, num_hidden_layers=1, tie_word_embeddings=True))
+    handle.update_weights(model)
+    served = handle._host.model().runner._model
+    matrices = served.weights.packed.matrices
+    assert matrices[served.spec.head,] == matrices[served.spec.embedding,]
+    assert_serves(handle, model, [5])
+
+
 def test_a_gguf_file_stays_packed(device, tmp_path, load, graphs):
     pytest.importorskip("gguf")
     from tiny_gguf import save_gguf

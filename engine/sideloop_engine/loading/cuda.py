@@ -86,7 +86,7 @@ def _place(
     check_room_to_pack(source, spec, options, gpu_bytes=memory.free)
     preparer = Preparer(spec, options, device, tokens)
     preparer.check_kernels(check_cancelled)
-    model, layout = preparer.model(source, check_cancelled), preparer.layout
+    model, layout = preparer.model(source, spec, check_cancelled), preparer.layout
     replays = preparer.can_replay(model)
     options = options.with_defaults(*((256, 8192) if memory.total >= _LARGE_GPU_BYTES else (128, 2048)))
     lengths = spec.lengths.held_steady("cuda", options)

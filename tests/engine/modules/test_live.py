@@ -19,12 +19,14 @@ from support import (
     Gate,
     assert_matches_transformers,
     eventually,
+    gist,
     in_threads,
     model_memory,
     random_tokens,
     reference_model,
     refused,
     runner_of,
+    slow,
 )
 from tiny import make_tokenizer, save_model
 
@@ -185,6 +187,18 @@ def test_rebinding_never_writes_to_the_users_tensors(model, stored, serve, sourc
     handle.update_weights(given)
     assert assert_serves(handle, other).num_cached_tokens == 0
     torch.testing.assert_close([model.state_dict(), other.state_dict()], [first, second], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("runner", ["fused"])
+@pytest.mark.parametrize(
+    ("tied", "quantization"), [(False, None), (True, None), slow(False, "int4"), slow(True, "int4")]
+)
+def test_an_update_may_tie_or_untie_the_head(tied, quantization, tmp_path, load):
+    old, new = (save_model(tmp_path / str(each), tie_word_embeddings=each) for each in (not tied, tied))
+    handle, fresh = (load(folder, quantization=quantization, cache=False) for folder in (old, new))
+    handle.update_weights(reference_model(new))
+    assert gist(handle.generate(PROMPT, **SCORED)) == gist(fresh.generate(PROMPT, **SCORED))
+    assert runner_of(handle)._weights.num_bytes == runner_of(fresh)._weights.num_bytes
 
 
 @pytest.mark.parametrize("source", ["live", "files"])

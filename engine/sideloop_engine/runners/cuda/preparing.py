@@ -49,7 +49,7 @@ class Preparer:
     """For one type of activations, `options.dtype`. Its stream is not the engine's, which may be capturing."""
 
     def __init__(self, spec: ModelSpec, options: LoadOptions, device: torch.device, tokens: list[int]) -> None:
-        self._spec, self._options, self.context = spec, options, DeviceContext(device)
+        self._options, self.context = options, DeviceContext(device)
         cached = getattr(torch, options.dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype)
         self.layout = CacheLayout(tuple(map(layer_of, cached_attentions(spec))), cached, device, options.block_size)
         self._check = SelfCheck(spec, self.layout, getattr(torch, options.dtype), tokens)
@@ -67,21 +67,18 @@ class Preparer:
             check_cancelled()
             self._check.of_attention()
 
-    def model(self, source: Source, check_cancelled: Callable[[], None], earlier: Model | None = None) -> Model:
+    def model(
+        self, source: Source, spec: ModelSpec, check_cancelled: Callable[[], None], earlier: Model | None = None
+    ) -> Model:
         if (stream := self.context.stream) is not None:  # the user's tensors may still be being written
             stream.wait_stream(torch.cuda.default_stream(self.layout.device))
         with self.context.running():
             weights = DeviceWeights(
-                source,
-                self._spec,
-                self._options,
-                self.layout.device,
-                check_cancelled,
-                earlier.weights if earlier else None,
+                source, spec, self._options, self.layout.device, check_cancelled, earlier.weights if earlier else None
             )
         with self._checking(check_cancelled):
             self._check.of_model(weights)
-        return Model(self._spec, weights)
+        return Model(spec, weights)
 
     def can_replay(self, model: Model) -> bool:
         if not backend.supports_graphs(self.layout.device):

@@ -166,9 +166,9 @@ class CudaRunner(RunnerDefaults):
             adapter.release()
 
     def rebind(self, source: Source, check_cancelled: Callable[[], None]) -> None:
-        readmit(source, self._spec, self.name)
+        spec = readmit(source, self._spec, self.name)
         if earlier := self._model:  # else closed
-            model = self._preparer.model(source, check_cancelled, earlier)
+            model = self._preparer.model(source, spec, check_cancelled, earlier)
             if self._model is not None:
                 self._model, self._built = model, None  # a step in flight holds the old ones
 

@@ -146,10 +146,10 @@ class FusedRunner(RunnerDefaults):
         from ..packed.admission import readmit  # these import torch and transformers
         from ..packed.reading import read_weights
 
-        readmit(source, self._spec, self.name)
+        spec = readmit(source, self._spec, self.name)
         if (earlier := self._weights) is None:  # closed
             return
-        weights = read_weights(source, self._spec, self._options, check_cancelled, HostMatrices(), earlier)
+        weights = read_weights(source, spec, self._options, check_cancelled, HostMatrices(), earlier)
         if self._weights is not None:
             self._weights, self._built = weights, None
 

@@ -40,10 +40,10 @@ def admit(source: Source, runner: str = "fused") -> ModelSpec:
     return spec.cut(source.stage)
 
 
-def readmit(source: Source, loaded: ModelSpec, runner: str) -> None:
-    """Raises unless the source is still the model that was loaded."""
+def readmit(source: Source, loaded: ModelSpec, runner: str) -> ModelSpec:
+    """The spec to pack with, whose `tied` may differ. Raises unless the source is still the model that was loaded."""
     if (spec := admit(source, runner)) == loaded:
-        return
+        return spec
     change = difference(loaded, spec)
     if (spec.linears, spec.head) == (loaded.linears, loaded.head):  # only a setting differs
         raise UnsupportedError(runner, change)
