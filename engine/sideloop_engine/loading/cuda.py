@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import gc
-import os
 from collections.abc import Callable
 from typing import cast
 
@@ -20,17 +19,13 @@ from ..modules.source import LiveSource, Source
 from ..modules.stock import has_global_hook
 from ..protocol.options import LoadOptions
 from ..runners.packed.admission import admit
-from ..runners.triton_support import failure_of_kernels
+from ..runners.triton_support import failure_of_kernels, runs_triton
 from ..scheduling.memories import CacheNeeds
 from .gpu_memory import measure_memory, memory_now
 from .room import check_room_to_pack
 from .sizing import Placement, choose_sizes, schedule_for
 
 _LARGE_GPU_BYTES = 32 * 2**30
-
-
-def runs_triton(device: torch.device) -> bool:
-    return device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def admit_to_cuda(source: Source, options: LoadOptions, device: torch.device) -> ModelSpec:

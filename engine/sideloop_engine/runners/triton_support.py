@@ -1,19 +1,24 @@
-"""Telling the user how to get the Triton kernels, after they have failed."""
+"""Where the Triton kernels run, and what the user is told when they or the CUDA graphs fail."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
+import os
 import re
 import subprocess
 import sys
 import sysconfig
 import traceback
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 from ..errors import UnsupportedError
 from .eager.probing import describe_error
+from .eager.runner import StoppedError
 
 _OLDEST_RELEASE, _OLDEST_GPU = (3, 6), (7, 5)
 _OLDEST_GPU_OF_TRITONS = (8, 0)  # older ones work so far, but no release promises that
@@ -21,6 +26,26 @@ _OLDEST_GPU_OF_TRITONS = (8, 0)  # older ones work so far, but no release promis
 
 class UnfitHeadsError(RuntimeError):
     """The kernels do not take a model's attention heads, in this precision on this GPU."""
+
+
+def runs_triton(device: torch.device) -> bool:
+    return device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def warn_of_slower_path(consequence: str, error: Exception, advice: str = "") -> None:
+    sentences = (f"{consequence}, which is slower.", advice, describe_error(error))
+    warnings.warn(" ".join(filter(None, sentences)), RuntimeWarning, stacklevel=1)
+
+
+@contextlib.contextmanager
+def doing_without_graphs() -> Iterator[None]:
+    """If what it holds fails."""
+    try:
+        yield
+    except StoppedError:
+        raise
+    except Exception as error:
+        warn_of_slower_path("CUDA graphs are not used", error)
 
 
 def failure_of_kernels(device: torch.device, error: BaseException) -> UnsupportedError:

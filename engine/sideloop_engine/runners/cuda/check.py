@@ -77,16 +77,16 @@ class SelfCheck:
     def _rehearse(self, weights: DeviceWeights) -> None:
         model, cache = Model(self._spec, weights, self._shadow), self._layout.allocate(len(self._table))
 
-        def run(model: Model, chunk: Chunk) -> torch.Tensor:
+        def run(chunk: Chunk) -> torch.Tensor:
             return model(Packing([chunk], self._layout.block_size).upload(self._layout.device), cache).logits
 
         for count in sorted(ROW_COUNTS, reverse=True):  # the first fills the cache, and the others end where it did
             chunk = self._chunk(max(ROW_COUNTS) - count, count)
-            logits = run(model, chunk._replace(sample=None, scoring=Scoring(0, chunk.token_ids, 0)))
+            logits = run(chunk._replace(sample=None, scoring=Scoring(0, chunk.token_ids, 0)))
             if not logits.isfinite().all():
                 raise FloatingPointError("its logits are not finite")
         model.unembed(torch.ones(1, self._spec.hidden_size, dtype=torch.float32, device=self._layout.device))
-        run(model, self._chunk(0, 1)._replace(adapter=Adapter(b"", DeviceAdapter(self._spec, {}, self._layout.device))))
+        run(self._chunk(0, 1)._replace(adapter=Adapter(b"", DeviceAdapter(self._spec, {}, self._layout.device))))
 
     def of_graphs(self, model: Model) -> None:
         """Replayed on other inputs than were captured, to show up a value that the capture has frozen."""

@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-import warnings
 from collections.abc import Callable, Iterator
 
 import torch
 
-from sideloop_kernels import cuda
 from sideloop_kernels.cuda.shadow import MismatchError
-from sideloop_kernels.cuda.tiling import chip_of
 
 from ...errors import UnsupportedError
 from ...families.spec import ModelSpec
 from ...modules.source import Source
 from ...protocol.options import LoadOptions
 from ..eager.context import DeviceContext
-from ..eager.probing import describe_error
-from ..eager.runner import StoppedError, drop_locals
+from ..eager.runner import drop_locals
 from ..paged import backend
 from ..paged.forward import CacheLayout
-from ..triton_support import UnfitHeadsError, failure_of_kernels
+from ..paged.triton_forward import check_heads
+from ..triton_support import doing_without_graphs, failure_of_kernels
 from .check import SelfCheck
 from .forward import Model, cached_attentions, layer_of
 from .weights import DeviceWeights
@@ -30,19 +26,6 @@ from .weights import DeviceWeights
 
 class OverflowsError(UnsupportedError):
     """A wider type may do."""
-
-
-@contextlib.contextmanager
-def doing_without_graphs() -> Iterator[None]:
-    """If what it holds fails."""
-    try:
-        yield
-    except StoppedError:
-        raise
-    except Exception as error:
-        warnings.warn(
-            f"CUDA graphs are not used, which is slower. {describe_error(error)}", RuntimeWarning, stacklevel=1
-        )
 
 
 class Preparer:
@@ -56,13 +39,8 @@ class Preparer:
 
     def check_kernels(self, check_cancelled: Callable[[], None]) -> None:
         """Those that need no weights, so that a machine that cannot run them reads none in vain."""
-        layout = self.layout
         with self._checking(check_cancelled):
-            for layer, dtype in itertools.product(
-                layout.attentions, {layout.dtype, getattr(torch, self._options.dtype)}
-            ):
-                if not cuda.supports(layer, dtype, chip_of(layout.device).capability):
-                    raise UnfitHeadsError(f"they do not take {dtype} heads of size {layer.key_size} on this GPU")
+            check_heads(self.layout, {self.layout.dtype, getattr(torch, self._options.dtype)})
             self._check.of_sampling()
             check_cancelled()
             self._check.of_attention()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from dataclasses import dataclass, field
@@ -25,9 +24,10 @@ from ..packed.adapters import adaptable_of
 from ..packed.admission import readmit
 from ..paged.forward import CacheLayout
 from ..paged.graphs import Graphs
+from ..triton_support import doing_without_graphs
 from .adapters import DeviceAdapter
 from .forward import Model
-from .preparing import Preparer, doing_without_graphs
+from .preparing import Preparer
 from .sampler import Sampler
 from .step import Collect, Step
 
@@ -83,14 +83,13 @@ class CudaRunner(RunnerDefaults):
         self._built: tuple[Step, dict[bool, Graphs | None]] | None = None  # graphs with and without adapters
         self._adapters: weakref.WeakSet[DeviceAdapter] = weakref.WeakSet()
         self._last_plan: Plan = ()
-        self._process_id, self._starvation, self._stopped = os.getpid(), Starvation(), False
+        self._starvation, self._stopped = Starvation(), False
         with self._context.running():
             self._sampler = Sampler(spec.vocab_size, limits.max_logit_rows, self._layout.device)
             self._wake(adapted=False)
 
     def start(self, spawn: Spawn) -> None:
-        if self._layout.device.type != "cpu" and os.getpid() != self._process_id:
-            raise RuntimeError(f"{self.device} does not work in a forked process. Load after the fork, or use spawn")
+        self._context.check_usable()
         self._starvation = Starvation()
 
     def execute(self, plan: Plan) -> Awaitable[Sequence[ChunkResult]]:
@@ -178,7 +177,7 @@ class CudaRunner(RunnerDefaults):
     def close(self) -> None:
         self._stopped = True
         self._starvation.rest()
-        if self._model is not None and os.getpid() == self._process_id:
+        if self._model is not None and not self._context.is_forked:
             self._release()
             self._model = None
             self._context.return_free_memory()

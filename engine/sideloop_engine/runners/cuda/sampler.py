@@ -17,6 +17,7 @@ from sideloop_kernels.portable.sampling import score, uniform, upload
 from ...errors import InvalidRequestError
 from ...protocol.plan import NO_TOKEN_ALLOWED, NOT_A_NUMBER, Sample, Sampled, SampleResult
 from ..eager.sampling import PlacedSamples, with_logprobs
+from ..paged.packing import staged
 
 _LARGEST = 1e38
 
@@ -24,12 +25,6 @@ _LARGEST = 1e38
 def to_host(tensor: Tensor) -> Tensor:
     """It holds its values once the stream has got this far."""
     return tensor.to("cpu", non_blocking=True, copy=True)
-
-
-def _staged(content: bytearray | array[float], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A copy from ordinary memory would wait for the GPU."""
-    values = torch.frombuffer(content, dtype=dtype)
-    return values.pin_memory() if device.type == "cuda" else values
 
 
 @functools.lru_cache(64)
@@ -54,7 +49,7 @@ class Sampler:
         parts = [self._parts(sample) for sample, _ in wanted]
         address = 0
         if content := bytearray().join(part for own in parts for part in own):
-            self._lists = _staged(content, torch.int64, self._device).to(self._device, non_blocking=True)
+            self._lists = staged(content, torch.int64, self._device).to(self._device, non_blocking=True)
             address = self._lists.data_ptr()
         records = array("d", [len(wanted)] * FIELDS)
         for row, ((sample, position), own) in enumerate(zip(wanted, parts, strict=True)):
@@ -63,7 +58,7 @@ class Sampler:
                 places.append(address if part else 0)
                 address += len(part)
             records.extend(_record(sample, position, places, len(own[1]) // 8, carried[row] if carried else -1))
-        self._records[: len(records)].copy_(_staged(records, torch.float64, self._device), non_blocking=True)
+        self._records[: len(records)].copy_(staged(records, torch.float64, self._device), non_blocking=True)
 
     def _parts(self, sample: Sample) -> tuple[bytes, ...]:
         """The mask, the biased tokens, their biases and the history."""

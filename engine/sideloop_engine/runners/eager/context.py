@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from _queue import SimpleQueue  # the C queue, which gevent leaves alone
 from collections.abc import Callable, Iterator
@@ -55,9 +56,17 @@ class DeviceContext:
     """A device, with a CUDA stream of our own so that the user's work on it is not held up."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self._process_id = device, os.getpid()
         # torch deals streams out of a small pool for each priority, and users seldom draw on this one.
         self.stream: Any = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+
+    @property
+    def is_forked(self) -> bool:
+        return os.getpid() != self._process_id
+
+    def check_usable(self) -> None:
+        if self.device.type != "cpu" and self.is_forked:
+            raise RuntimeError(f"{self.device} does not work in a forked process. Load after the fork, or use spawn")
 
     @contextlib.contextmanager
     def running(self, on_layer: Callable[[], None] | None = None) -> Iterator[None]:

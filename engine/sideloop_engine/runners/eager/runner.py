@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, cast
@@ -73,7 +72,6 @@ class EagerRunner(RunnerDefaults):
         self._sample: Callable[[Tensor, PlacedSamples], list[SampleResult]] = sample_on_device
         if context.device.type == "cpu":
             self._sample = HostSampler(backend.vocab_size, max_samples)
-        self._process_id = os.getpid()
         self._starvation = Starvation()
         self._stopped = self._yielded_core = False
 
@@ -94,8 +92,7 @@ class EagerRunner(RunnerDefaults):
         return self._open_backend().adaptable
 
     def start(self, spawn: Spawn) -> None:
-        if self._context.device.type != "cpu" and os.getpid() != self._process_id:
-            raise RuntimeError(f"{self.device} does not work in a forked process. Load after the fork, or use spawn")
+        self._context.check_usable()
         self._spawn, self._starvation, self._yielded_core = spawn, Starvation(), False
         set_own_thread_count(self._num_threads, spawn)
 
@@ -197,7 +194,7 @@ class EagerRunner(RunnerDefaults):
     def close(self) -> None:
         self._stopped, self._sample = True, sample_on_device
         self._starvation.rest()
-        if self._backend is not None and os.getpid() == self._process_id:
+        if self._backend is not None and not self._context.is_forked:
             self._backend.release()
             self._backend = None
             self._context.return_free_memory()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -20,7 +18,7 @@ from ...scheduling.scheduler import SchedulerConfig
 from ..eager.probing import agree, describe_error
 from ..eager.taps import Tap, tapping
 from ..eager.trial import Trial
-from ..triton_support import how_to_get_triton
+from ..triton_support import doing_without_graphs, how_to_get_triton, runs_triton, warn_of_slower_path
 from . import graphs
 from .forward import CacheLayout, Forward, Rehearsal, StockForward
 from .images import showing
@@ -82,7 +80,7 @@ def _own_logits(model_copy: ModelCopy, rehearsal: Rehearsal) -> Tensor:
 
 
 def _with_triton(stock: StockForward, layout: CacheLayout, rehearsal: Rehearsal, expected: Tensor) -> Forward:
-    if layout.device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+    if not runs_triton(layout.device):
         return stock
     try:
         from .triton_forward import checked_triton_forward
@@ -90,7 +88,7 @@ def _with_triton(stock: StockForward, layout: CacheLayout, rehearsal: Rehearsal,
         return checked_triton_forward(stock, layout, rehearsal, expected)
     except Exception as error:
         advice = how_to_get_triton(layout.device, error)
-        _warn("The Triton kernels are not used, and attention runs in torch", error, advice)
+        warn_of_slower_path("The Triton kernels are not used, and attention runs in torch", error, advice)
         return stock
 
 
@@ -101,7 +99,7 @@ def supports_graphs(device: torch.device) -> bool:
 def _can_replay(forward: Forward, layout: CacheLayout, rehearsal: Rehearsal, expected: Tensor) -> bool:
     if not supports_graphs(layout.device):
         return False
-    try:
+    with doing_without_graphs():
         cache = rehearsal.allocate()
         if graphs.waits_for_device(forward, layout, cache):
             return False
@@ -110,15 +108,8 @@ def _can_replay(forward: Forward, layout: CacheLayout, rehearsal: Rehearsal, exp
         steps = [_run(forward, recorded, layout, cache, plan)[0].clone() for plan in rehearsal.plans()]
         if not agree(torch.cat(steps[-2:]), expected[-2:].flatten(0, 1), layout.dtype):
             raise RuntimeError("a replayed step disagrees with torch's")
-    except Exception as error:
-        _warn("CUDA graphs are not used", error)
-        return False
-    return True
-
-
-def _warn(consequence: str, error: Exception, advice: str = "") -> None:
-    sentences = (f"{consequence}, which is slower.", advice, describe_error(error))
-    warnings.warn(" ".join(filter(None, sentences)), RuntimeWarning, stacklevel=1)
+        return True
+    return False
 
 
 def _run(
@@ -201,11 +192,9 @@ class PagedBackend:
 
     def _capture(self, model: PagedModel, adapted: bool) -> graphs.Graphs | None:
         rows = min(self._limits.max_num_seqs, self._limits.max_num_batched_tokens)
-        try:
+        with doing_without_graphs():
             return graphs.Graphs(model.forward, model.layout, self._cache, rows, self._context_length, adapted)
-        except Exception as error:
-            _warn("CUDA graphs are not used", error)
-            return None
+        return None
 
     def abandon(self, sequence_id: int) -> None:
         pass

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -100,9 +100,7 @@ class Packing:
         self._words += tables
 
     def upload(self, device: torch.device, buffer: Tensor | None = None) -> Inputs:
-        words = torch.frombuffer(self._words, dtype=torch.int64)
-        if on_cuda := device.type == "cuda":
-            words = words.pin_memory()  # a copy from ordinary memory would wait for the GPU
+        words, on_cuda = staged(self._words, torch.int64, device), device.type == "cuda"
         if buffer is None:
             buffer = words.to(device, non_blocking=on_cuda)
         else:
@@ -112,6 +110,12 @@ class Packing:
         )
         rows = Rows(positions, slots, table_starts, tables, tiles.view(-1, 2), self._num_decodes, self._block_size)
         return Inputs(tokens, rope_positions, wanted, rows, self._spans, self._adapted, self._adapters, addresses)
+
+
+def staged(content: bytearray | array[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A copy from ordinary memory would wait for the GPU."""
+    values = torch.frombuffer(content, dtype=dtype)
+    return values.pin_memory() if device.type == "cuda" else values
 
 
 def _order(chunk: Chunk) -> tuple[bool, bytes, int]:

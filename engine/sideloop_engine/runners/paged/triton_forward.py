@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from sideloop_kernels import cuda
 from sideloop_kernels.cuda.check import first_mismatch
+from sideloop_kernels.cuda.tiling import chip_of
 from sideloop_kernels.paging import AttentionLayer
 
 from ...families.bodies import MLP, Attention, Branch
@@ -101,12 +103,17 @@ def _scaled(values: Tensor, scale: float) -> Tensor:
     return values if scale == 1 else values * scale
 
 
+def check_heads(layout: CacheLayout, dtypes: Iterable[torch.dtype]) -> None:
+    capability = chip_of(layout.device).capability
+    for layer, dtype in itertools.product(layout.attentions, dtypes):
+        if not cuda.supports(layer, dtype, capability):
+            raise UnfitHeadsError(f"they do not take {dtype} heads of size {layer.key_size} on this GPU")
+
+
 def checked_triton_forward(stock: StockForward, layout: CacheLayout, rehearsal: Rehearsal, expected: Tensor) -> Forward:
     """Raises, with the reason, unless the kernels give what torch gave: `expected`."""
     device, dtype, distinct = layout.device, layout.dtype, dict.fromkeys(layout.attentions)
-    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (8, 0)
-    if misfit := next((a for a in distinct if not cuda.supports(a, dtype, capability)), None):
-        raise UnfitHeadsError(f"they do not take {dtype} heads of size {misfit.key_size} on this GPU")
+    check_heads(layout, [dtype])
     if kernel := first_mismatch(distinct, dtype, device, layout.block_size):
         raise RuntimeError(f"{kernel} disagrees with its reference")
     forward: Forward = dataclasses.replace(stock, attention_for=triton_attention, adapter_kernel=cuda.add_adapters)
