@@ -1,8 +1,9 @@
-"""The names of a language model's parts, when it lies within a vision model."""
+"""A language model's names and settings, when it lies within a vision model."""
 
 from __future__ import annotations
 
 import re
+from typing import Any
 
 # Each release of transformers has nested the language model in a way of its own.
 _NESTING = re.compile(r"^(model\.text_model|model\.language_model|language_model\.model)\.")
@@ -25,3 +26,13 @@ def language_name(name: str) -> str | None:
     """What a tensor or a module is called in the language model alone. None if it is not part of that."""
     plain = _NESTING.sub("model.", name).replace("language_model.lm_head", "lm_head")
     return plain if plain != name or _LANGUAGE.match(name) else None
+
+
+def quantization_of(config: Any) -> dict[str, Any] | None:
+    """Of a config or its JSON. A vision model may have it at either level."""
+    found = (_entry(each, "quantization_config") for each in (config, _entry(config, "text_config")))
+    return next((each if isinstance(each, dict) else vars(each) for each in found if each), None)
+
+
+def _entry(config: Any, key: str) -> Any:
+    return config.get(key) if isinstance(config, dict) else getattr(config, key, None)

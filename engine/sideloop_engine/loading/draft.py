@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, cast
 
+from ..checkpoints.nesting import quantization_of
 from ..errors import LoadError
 from ..protocol.options import LoadOptions
 from .finding import find_files
@@ -34,7 +35,7 @@ def open_draft(options: LoadOptions, check_cancelled: Callable[[], None]) -> Dra
         found = find_files(name, own, check_cancelled)
         assert found.model is not None
         config = {} if found.model.chosen else found.model.read_json("config.json") or {}
-        if config and not any("quantization_config" in each for each in (config, config.get("text_config") or {})):
+        if config and not quantization_of(config):
             own = dataclasses.replace(own, quantization="int8")
         opened, _ = open_found(name, found, own, check_cancelled)
     except LoadError as error:

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..checkpoints.nesting import quantization_of
 from ..errors import LoadError, UnsupportedError
 from ..families.lengths import Lengths
 from ..families.wrappers import WRAPPERS
 from ..modules.devices import choose_device
 from ..modules.gguf_source import GgufSource
-from ..modules.source import FileSource, Source, quantization_of
+from ..modules.source import FileSource, Source
 from ..modules.stock import has_global_hook
 from ..protocol.options import LoadOptions
 from ..scheduling.memories import CacheNeeds

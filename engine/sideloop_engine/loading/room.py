@@ -9,12 +9,12 @@ import torch
 
 from ..checkpoints.computed import CodedTensor, JoinedTensor, widened_from
 from ..checkpoints.gguf.tensors import FLOAT_TYPES
-from ..checkpoints.nesting import is_in_tower
+from ..checkpoints.nesting import is_in_tower, quantization_of
 from ..checkpoints.tensors import Readable
 from ..errors import LoadError, UnsupportedError
 from ..families.spec import ModelSpec
 from ..modules.gguf_source import GgufSource
-from ..modules.source import FileSource, Source, quantization_of
+from ..modules.source import FileSource, Source
 from ..protocol.options import LoadOptions
 from ..system import hardware
 from ..system.progress import notify, size_text

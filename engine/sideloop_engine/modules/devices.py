@@ -7,11 +7,12 @@ import warnings
 
 import torch
 
+from ..checkpoints.nesting import quantization_of
 from ..errors import LoadError
 from ..protocol.options import LoadOptions
 from ..system import hardware
 from ..system.progress import notify, size_text
-from .source import FileSource, LiveSource, Source, quantization_of
+from .source import FileSource, LiveSource, Source
 
 # Their activations outgrow float16 on some prompts, which no short trial need show.
 _OVERFLOW_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "glm4", "plamo2"}

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from ..checkpoints.checkpoint import Checkpoint, read_checkpoint
 from ..checkpoints.files import ModelFiles
-from ..checkpoints.nesting import language_name
+from ..checkpoints.nesting import language_name, quantization_of
 from ..checkpoints.quantized.formats import join_quantized, unreadable_setting
 from ..errors import LoadError
 from ..families.wrappers import language_config
 from .pretrained import build_from_tensors
-from .source import FileSource, quantization_of
+from .source import FileSource
 
 
 @dataclass(frozen=True)

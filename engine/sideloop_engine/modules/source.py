@@ -17,7 +17,7 @@ from torch import Tensor
 from ..checkpoints.checkpoint import Checkpoint, read_checkpoint
 from ..checkpoints.embeddings import EMBEDDINGS
 from ..checkpoints.files import ModelFiles
-from ..checkpoints.nesting import is_in_tower
+from ..checkpoints.nesting import is_in_tower, quantization_of
 from ..checkpoints.quantized.formats import join_quantized
 from ..checkpoints.tensors import HeldTensor, Readable
 from ..families.naming import by_spec_names
@@ -161,12 +161,6 @@ class LiveSource:
 
 
 Source = FileSource | LiveSource
-
-
-def quantization_of(config: Any) -> dict[str, Any] | None:
-    """A vision model may have it at either level."""
-    found = (getattr(each, "quantization_config", None) for each in (config, getattr(config, "text_config", None)))
-    return next((each if isinstance(each, dict) else vars(each) for each in found if each), None)
 
 
 def _held(origin: str, tensors: Mapping[str, Tensor]) -> dict[str, Readable]:

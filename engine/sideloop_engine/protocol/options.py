@@ -59,16 +59,13 @@ def _quantization(name: str, value: object) -> Any:
     return _one_of("int8", "int4", None)(name, value)
 
 
-def _filename(name: str, value: object) -> str:
+def _path(expected: str, name: str, value: object) -> str:
     given = os.fspath(value) if isinstance(value, os.PathLike) else value
-    return given if isinstance(given, str) and given else _check.refuse(name, value, "the name of a file")
+    return given if isinstance(given, str) and given else _check.refuse(name, value, expected)
 
 
-def _model_name(name: str, value: object) -> str:
-    given = os.fspath(value) if isinstance(value, os.PathLike) else value
-    return (
-        given if isinstance(given, str) and given else _check.refuse(name, value, "a Hub name, a folder or a GGUF file")
-    )
+_filename = partial(_path, "the name of a file")
+_model_name = partial(_path, "a Hub name, a folder or a GGUF file")
 
 
 def _device(name: str, value: object) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...checkpoints.nesting import is_in_tower, language_name
+from ...checkpoints.nesting import is_in_tower, language_name, quantization_of
 from ...checkpoints.quantized.formats import unreadable_setting
 from ...errors import LoadError, UnsupportedError
 from ...families.bodies import DeltaNet, Experts
@@ -16,7 +16,7 @@ from ...families.layers import Norm
 from ...families.registry import describe, families
 from ...families.spec import LayerEmbeddings, ModelSpec, difference
 from ...families.wrappers import unwrapped
-from ...modules.source import Source, quantization_of
+from ...modules.source import Source
 from ...modules.stock import changed_module
 from ...protocol.stage import Stage
 from .ropes import check_rope, rope_table

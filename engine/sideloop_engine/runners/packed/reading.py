@@ -9,13 +9,14 @@ import numpy as np
 
 from sideloop_kernels.cpu import rounding
 
+from ...checkpoints.nesting import quantization_of
 from ...checkpoints.tensors import Readable
 from ...errors import LoadError, UnsupportedError
 from ...families.bodies import Experts
 from ...families.layers import Stack
 from ...families.spec import LayerEmbeddings, ModelSpec
 from ...families.wrappers import unwrapped
-from ...modules.source import Source, quantization_of
+from ...modules.source import Source
 from ...protocol.options import LoadOptions
 from ...system.progress import cancellable_bar
 from .. import compiling
