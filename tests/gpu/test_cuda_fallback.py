@@ -149,6 +149,12 @@ def test_rounded_weights_that_do_not_fit_go_to_the_cpu(error, dense, load, monke
     assert load(dense, quantization="int8", **SMALL).runner == "fused"
 
 
+def test_the_reason_for_leaving_a_small_gpu_has_the_figures_and_no_advice(dense, load, monkeypatch):
+    monkeypatch.setattr("sideloop_engine.loading.cuda.memory_now", lambda device: Memory(10**6, 10_000, 10**6))
+    reason = load(dense, quantization="int8", **SMALL).runner_reason
+    assert reason.startswith("the cuda runner cannot serve it: the weights") and reason.endswith("0.01 MB is free")
+
+
 def test_an_update_that_failed_its_check_fails_it_again_and_frees_the_old_weights(dense, load, monkeypatch):
     handle, weight = load(dense, runner="cuda", **SMALL), {"model.norm.weight": torch.ones(48)}
     runner, right = handle._host.model().runner, cuda.swiglu

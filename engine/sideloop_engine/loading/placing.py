@@ -56,7 +56,7 @@ def place(
                 raise
             if asked and not options.allows_fused:
                 raise LoadError(f"{asked} needs the cuda runner here, and {error}. Drop it, or device=.") from None
-            reason = str(error).rstrip(".") if isinstance(error, LoadError) else "the GPU ran out of memory"
+            reason = _why_not_cuda(error)
     if tries_fused(source, options, device.type):
         try:
             return _place_fused(source, options, check_cancelled, cache, draft)._replace(
@@ -78,6 +78,15 @@ def place(
         way_out = 'With device="cpu", the fused runner needs no extra package.'
         raise LoadError(f"{source.name!r} is quantized, and transformers says: {error} {way_out}") from error
     return placement._replace(reason=", and ".join(filter(None, (reason, placement.reason))) or None)
+
+
+def _why_not_cuda(error: Exception) -> str:
+    if isinstance(error, UnsupportedError):
+        return str(error).rstrip(".")
+    if not isinstance(error, LoadError):
+        return "the GPU ran out of memory"
+    cause = str(error).partition(". ")[0].rstrip(".")  # the rest is advice for a load that has failed
+    return str(UnsupportedError("cuda", cause[:1].lower() + cause[1:]))
 
 
 def tries_cuda(source: Source, options: LoadOptions, device_type: str) -> bool:

@@ -30,8 +30,6 @@ def check_room_to_pack(source: Source, spec: ModelSpec, options: LoadOptions, gp
         if shortage := _shortage(spec.num_weights, bytes_per_weight, smaller, gpu_bytes):
             if source.model is not None and not options.needs_kernels:  # the next runner needs no copy
                 raise UnsupportedError("fused", f"a copy of its weights needs {shortage[0]}")
-            if gpu_bytes is not None and options.quantization and options.allows_fused:  # the host is tried next
-                raise UnsupportedError("cuda", f"its weights need {shortage[0]}")
             raise LoadError("The weights of {!r} need {}. {}".format(source.name, *shortage))
 
     if holds_codes(source):

@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from ..modules.snapshot import Snapshot
     from ..modules.source import Source
 
-_WOULD_COPY = "it would copy a live model's weights at each update"
-
 
 class WeightUpdater:
     """Any thread may call any method. `update` takes a lock, so it belongs on a thread of its own.
@@ -143,9 +141,9 @@ class WeightUpdater:
         self._snapshot = Deferred.ready(snapshot)
 
     def _rebind(self, source: Source, check_cancelled: Callable[[], None]) -> None:
-        if self._hand_over and self._runner.name == "cuda" and source.model is not None:
+        if self._hand_over and (objection := self._runner.objection_to(source)):
             with contextlib.suppress(UnsupportedError):  # if there is no room for two runners, a copy may yet fit
-                return self._hand_over(source, UnsupportedError("cuda", _WOULD_COPY), check_cancelled)
+                return self._hand_over(source, objection, check_cancelled)
         try:
             self._runner.rebind(source, check_cancelled)
         except UnsupportedError as error:

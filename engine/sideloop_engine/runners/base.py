@@ -6,6 +6,7 @@ import socket
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
+from ..errors import UnsupportedError
 from ..protocol.adapter import Adaptable
 from ..protocol.plan import DENSE, ChunkResult, Interior, Plan, Routing
 
@@ -69,6 +70,9 @@ class Runner(Adaptable, Protocol):
     def sleep(self) -> None:
         """Give back the cache and the device's memory, until the next `execute`. No sequence is running."""
 
+    def objection_to(self, source: Source) -> UnsupportedError | None:
+        """Why another runner had better take these weights, though `rebind` would."""
+
     def rebind(self, source: Source, check_cancelled: Callable[[], None]) -> None:
         """From one thread at a time: use these weights from the next step on, or raise and change nothing."""
 
@@ -95,6 +99,9 @@ class RunnerDefaults:
 
     def alarms(self) -> Sequence[socket.socket]:
         return ()
+
+    def objection_to(self, source: Source) -> UnsupportedError | None:
+        return None
 
 
 class StageRunner(Runner, Protocol):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...errors import UnsupportedError
 from ...families.spec import ModelSpec
 from ...modules.source import Source
 from ...protocol.adapter import Factors
@@ -163,6 +164,11 @@ class CudaRunner(RunnerDefaults):
         self._cache, self._built, self._last_plan = [], None, ()
         for adapter in self._adapters:
             adapter.release()
+
+    def objection_to(self, source: Source) -> UnsupportedError | None:
+        if source.model is None:
+            return None
+        return UnsupportedError(self.name, "it would copy a live model's weights at each update")
 
     def rebind(self, source: Source, check_cancelled: Callable[[], None]) -> None:
         spec = readmit(source, self._spec, self.name)
