@@ -18,6 +18,7 @@ from ..runners.current import CurrentRunner
 from ..scheduling.scheduler import SchedulerConfig
 from ..serving.request import Request, RequestRules
 from ..system.deferred import Deferred, RunApart, run_here
+from ..system.progress import without_repeats
 from ..text.detokenizer import Vocabulary
 from ..text.encoder import PromptEncoder
 from ..text.tokenizer import ChatTokenizer
@@ -130,10 +131,11 @@ def load_found(
 ) -> LoadedModel:
     if found.tokenizer and options.tokenizer is None:
         options = dataclasses.replace(options, tokenizer=found.tokenizer.folder)
-    draft = open_draft(options, check_cancelled) if options.draft_model else None
-    opened, why_unprepared = open_found(
-        model, found, options, check_cancelled, draft.model if draft else None, run_apart, place_in_stages
-    )
+    with without_repeats():  # a draft, the rounding and the model may each have kernels to compile
+        draft = open_draft(options, check_cancelled) if options.draft_model else None
+        opened, why_unprepared = open_found(
+            model, found, options, check_cancelled, draft.model if draft else None, run_apart, place_in_stages
+        )
     if draft:
         check_same_vocabulary(draft, opened)
     return _assemble(opened, found, options, why_unprepared)

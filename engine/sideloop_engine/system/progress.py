@@ -16,6 +16,7 @@ class Step(NamedTuple):
 
 Watcher = Callable[[Step | None], None]  # None when a step is over
 _watcher: ContextVar[Watcher] = ContextVar("progress_watcher", default=lambda _: None)
+_printed: ContextVar[set[str]] = ContextVar("printed_notices")
 
 
 @contextlib.contextmanager
@@ -28,9 +29,21 @@ def watched(watcher: Watcher) -> Iterator[None]:
         _watcher.reset(token)
 
 
+@contextlib.contextmanager
+def without_repeats() -> Iterator[None]:
+    """Within it, each notice is printed once. A watcher shows only the latest step, so it still hears of them all."""
+    token = _printed.set(set())
+    try:
+        yield
+    finally:
+        _printed.reset(token)
+
+
 def notify(message: str) -> None:
     _watcher.get()(Step(message[0].upper() + message[1:]))
-    print(f"sideloop: {message}", file=sys.stderr, flush=True)
+    if message not in (printed := _printed.get(set())):
+        printed.add(message)
+        print(f"sideloop: {message}", file=sys.stderr, flush=True)
 
 
 def size_text(num_bytes: float) -> str:

@@ -135,6 +135,13 @@ def test_the_cache_option_counts_the_drafts_and_both_start_from_the_prepared_cac
     assert {matrix.coding.bits for matrix in runner_of(handle)._draft.weights.distinct} == {8}
 
 
+def test_each_load_says_once_that_it_compiles(tiny_folder, load, monkeypatch, capsys):
+    monkeypatch.setattr("sideloop_kernels.cpu.jit.Native.needs_compiling", lambda _: True)
+    for _ in range(2):
+        load(tiny_folder, draft_model=tiny_folder)
+        assert capsys.readouterr().err.count("compiling CPU kernels") == 1
+
+
 def test_what_cannot_draft_is_refused_by_name(tiny_folder, tmp_path):
     other = save_model(tmp_path / "other", tokenizer=make_tokenizer("sentencepiece"))
     refused("draft_model=.*has another vocabulary: its token", tiny_folder, draft_model=other)
