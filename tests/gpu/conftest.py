@@ -8,6 +8,8 @@ import os
 import pytest
 import torch
 
+pytest.register_assert_rewrite("both_runners")
+
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 collect_ignore_glob = [] if INTERPRETED or torch.cuda.is_available() else ["test_*.py"]
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import sideloop
+from both_runners import assert_adapters_share_a_replay, assert_serves
 from sideloop_engine.families.registry import families
 from sideloop_engine.protocol.plan import CARRIED
 from support import DEADLINE, Gate, assert_matches_transformers, gist, inject, random_tokens, reference_model, share
@@ -43,15 +44,6 @@ def plans(handle, monkeypatch):
     monkeypatch.setattr(runner, "execute", runner.execute)  # so that it is put back
     inject(handle, seen.append)
     return seen
-
-
-def assert_serves(handle, model, lengths=(3, 9, 18)):
-    with Gate(handle) as gate:
-        futures = [handle.submit(random_tokens(lengths[0]), **SCORED)]
-        gate.wait()  # so that the next step has both a decode and prefills
-        futures += [handle.submit(random_tokens(length, length), **SCORED) for length in lengths[1:]]
-    for future in futures:
-        assert_matches_transformers(model, future.result())
 
 
 @pytest.mark.parametrize("name", [name for name, (family, _) in MODELS.items() if family not in HYBRIDS])
@@ -127,23 +119,8 @@ def test_hidden_states_steering_and_the_lens(handle, exact):
 
 def test_adapters_share_a_replay(device, tmp_path, load, replays):
     pytest.importorskip("peft")
-    from tiny_lora import adapt
-
     folder = save_model(tmp_path, "phi3", num_hidden_layers=1, pad_token_id=0)  # whose layers have several slices
-    handle = load(folder, device=device, **SMALL)
-    models = {
-        False: reference_model(folder),
-        "a": adapt(folder, r=3),
-        "b": adapt(folder, r=20, target_modules=["qkv_proj"]),
-    }
-    for name in "ab":
-        handle.load_lora(name, models[name])
-    replays.clear()
-    with Gate(handle):
-        futures = {lora: handle.submit(random_tokens(4), lora=lora, **SCORED) for lora in models}
-    for lora, future in futures.items():
-        assert_matches_transformers(models[lora], future.result())
-    assert 3 in replays
+    assert_adapters_share_a_replay(load(folder, device=device, **SMALL), folder, replays, ["qkv_proj"])
 
 
 def test_an_image_and_the_positions_after_it(device, tmp_path, load, replays):

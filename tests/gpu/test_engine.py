@@ -9,11 +9,12 @@ import warnings
 import pytest
 import torch
 
+from both_runners import assert_adapters_share_a_replay, assert_serves
 from sideloop_engine.loading.gpu_memory import peak_bytes
 from sideloop_engine.runners.paged import graphs
 from sideloop_engine.runners.paged.forward import torch_attention
 from sideloop_engine.runners.paged.packing import Packing
-from support import DEADLINE, ENDLESS, Gate, assert_matches_transformers, random_tokens, reference_model, runner_of
+from support import DEADLINE, ENDLESS, Gate, random_tokens, reference_model, runner_of
 from tiny import save_model
 
 pytest.importorskip("triton")
@@ -46,15 +47,6 @@ MODELS = {
 
 def paged_model(handle):
     return runner_of(handle)._backend._model
-
-
-def assert_serves(handle, model, lengths=(3, 9, 18)):
-    with Gate(handle) as gate:
-        futures = [handle.submit(random_tokens(lengths[0]), **SCORED)]
-        gate.wait()  # so that the next step has both a decode and prefills
-        futures += [handle.submit(random_tokens(length, length), **SCORED) for length in lengths[1:]]
-    for future in futures:
-        assert_matches_transformers(model, future.result())
 
 
 @pytest.mark.parametrize("family", MODELS)
@@ -95,22 +87,8 @@ def one_layer(tmp_path):
 
 def test_adapters_scores_embeddings_and_constraints_share_steps(device, one_layer, load, replays):
     pytest.importorskip("peft")
-    from tiny_lora import adapt
-
     handle, base = load(one_layer, device=device, **SMALL), reference_model(one_layer)
-    models = {
-        False: base,
-        "a": adapt(one_layer, r=3),
-        "b": adapt(one_layer, r=20, target_modules=["v_proj", "up_proj"]),
-    }
-    for name in "ab":
-        handle.load_lora(name, models[name])
-    replays.clear()
-    with Gate(handle):
-        futures = {lora: handle.submit(random_tokens(4), lora=lora, **SCORED) for lora in models}
-    for lora, future in futures.items():
-        assert_matches_transformers(models[lora], future.result())
-    assert 3 in replays
+    assert_adapters_share_a_replay(handle, one_layer, replays, ["v_proj", "up_proj"])
     tokens = torch.tensor([[5, 6, 7]])
     with torch.no_grad():
         logprob, states = base(tokens).logits[0, 1].log_softmax(-1)[7].item(), base.model(tokens).last_hidden_state
