@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 
 import sideloop
 from bandwidth import Bandwidth
-from engines import sideloop_engine
+from engines import Generate, sideloop_engine
 from hosting import Hosted
 from timing import interleave, median_ratio, report, tokens_per_second
 from workloads import mixed_requests, through_handle, throughput
@@ -24,11 +24,34 @@ def download(name: str) -> Path:
     return Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.txt", "model*.safetensors"]))
 
 
-def memory_limit(handle: sideloop.Handle) -> Callable[[], float]:
-    """Tokens a second, if reading the weights that a token uses were all."""
+def bytes_per_token(handle: sideloop.Handle) -> float:
+    """Of the weights that a token uses."""
     runner: Any = handle._host.model().runner
-    used, bandwidth = runner._weights.bytes_per_token(runner._spec), Bandwidth()
+    return float(runner._weights.bytes_per_token(runner._spec))
+
+
+def memory_limit(handle: sideloop.Handle) -> Callable[[], float]:
+    """Tokens a second, if reading the weights were all."""
+    used, bandwidth = bytes_per_token(handle), Bandwidth()
     return lambda: bandwidth.bytes_per_second() / used
+
+
+def llama_peers(stack: contextlib.ExitStack, path: Path, threads: int) -> dict[str, Hosted]:
+    """Without flash attention and with it, since either may be the faster."""
+    return {
+        "llama.cpp" + ", flash attention" * flash: stack.enter_context(
+            contextlib.closing(Hosted("llama_peer", "LlamaCpp", path, threads, flash))
+        )
+        for flash in (False, True)
+    }
+
+
+def check_same_model(handle: sideloop.Handle, engines: Mapping[str, Generate]) -> None:
+    """On a text so plain that rounding changes no token."""
+    prompt = handle.tokenizer.encode("One, two, three, four,")
+    replies = {name: tuple(generate(prompt, 4)) for name, generate in engines.items()}
+    if len(set(replies.values())) > 1:
+        raise RuntimeError(f"The engines do not run the same model: {replies}")
 
 
 def race(
@@ -38,14 +61,9 @@ def race(
     figures = {}
     with contextlib.ExitStack() as stack:
         single, batched = {OURS: sideloop_engine(handle, temperature=0)}, {OURS: through_handle(handle)}
-        for flash in (False, True):
-            peer = Hosted("llama_peer", "LlamaCpp", path, threads, flash, BATCH_SIZE)
-            stack.callback(peer.close)
-            label = "llama.cpp" + ", flash attention" * flash
+        for label, peer in llama_peers(stack, path, threads).items():
             single[label], batched[label] = peer.generate, peer.serve
-        prompt = handle.tokenizer.encode("One, two, three, four,")
-        if len(replies := {tuple(generate(prompt, 6)) for generate in single.values()}) > 1:
-            raise RuntimeError(f"The engines do not run the same model: {replies}")
+        check_same_model(handle, single)
         for serve in batched.values():
             serve(mixed_requests(BATCH_SIZE, (4, 4), (2, 2)))
         requests = partial(mixed_requests, BATCH_SIZE, (32, 32), (32, 32))

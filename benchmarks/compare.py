@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 import torch
@@ -24,6 +23,7 @@ from bandwidth import Bandwidth
 from contenders import BATCH_SIZE, OURS, OURS_INT8, Contenders, is_8_bit, load_all
 from divergence import mean_divergences
 from engines import sideloop_engine
+from figures import Figure
 from timing import beside_busy_thread, interleave, median_ratio, random_prompt, report, tokens_per_second
 from workloads import mixed_requests, throughput
 
@@ -31,17 +31,6 @@ MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Ins
 _LONG = 4000
 
 Results = dict[str, list[float]]
-
-
-class Figure(NamedTuple):
-    name: str
-    target: float
-    value: float
-    at_most: bool = False
-
-    def cell(self) -> str:
-        met = self.value <= self.target if self.at_most else self.value >= self.target
-        return f"{self.value:.2f}" if met else f"**{self.value:.2f}, missed**"
 
 
 def _against_best_peer(speeds: Results, ours: str) -> float:

@@ -34,9 +34,9 @@ def _peers(folder: Path, threads: int, scratch: Path) -> Iterator[tuple[str, tup
     for precision, path in write_models(folder, scratch, "Q8_0").items():
         for flash in (False, True):
             name = f"llama.cpp {precision}" + ", flash attention" * flash
-            yield name, ("llama_peer", "LlamaCpp", path, threads, flash, BATCH_SIZE)
+            yield name, ("llama_peer", "LlamaCpp", path, threads, flash)
     for precision in ("float32", "int8"):
-        yield f"CTranslate2 {precision}", ("peers", "CTranslate2", folder, threads, scratch / "ct2", precision)
+        yield f"CTranslate2 {precision}", ("peers", "CTranslate2", folder, threads, scratch, precision)
     yield REFERENCE, ("peers", "Transformers", folder, threads, BATCH_SIZE, False)
     yield "transformers continuous batching", ("peers", "Transformers", folder, threads, BATCH_SIZE, True)
 

@@ -26,17 +26,29 @@ def convert(folder: Path, target: Path, *options: str) -> Path:
     return target
 
 
-def quantize(source: Path, kind: str) -> Path:
-    """`kind` is a mix, such as Q4_K_M. The result lies beside the source."""
+def quantize(source: Path, kind: str, target: Path | None = None) -> Path:
+    """`kind` is a mix, such as Q4_K_M. By default the result lies beside the source."""
     start_llama_cpp()
-    settings, target = llama_cpp.llama_model_quantize_default_params(), source.with_suffix(f".{kind}.gguf")
+    settings, target = llama_cpp.llama_model_quantize_default_params(), target or source.with_suffix(f".{kind}.gguf")
     settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings)):
         raise RuntimeError(f"llama.cpp could not quantize {source} to {kind}.")
     return target
 
 
+def model_file(folder: Path, scratch: Path, kind: str) -> Path:
+    """F16 or a mix, made unless `scratch` has it."""
+    path = scratch / ("model.gguf" if kind == "F16" else f"model.{kind}.gguf")
+    if not path.exists():
+        draft = path.with_suffix(".partial")  # so that a run that is cut leaves no half of a file to the next
+        if kind == "F16":
+            convert(folder, draft)
+        else:
+            quantize(model_file(folder, scratch, "F16"), kind, draft)
+        draft.rename(path)
+    return path
+
+
 def write_models(folder: Path, scratch: Path, *kinds: str) -> dict[str, Path]:
     """F16, and each of these."""
-    source = convert(folder, scratch / "model.gguf")
-    return {"F16": source} | {kind: quantize(source, kind) for kind in kinds}
+    return {kind: model_file(folder, scratch, kind) for kind in ("F16", *kinds)}

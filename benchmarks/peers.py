@@ -17,11 +17,13 @@ transformers.utils.logging.disable_progress_bar()
 
 
 class CTranslate2:
-    def __init__(self, folder: Path, threads: int, converted: Path, precision: str) -> None:
+    def __init__(self, folder: Path, threads: int, scratch: Path, precision: str) -> None:
         import ctranslate2
 
-        if not converted.exists():
-            ctranslate2.converters.TransformersConverter(str(folder)).convert(str(converted), None, "float32")
+        if not (converted := scratch / f"ct2-{precision}").exists():
+            draft = converted.with_suffix(".partial")
+            ctranslate2.converters.TransformersConverter(str(folder)).convert(str(draft), None, precision, force=True)
+            draft.rename(converted)
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self._generator = ctranslate2.Generator(str(converted), compute_type=precision, intra_threads=threads)
 

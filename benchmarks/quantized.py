@@ -1,4 +1,4 @@
-"""GGUF files beside llama.cpp on the same files, and int4 beside Q4_K_M."""
+"""The memory and accuracy of GGUF files, beside llama.cpp on the same files, and of int4 beside Q4_K_M."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import transformers
 
 import footprint
 import sideloop
-from beside_llama import download, print_figures, race
+from beside_llama import download, print_figures
 from divergence import mean_divergence, our_logits, passages
 from hosting import Hosted
 from llama_tools import write_models
@@ -26,8 +26,7 @@ MODELS = (
     "ibm-granite/granite-4.0-350m",
     "ibm-granite/granite-3.1-1b-a400m-instruct",
 )
-KINDS, SPEEDS = ("Q4_K_M", "Q4_0"), ("chat", "prefill", "batch")
-JOBS = (*SPEEDS, "memory", "quality")
+KINDS, JOBS = ("Q4_K_M", "Q4_0"), ("memory", "quality")
 
 
 def quality(folder: Path, files: dict[str, Path], threads: int) -> dict[str, float]:
@@ -35,7 +34,7 @@ def quality(folder: Path, files: dict[str, Path], threads: int) -> dict[str, flo
     with sideloop.load(folder, num_threads=threads) as handle:
         exact, figures = our_logits(handle, texts := passages(handle.tokenizer)), dict[str, float]()
     for kind, path in files.items():
-        with contextlib.closing(Hosted("llama_peer", "LlamaCpp", path, threads, False, 1)) as peer:
+        with contextlib.closing(Hosted("llama_peer", "LlamaCpp", path, threads, False)) as peer:
             theirs = mean_divergence(exact, [torch.from_numpy(peer.logits(text)) for text in texts])
         with sideloop.load(path, num_threads=threads) as handle:
             ours = mean_divergence(exact, our_logits(handle, texts))
@@ -55,19 +54,15 @@ def quality(folder: Path, files: dict[str, Path], threads: int) -> dict[str, flo
     return figures
 
 
-def measure(name: str, kinds: list[str], jobs: list[str], threads: int, rounds: int, scratch: Path) -> None:
+def measure(name: str, kinds: list[str], jobs: list[str], threads: int, scratch: Path) -> None:
     files = write_models(folder := download(name), scratch, *kinds)
     files.pop("F16").unlink()
-    for kind, path in files.items():
-        figures: dict[str, float] = {}
-        if not set(jobs).isdisjoint(SPEEDS):
-            with sideloop.load(path, num_threads=threads, speculative=False) as handle:
-                figures |= race(handle, path, f"{name} {kind}", jobs, threads, rounds)
-        if "memory" in jobs:
-            figures["Peak memory, against the file"] = (
-                footprint.extra_peak_bytes(folder, scratch, None, path) / path.stat().st_size
-            )
-        print_figures(f"{name} {kind}", figures)
+    if "memory" in jobs:
+        shares = {
+            kind: footprint.extra_peak_bytes(folder, scratch, None, path) / path.stat().st_size
+            for kind, path in files.items()
+        }
+        print_figures(f"{name}: peak memory, against the file", shares)
     if "quality" in jobs:
         print_figures(f"{name}: KL divergence", quality(folder, files, threads))
 
@@ -80,13 +75,12 @@ def main() -> None:
     )
     parser.add_argument("--job", action="append", choices=JOBS, help="by default, each")
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
-    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     transformers.utils.logging.disable_progress_bar()
     kinds, jobs = arguments.kind or list(KINDS), arguments.job or list(JOBS)
     for name in arguments.model or MODELS:
         with tempfile.TemporaryDirectory() as scratch:
-            measure(name, kinds, jobs, arguments.threads, arguments.rounds, Path(scratch))
+            measure(name, kinds, jobs, arguments.threads, Path(scratch))
 
 
 if __name__ == "__main__":

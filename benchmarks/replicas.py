@@ -3,31 +3,21 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import platform
 import random
-import re
 import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import sideloop
+from processor import cpu_name
 from ray_cluster import local_cluster
 from timing import interleave, median_ratio
 
 _TEMPLATE = "Summarize this ticket in one sentence.\n\n{text}"
 _WORDS = "order refund late broken invoice password login parcel screen charge account cancel missing update".split()  # noqa: SIM905
 _WORDS_IN_A_ROW, _NEW_TOKENS = 40, 24
-
-
-def cpu_name() -> str:
-    with contextlib.suppress(OSError):
-        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            return found[1]
-    return platform.processor() or platform.machine()
 
 
 def job_seconds(model: str, num_rows: int, replicas: int, replies: set[tuple[str, ...]]) -> float:

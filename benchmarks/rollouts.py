@@ -15,8 +15,9 @@ import psutil
 import torch
 import transformers
 
+from processor import cpu_name
 from sideloop.trl import Rollouts
-from timing import cpu_name, interleave, report
+from timing import interleave, report
 
 _TOPICS = ["the sea", "how bees make honey", "the history of the printing press", "prime numbers"]
 

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import platform
 import random
-import re
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from typing import TYPE_CHECKING
 
-from engines import Generate
+if TYPE_CHECKING:
+    from engines import Generate
 
 _SETTLE_SECONDS = 0.3  # lets the previous engine's threads stop spinning
+_SPINNER = """
+import os
+parent = os.getppid()
+os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+print(flush=True)
+while os.getppid() == parent:
+    sum(range(100_000))
+"""
 _prompts = random.Random(0)
-
-
-def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return named[1] if named else platform.processor() or platform.machine()
 
 
 def random_prompt(length: int) -> list[int]:
@@ -43,6 +46,17 @@ def beside_busy_thread(measure: Callable[[], float]) -> float:
             for _ in range(10_000):
                 pass
     return result.result()
+
+
+def beside_busy_process(measure: Callable[[], float]) -> float:
+    """The process spins on one core, and only Linux can keep it there."""
+    with subprocess.Popen([sys.executable, "-c", _SPINNER], stdout=subprocess.PIPE) as spinner:
+        try:
+            if not (spinner.stdout and spinner.stdout.readline()):
+                raise RuntimeError("The busy process did not start.")
+            return measure()
+        finally:
+            spinner.kill()
 
 
 def interleave(
