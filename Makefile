@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PEERS := $(VENV)/.peers
+LLAMA_AVX2 := $(VENV)/llama-avx2/.built
 RECIPES := $(VENV)/.recipes
 RAY := $(VENV)/.ray
 LM_EVAL := $(VENV)/.lm-eval
@@ -16,7 +17,7 @@ PYTEST := -m pytest -n $(WORKERS) --dist loadfile
 PYTHONS := 3.10 3.11 3.12 3.13 3.14
 
 .PHONY: run test test-slow test-clients test-versions check-pins soak lint clean
-.PHONY: bench bench-draft bench-eager bench-evaluation bench-families bench-features bench-inside bench-load bench-pipeline bench-quantized bench-replicas bench-rollouts bench-server bench-start bench-table bench-table-scale bench-updates bench-vision sweep latency gpu-test gpu-bench gpu-counts
+.PHONY: bench bench-eager bench-evaluation bench-families bench-features bench-inside bench-load bench-pipeline bench-quantized bench-replicas bench-rollouts bench-server bench-start bench-table bench-table-scale bench-targets bench-updates bench-vision sweep latency gpu-test gpu-bench gpu-counts
 
 run: $(INSTALLED)
 	$(BIN)/sideloop chat $(MODEL)
@@ -88,11 +89,22 @@ $(PEERS): $(INSTALLED)
 	cd $(VENV)/llama-cpp-python && tar xzf *.tar.gz --strip-components=1 && rm *.tar.gz
 	touch $@
 
+# llama.cpp for AVX2 alone. Only ggml-cpu depends on the instructions, so the other libraries are copies.
+$(LLAMA_AVX2): $(PEERS)
+	cmake -S $(VENV)/llama-cpp-python/vendor/llama.cpp -B $(@D)/build -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON \
+		-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_APP=OFF -DGGML_NATIVE=OFF \
+		$(foreach set,SSE42 AVX AVX2 FMA F16C BMI2,-DGGML_$(set)=ON)
+	cmake --build $(@D)/build --target ggml-cpu --parallel $(WORKERS)
+	cp $(VENV)/lib/python*/site-packages/llama_cpp/lib/lib* $(@D)
+	cp $(@D)/build/bin/libggml-cpu* $(@D)
+	rm -r $(@D)/build
+	touch $@
+
 bench: $(PEERS)
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
-bench-draft: $(PEERS)
-	$(BIN)/python benchmarks/draft.py $(ARGS)
+bench-targets: $(PEERS) $(if $(filter --avx2,$(ARGS)),$(LLAMA_AVX2))
+	$(BIN)/python benchmarks/targets.py $(ARGS)
 
 bench-families: $(PEERS)
 	$(BIN)/python benchmarks/families.py $(ARGS)
