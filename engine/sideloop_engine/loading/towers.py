@@ -67,7 +67,7 @@ class TowerLoader:
             if runner.name == "native":
                 raise LoadError(f"{self._source.name!r} is not supported: the native runner lacks images.")
             language = cast("LanguageSource", self._source)
-            self.tower.load(language, language.tower_tensors(), torch.device(runner.device))
+            self.tower.load(language, language.tower_tensors(), runner.name, torch.device(runner.device))
             self.description = self.tower.description
         elif self._kind in _OPTIONAL:
             self._open_optional(runner, cast(FileSource, self._source))
@@ -89,7 +89,7 @@ class TowerLoader:
         try:
             language = LanguageSource.of(source.files, source.config, source.trust_remote_code)
             tower = self._prepare(language)
-            tower.load(language, language.tower_tensors(), torch.device("cpu"))
+            tower.load(language, language.tower_tensors(), runner.name, torch.device("cpu"))
         except LoadError as error:  # a model that was tuned on text is often saved without its processor
             return self._refuse(f"this copy of the model reads only text: {str(error).rstrip('.')}")
         self.tower = tower

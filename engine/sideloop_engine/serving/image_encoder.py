@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 import traceback
 from _queue import SimpleQueue  # the C queue: re-entrant, and left alone by gevent
@@ -55,15 +56,16 @@ class ImageEncoder:
         self._inbox.put(None)
 
     def run(self, deferred: Deferred[Tower], spawn: Spawn) -> None:
-        tower = None
+        tower, stack = None, contextlib.ExitStack()
         try:
             while not self._stopped:
                 self._read_inbox(wait=not self._waiting)
                 if tower is None and self._waiting:  # whoever placed an image in a prompt has made the tower
-                    (tower := deferred.get()).start(spawn)
+                    stack.enter_context((tower := deferred.get()).started(spawn))
                 if tower is not None:
                     self._encode_next(tower)
         finally:
+            stack.close()
             self._waiting.clear()
             self._cache.clear()
             self._inbox = SimpleQueue()

@@ -4,28 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import torch
 import transformers
 from numpy.typing import NDArray
 
 from ..errors import LoadError
-from ..modules.copies import make_copy
 from ..modules.devices import choose_dtypes
 from ..modules.language_source import LanguageSource
-from ..modules.mps import give_way
 from ..modules.pretrained import build_from_tensors
 from ..protocol.options import LoadOptions
 from ..runners.base import Spawn
-from ..runners.eager.context import DeviceContext, hook_layers, set_own_thread_count
+from ..runners.eager.context import set_own_thread_count
 from ..runners.eager.starvation import Starvation
 from ..system import hardware
-from .families import VISION_FAMILIES
+from .eager import EagerEncoder
+from .families import VISION_FAMILIES, Inputs
+from .fused.encoder import FusedEncoder
+from .fused.packing import pack, packable_side
 from .layout import ImageMarks
 from .picture import Picture
-from .slicing import Slicing
+
+
+class Encoder(Protocol):
+    """From what the image processor gives to embeddings."""
+
+    def started(self, spawn: Spawn) -> contextlib.AbstractContextManager[None]: ...
+
+    def encode(self, inputs: Inputs, between_layers: Callable[[], None]) -> NDArray[Any]: ...
 
 
 class Tower:
@@ -45,55 +53,56 @@ class Tower:
         self.marks = ImageMarks(family.marker, family.placeholder, family.margin, family.axes, family.two_way, *ids)
         self.description = [*stored, options.mm_processor_kwargs]
 
-    def load(self, source: LanguageSource, tensors: dict[str, torch.Tensor], device: torch.device) -> None:
+    def load(self, source: LanguageSource, tensors: dict[str, torch.Tensor], runner: str, device: torch.device) -> None:
+        """`runner` and `device` are the language model's."""
+        self._threads = self._options.num_threads or hardware.default_threads()
+        if runner == "fused" and (side := packable_side(source.whole_config, self.processor)):
+            model = _build(source, tensors, _exact_dtype(tensors))
+            weights = pack(model.model, side, bool(self._options.quantization), source.files.check_cancelled)
+            self.encoder: Encoder = FusedEncoder(weights, self._threads, source.files.check_cancelled)
+            return
         # On a CPU, 16-bit products are slow, whatever the language model's weights are rounded to.
         dtype = choose_dtypes(source, device, LoadOptions() if device.type == "cpu" else self._options, quiet=True)[-1]
         assert dtype is not None
-        config = copy.deepcopy(source.whole_config)
-        text = config.text_config  # the class insists on a language model, so it gets one of no size
-        for each in (config, text):
-            vars(each).pop("quantization_config", None)  # the tower's tensors come as floats
-        text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
-        if getattr(text, "layer_types", None):
-            text.layer_types = []
-        maker = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
-        model = build_from_tensors(maker, source.files, config, dtype, tensors)
-        self._model = make_copy(model, {}, (), device, None, cast_to=dtype, private=True).module
-        hook_layers(self._model)
-        self._context, self._dtype = DeviceContext(device), dtype
-        if self._context.stream is not None:
-            self._context.stream.wait_stream(torch.cuda.current_stream(device))
+        self.encoder = EagerEncoder(_build(source, tensors, dtype), self.family, device, dtype)
 
-    def start(self, spawn: Spawn) -> None:
+    @contextlib.contextmanager
+    def started(self, spawn: Spawn) -> Iterator[None]:
         """On the thread that will call `encode`."""
         self._starvation = Starvation()
-        set_own_thread_count(self._options.num_threads or hardware.default_threads(), spawn)
+        set_own_thread_count(self._threads, spawn)
+        with self.encoder.started(spawn):
+            yield
 
     def encode(self, picture: Picture, check_wanted: Callable[[], None]) -> NDArray[Any]:
         """A float32 row for each of the image's tokens. `check_wanted` is called often."""
 
         def between_layers() -> None:
             check_wanted()
-            give_way(self._context.device)
             if self._options.adapt_switch_interval:
                 self._starvation.look()
 
-        rows, inputs = [], self.processor(images=[picture.to_pil()], return_tensors="pt")
-        slicing = Slicing(between_layers) if self._context.device.type == "cpu" else contextlib.nullcontext()
         try:
-            with self._context.running(between_layers), slicing:
-                tensors = {
-                    name: value.to(self._context.device, self._dtype if value.is_floating_point() else None)
-                    for name, value in inputs.items()
-                    if name.startswith(("pixel_", "image_grid"))
-                }
-                for piece in self.family.pieces(tensors):
-                    features = self._model.get_image_features(**piece, return_dict=True).pooler_output
-                    rows += [part.reshape(-1, part.shape[-1]).float().cpu() for part in features]
-                embeddings: NDArray[Any] = torch.cat(rows).numpy()
-                return embeddings
+            return self.encoder.encode(self.processor(images=[picture.to_pil()], return_tensors="pt"), between_layers)
         finally:
             self._starvation.rest()
+
+
+def _build(source: LanguageSource, tensors: dict[str, torch.Tensor], dtype: torch.dtype) -> Any:
+    config = copy.deepcopy(source.whole_config)
+    text = config.text_config  # the class insists on a language model, so it gets one of no size
+    for each in (config, text):
+        vars(each).pop("quantization_config", None)  # the tower's tensors come as floats
+    text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
+    if getattr(text, "layer_types", None):
+        text.layer_types = []
+    maker = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    return build_from_tensors(maker, source.files, config, dtype, tensors)
+
+
+def _exact_dtype(tensors: dict[str, torch.Tensor]) -> torch.dtype:
+    dtypes = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point() and tensor.numel()}
+    return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
 
 def _is_one_token(tokenizer: Any, text: str | None) -> bool:

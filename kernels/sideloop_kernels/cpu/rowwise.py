@@ -16,6 +16,10 @@ from .vectors import LANES, lane_sum, load, maximum, minimum, soft_cap, splat, s
 _ROWS_PER_TASK = 4
 
 
+def _padded(values: NDArray[np.float32]) -> NDArray[np.float32]:
+    return np.pad(values, (0, whole_vectors(len(values)) - len(values)))
+
+
 class _Norm(NamedTuple):
     x: Floats
     x_stride: int
@@ -75,7 +79,7 @@ def add_and_norm(
         delta_stride=stride_of(delta),
         delta_scale=delta_scale,
         sum_scale=sum_scale,
-        gain=0 if gain is None else np.pad(gain, (0, whole_vectors(len(gain)) - len(gain))),
+        gain=0 if gain is None else _padded(gain),
         size=x.shape[1] if gain is None else len(gain),
         epsilon=epsilon,
         over=over,
@@ -85,10 +89,71 @@ def add_and_norm(
     return Phase(norm_kernel, arguments, over, _ROWS_PER_TASK)
 
 
+class _LayerNorm(NamedTuple):
+    x: Floats
+    x_stride: int
+    delta: Floats
+    delta_stride: int
+    gain: Floats
+    bias: Floats
+    size: int
+    epsilon: float
+    out: Floats
+    out_stride: int
+
+
+@Native
+def layer_norm_kernel(arguments: int, forward: int, first: int, end: int, part: int, scratch: int) -> None:
+    a = read(_LayerNorm, arguments, 0)
+    whole = a.size // LANES * LANES
+    for row in range(first, end):
+        x, delta, out = a.x + row * a.x_stride, a.delta + row * a.delta_stride, a.out + row * a.out_stride
+        total, squares = splat(0.0), splat(0.0)
+        for i in range(0, a.size, LANES):
+            value = load(x + i) + load(delta + i)
+            store(x + i, value)
+            total = total + value
+        mean = lane_sum(total) / a.size
+        for i in range(0, whole, LANES):
+            value = load(x + i) - splat(mean)
+            squares = squares + value * value
+        rest = 0.0
+        for i in range(whole, a.size):  # one by one, since the padding is no longer zero once it is centred
+            rest += (x[i] - mean) * (x[i] - mean)
+        scale = splat(1 / math.sqrt((lane_sum(squares) + rest) / a.size + a.epsilon))
+        for i in range(0, a.size, LANES):
+            store(out + i, (load(x + i) - splat(mean)) * scale * load(a.gain + i) + load(a.bias + i))
+
+
+def add_and_layer_norm(
+    x: NDArray[np.float32],
+    delta: NDArray[np.float32],
+    gain: NDArray[np.float32],
+    bias: NDArray[np.float32],
+    epsilon: float,
+    out: NDArray[np.float32],
+) -> Phase:
+    """Add `delta` to x. Then out = (x - its mean) / its deviation * gain + bias."""
+    arguments = phase_arguments(
+        _LayerNorm,
+        x=x,
+        x_stride=stride_of(x),
+        delta=delta,
+        delta_stride=stride_of(delta),
+        gain=_padded(gain),
+        bias=_padded(bias),
+        size=len(gain),
+        epsilon=epsilon,
+        out=out,
+        out_stride=stride_of(out),
+    )
+    return Phase(layer_norm_kernel, arguments, ROWS, _ROWS_PER_TASK)
+
+
 class _Activate(NamedTuple):
     gates: Floats
     gates_stride: int
-    ups: Floats
+    ups: Floats  # or none
     ups_stride: int
     size: int
     slope: float
@@ -106,13 +171,16 @@ def activate_kernel(arguments: int, forward: int, first: int, end: int, part: in
         gates, ups, out = a.gates + row * a.gates_stride, a.ups + row * a.ups_stride, a.out + row * a.out_stride
         for i in range(0, a.size, LANES):
             gate = minimum(splat(a.limit), load(gates + i))
-            up = maximum(splat(-a.limit), minimum(splat(a.limit), load(ups + i))) + splat(a.shift)
-            store(out + i, times_sigmoid(gate, gate * (splat(a.slope) + splat(a.cubic) * gate * gate)) * up)
+            value = times_sigmoid(gate, gate * (splat(a.slope) + splat(a.cubic) * gate * gate))
+            if address_of(a.ups):
+                up = maximum(splat(-a.limit), minimum(splat(a.limit), load(ups + i))) + splat(a.shift)
+                value = value * up
+            store(out + i, value)
 
 
 def activate(
     gates: NDArray[np.float32],
-    ups: NDArray[np.float32],
+    ups: NDArray[np.float32] | None,
     out: NDArray[np.float32],
     over: int = ROWS,
     *,
@@ -121,13 +189,13 @@ def activate(
     shift: float = 0.0,
     limit: float = math.inf,
 ) -> Phase:
-    """`reference.activate`, over the columns of `gates`. By default it is SwiGLU."""
+    """`reference.activate`, over the columns of `gates`. By default it is SwiGLU, and without `ups`, SiLU."""
     arguments = phase_arguments(
         _Activate,
         gates=gates,
         gates_stride=stride_of(gates),
-        ups=ups,
-        ups_stride=stride_of(ups),
+        ups=0 if ups is None else ups,
+        ups_stride=0 if ups is None else stride_of(ups),
         size=gates.shape[1],
         slope=slope,
         cubic=cubic,

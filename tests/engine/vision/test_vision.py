@@ -97,7 +97,7 @@ class Watch:
         self.encoded, self.held, self.go = [], threading.Event(), threading.Event()
         self.go.set()
         tower = handle._host.model().tower.get()
-        features, encode = tower._model.get_image_features, tower.encode
+        features, encode = tower.encoder._model.get_image_features, tower.encode
 
         def slowly(*arguments, **keywords):
             while not self.go.wait(0.005):
@@ -105,7 +105,7 @@ class Watch:
                 between_layers()
             return features(*arguments, **keywords)
 
-        monkeypatch.setattr(tower._model, "get_image_features", slowly)
+        monkeypatch.setattr(tower.encoder._model, "get_image_features", slowly)
         monkeypatch.setattr(tower, "encode", lambda *a: (encode(*a), self.encoded.append(a[0]))[0])
 
 
@@ -199,7 +199,7 @@ def test_a_conversation_drops_old_turns_to_stay_within_the_limits_on_images(seer
 
 def test_a_tower_that_fails_fails_its_request_alone(seer, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(seer._host.model().tower.get()._model, "get_image_features", lambda **_: 1 / 0)
+        patch.setattr(seer._host.model().tower.get().encoder._model, "get_image_features", lambda **_: 1 / 0)
         with pytest.raises(sideloop.EngineError, match="on an image with ZeroDivisionError"):
             seer.generate("Hi", images=noise(seed=20))
     assert seer.generate("Hi", images=noise(seed=20), max_tokens=1).finished

@@ -87,7 +87,7 @@ def tower_of(summary: Summary, name: str, options: LoadOptions) -> Tower:
         tower = Tower(source, tokenizer_of(summary), dataclasses.replace(options, trust_remote_code=False))
     vars(source)["stored"] = Checkpoint(name, summary.tensors)
     tensors = {key: as_torch(values.copy(), dtype) for key, (dtype, values) in summary.tower.tensors.items()}
-    tower.load(source, tensors, torch.device("cpu"))
+    tower.load(source, tensors, "fused", torch.device("cpu"))
     return tower
 
 
