@@ -109,11 +109,12 @@ def _gemma3(family, text):
 
 
 class TinyVision:
-    def __init__(self, folder, family, language="llama", *, tied=False, old_names=True, **text):
+    def __init__(self, folder, family, language="llama", *, tied=False, old_names=True, tower=None, **text):
         describe = _qwen if "qwen" in family else {"llava": _llava, "gemma3": _gemma3}.get(family, _idefics)
         settings, self.processor = describe(
             family, _TEXT | {"model_type": language, "tie_word_embeddings": tied} | text
         )
+        settings["vision_config"] = settings["vision_config"] | (tower or {})
         with torch.random.fork_rng(), torch.no_grad():
             torch.manual_seed(0)
             config = transformers.AutoConfig.for_model(family, tie_word_embeddings=tied, **copy.deepcopy(settings))

@@ -64,6 +64,21 @@ def test_add_and_norm():
     assert_close(out, reference.rms_norm(x, gain, 0.01))
 
 
+@pytest.mark.parametrize("size", [1, 32, 37])
+def test_add_and_layer_norm_holds_far_from_zero_and_keeps_the_padding(size):
+    x, delta, (gain, bias), out = (
+        20 + torch.randn(9, size),
+        torch.randn(9, size),
+        torch.randn(2, size),
+        lazy_floats(9, 64),
+    )
+    residual = padded(x)
+    run([rowwise.add_and_layer_norm(residual, padded(delta), gain.numpy(), bias.numpy(), 0.01, out)], [0] * 9)
+    assert_close(residual, x + delta)
+    assert_close(out, torch.nn.functional.layer_norm(x + delta, [size], gain, bias, 0.01))
+    assert not out[:, size:].any()
+
+
 @pytest.mark.parametrize("activation", [SILU, GELU_TANH, Activation(slope=1.702, shift=1.0, limit=7.0)])
 def test_activations_hold_at_extreme_values(activation):
     gate, up, out = torch.randn(5, 32) * torch.logspace(-3, 3, 32), 5 * torch.randn(5, 32), lazy_floats(5, 32)
@@ -71,6 +86,8 @@ def test_activations_hold_at_extreme_values(activation):
     assert_close(out, reference.activate(gate, up, **vars(activation)))
     if own := {SILU: torch.nn.SiLU(), GELU_TANH: torch.nn.GELU("tanh")}.get(activation):
         assert_close(out, own(gate) * up)
+        run([rowwise.activate(in_place := padded(gate), None, in_place, **vars(activation))], [0] * 5)
+        assert_close(in_place, own(gate))
     gate[0, 0] = up[1, 0] = float("nan")
     run([rowwise.activate(padded(gate), padded(up), out, **vars(activation))], [0] * 5)
     assert np.isnan(out[:3, 0]).tolist() == [True, True, False]

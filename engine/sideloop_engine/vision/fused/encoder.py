@@ -42,7 +42,7 @@ class FusedEncoder:
             self._weights, self._threads
         )  # for this image alone, so that an idle tower holds no activations
         programs, rows = [Program(stage) for stage in work.stages], []
-        for tile in inputs["pixel_values"][0].numpy():
+        for tile in inputs["pixel_values"][0].cpu().numpy():
             work.patches[:] = self._weights.grid.cut(tile)
             for program in programs:
                 between_layers()

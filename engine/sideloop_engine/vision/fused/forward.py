@@ -12,12 +12,13 @@ from sideloop_kernels.cpu.program import KEPT_ROWS, ROWS, ForwardPass, Phase
 from sideloop_kernels.cpu.quantize import records_for
 from sideloop_kernels.cpu.rotary import rotate_and_store
 from sideloop_kernels.cpu.rowwise import activate, add_and_layer_norm
+from sideloop_kernels.cpu.vectors import LANES
 
 from ...families.layers import GELU_TANH
 from ...runners.samples import Buffers
 from .weights import Array, LayerNorm, TowerWeights, row_floats
 
-_BLOCK_SIZE = 32
+_BLOCK_SIZE = LANES  # a block's keys are then one unbroken panel
 
 
 class TilePass:

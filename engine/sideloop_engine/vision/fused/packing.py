@@ -30,13 +30,13 @@ def packable_side(config: Any, processor: Any) -> int | None:
         return None
     tower, side = config.vision_config, int(processor.max_image_size["longest_edge"])
     patches = side // tower.patch_size
-    is_usual = tower.hidden_act in ("gelu_pytorch_tanh", "gelu_new") and tower.num_channels == 3
+    is_usual = tower.hidden_act == "gelu_pytorch_tanh" and tower.num_channels == 3
     return side if is_usual and patches and patches % config.scale_factor == 0 else None
 
 
 @torch.inference_mode()
 def pack(model: Any, side: int, rounds: bool, check_cancelled: Callable[[], None]) -> TowerWeights:
-    """The result shares no memory with `model`. If it `rounds`, the layers' matrices are in int8."""
+    """`model` is ours, and the result shares no memory with it. If it `rounds`, the layers' matrices are in int8."""
     tower, config, arena = model.vision_model, model.config.vision_config, Arena()
     grid = Grid(side // config.patch_size, config.patch_size, model.config.scale_factor)
     hidden, count = config.hidden_size, config.num_attention_heads
