@@ -18,9 +18,11 @@ from PIL import Image
 
 import sideloop
 from hosting import Hosted
+from processor import cpu_name
 from timing import report
 
 _QUESTION, _FOLLOW_UP, _TOKENS = "Describe this picture.", "Which colours does it have?", 32
+_INT8 = 'sideloop, quantization="int8"'
 
 
 def picture(seed: int) -> Image.Image:
@@ -86,21 +88,27 @@ def main() -> None:
     arguments = parser.parse_args()
     firsts: dict[str, list[float]] = defaultdict(list)
     speeds: dict[str, list[float]] = defaultdict(list)
+    print(f"\n{arguments.model}, on {arguments.threads} threads of {cpu_name()}")
     with (
         sideloop.load(arguments.model, num_threads=arguments.threads, speculative=False) as handle,
+        sideloop.load(arguments.model, num_threads=arguments.threads, speculative=False, quantization="int8") as int8,
         closing(Hosted("vision", "Peer", arguments.model, arguments.threads)) as peer,
     ):
         for seed in range(1 + arguments.rounds):
             chat = handle.conversation(max_tokens=_TOKENS, ignore_eos=True)
             first, output = _ask(chat, _QUESTION, picture(seed))
             follow_up = _ask(chat, _FOLLOW_UP, None)[0]
+            int8_chat = int8.conversation(max_tokens=_TOKENS, ignore_eos=True)
+            int8_first, int8_output = _ask(int8_chat, _QUESTION, picture(seed))
             their_first, their_speed, their_tokens = peer.ask(seed)
             if output.token_ids != their_tokens:
                 raise RuntimeError(f"The engines disagree: {output.token_ids} and {their_tokens}")
             if seed:  # the first round warms up
-                for name, seconds in (("sideloop", first), ("transformers", their_first), ("a follow-up", follow_up)):
+                times = {"sideloop": first, _INT8: int8_first, "transformers": their_first, "a follow-up": follow_up}
+                for name, seconds in times.items():
                     firsts[name].append(1000 * seconds)
                 speeds["sideloop"].append(output.metrics.tokens_per_second or 0)
+                speeds[_INT8].append(int8_output.metrics.tokens_per_second or 0)
                 speeds["transformers"].append(their_speed)
         report(f"First token, after {len(output.prompt_token_ids):,} of prompt (ms)", firsts)
         report("Decoding (tokens/s)", speeds)
