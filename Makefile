@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := -m pytest -n $(WORKERS) --dist loadfile
 PYTHONS := 3.10 3.11 3.12 3.13 3.14
 
-.PHONY: run test test-slow test-clients test-versions check-pins soak lint clean
+.PHONY: run test test-slow test-arm test-clients test-versions check-pins soak lint clean
 .PHONY: bench bench-eager bench-evaluation bench-families bench-features bench-inside bench-load bench-pipeline bench-quantized bench-replicas bench-rollouts bench-server bench-start bench-table bench-table-scale bench-targets bench-updates bench-vision sweep latency gpu-test gpu-bench gpu-counts
 
 run: $(INSTALLED)
@@ -27,6 +27,9 @@ test: $(INSTALLED)
 
 test-slow: $(PEERS) $(CLIENTS) $(RECIPES) $(LM_EVAL) $(RAY)
 	$(BIN)/python $(PYTEST) -m slow $(ARGS)
+
+test-arm: $(INSTALLED)
+	tests/arm.sh $(VENV) $(ARGS)
 
 $(RECIPES): $(INSTALLED)
 	$(BIN)/python -m pip install --no-compile -c constraints.txt -e ".[recipes]"

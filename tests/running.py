@@ -12,10 +12,10 @@ from sideloop_kernels.cpu.program import Program
 from sideloop_kernels.cpu.team import Team
 
 
-def run(phases, tokens, first_position=0, table=None, block_size=16, rows_per_span=1, split=False, **fields):
+def run(phases, tokens, first_position=0, table=None, block_size=16, rows_per_span=1, enough_spans=0, **fields):
     program = Program(phases)
     chunk = Chunk(array("q", tokens), first_position, table or range(10_000), None, **fields)
-    packed = PackedPlan([chunk], Shape(Interior(1, 1), block_size, rows_per_span, enough_spans=1000 * split))
+    packed = PackedPlan([chunk], Shape(Interior(1, 1), block_size, rows_per_span, enough_spans))
     Team(1, program.scratch_floats).run(program, *packed.forwards)
 
 

@@ -12,6 +12,7 @@ from sideloop_kernels.cpu import embedding, linear, quantize
 from sideloop_kernels.cpu.codings import Coded, Coding
 from sideloop_kernels.cpu.matrix import Matrix
 from sideloop_kernels.cpu.memory import Arena, lazy_floats
+from sideloop_kernels.cpu.records import records_for
 from sideloop_kernels.cpu.rounding import round_to
 from tiny_gguf import random_blocks
 
@@ -38,7 +39,7 @@ def assert_serves(matrix, weight):
     assert np.array_equal(looked_up(matrix, outputs), weight)
     x[1], x[2], x[3] = 1, -1, 0  # the largest sums that bytes can have, and a row of none
     matrix.bias[:outputs] = bias = torch.randn(outputs)
-    out, rounded = lazy_floats(61, matrix.width), quantize.records_for(61, inputs)
+    out, rounded = lazy_floats(61, matrix.width), records_for(61, inputs)
     run(linear.linear(padded(x), matrix, out, 3, rounded), [0] * 61)
     assert_close(out, (reference.round_to_int8(x).double() @ weight.double().T + bias).float())
     for rows in range(1, 15):

@@ -161,7 +161,7 @@ def test_rotary_and_attention_over_scattered_blocks(heads, block_size, window, d
     q, k, v = (torch.randn(length, count, heads.size) for count in (heads.count, heads.kv_count, heads.kv_count))
     table = torch.randperm(length).tolist()
 
-    def attend(splits, by_segment=False):
+    def attend(splits, enough_spans=0):
         cache = lazy_floats(length, heads.kv_count, 2, heads.size * block_size, dtype=dtype)
         cache[...] = np.nan  # whatever an earlier sequence left must not matter
         cache = attention.LayerCache(cache)
@@ -176,7 +176,7 @@ def test_rotary_and_attention_over_scattered_blocks(heads, block_size, window, d
                     qkv, heads, cache, heads.size**-0.5, window, lazy_floats(MAX_PARTIALS, *heads.partial_shape), out
                 ),
             ]
-            run(phases, [0] * (end - start), start, table, block_size, heads.rows_per_span, by_segment)
+            run(phases, [0] * (end - start), start, table, block_size, heads.rows_per_span, enough_spans)
             results.append(out)
         return np.concatenate(results), cache.blocks[table[: -(-length // block_size)]]
 
@@ -189,8 +189,8 @@ def test_rotary_and_attention_over_scattered_blocks(heads, block_size, window, d
         torch.testing.assert_close(stored.float(), keys, rtol=2**-10, atol=1e-4)
         keys, v = stored.float(), v.half().float()
     assert_close(whole, reference.attend(rotated(q, gains[0]), keys, v, window).flatten(1))
-    for by_segment in (False, True):
-        assert np.array_equal(attend([1, 2, 19, 50, 51, 255, 256, 257, 509, 514, 529], by_segment)[0], whole)
+    for enough_spans in (0, 2, 1000):
+        assert np.array_equal(attend([1, 2, 19, 50, 51, 255, 256, 257, 509, 514, 529], enough_spans)[0], whole)
 
 
 def test_a_float16_cache_holds_the_nearest_finite_value():

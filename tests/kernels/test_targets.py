@@ -81,7 +81,8 @@ def test_an_arm_processors_dot_product_is_found_from_its_name():
 def test_the_kernels_are_right_on_narrower_processors(processor, tmp_path):
     _, cpu, features = PROCESSORS[processor]
     settings = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
-    chosen = "int8_is_right or each_gguf_type or with_zeros" + " or 101-bfloat16 or heads1-5-300" * bool(features)
+    chosen = "int8_is_right or each_gguf_type or with_zeros or nearest_finite"
+    chosen += " or 101-bfloat16 or heads1-5-300" * bool(features)
     tests = str(Path(__file__).parent)
     code = f"""
         import sys, pytest

@@ -21,10 +21,10 @@ from numpy.typing import NDArray
 
 from .jit import Native, helper
 from .matrix import PAIR, whole_pairs
-from .panels import FLOAT16_ROWS, FLOAT32
-from .pointers import Floats, Ints, address_of, as_floats, as_ints, read
+from .panels import FLOAT16_ROWS, FLOAT32, LINE_BYTES
+from .pointers import Floats, Ints, address_of, as_floats, as_ints, prefetch, read
 from .program import SPANS, SPLIT_SPANS, ForwardPass, Phase, phase_arguments
-from .tiles import MAX_ROWS, max_rows, multiply, multiply_pieces
+from .tiles import MAX_ROWS, PIECE_WORDS, max_rows, multiply, multiply_pieces
 from .vectors import (
     LANES,
     exp,
@@ -44,6 +44,7 @@ SEGMENT = 256  # its keys and values stay in the L2 cache while every tile of a 
 WHOLE = -1
 _QUERIES_PER_SPAN = 96  # each pass over the cache serves this many
 _SCORES_STRIDE = SEGMENT + LANES  # a block's last panel may write past its end
+_PIECES_FLOATS = 2 * PIECE_WORDS * SEGMENT
 _SHORT = max_rows(FLOAT32, 4)
 
 
@@ -95,18 +96,19 @@ class LayerCache(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Consecutive rows of one sequence, at most `Heads.rows_per_span`, to attend to all segments or to one."""
+    """Consecutive rows of one sequence, at most `Heads.rows_per_span`, to attend to all segments or to some."""
 
     first_row: int
     num_rows: int
     block_table: Ints
     window_table: Ints
     segment: int = WHOLE
-    partial: int = 0  # where one segment's results go
+    end_segment: int = 0
+    partial: int = 0  # where the first segment's results go, and the others' follow
 
 
 class SplitSpan(NamedTuple):
-    """Rows that have a `Span` for each segment, so that a long context can be shared among threads."""
+    """Rows whose segments are dealt out to several spans, so that a long context can be shared among threads."""
 
     first_row: int
     num_rows: int
@@ -138,8 +140,17 @@ class _Attend(NamedTuple):
 
 
 @helper
-def _in_block(a: _Attend, cache: int, table: Ints, position: int) -> tuple[int, int]:
-    return cache + table[position // a.block_size] * a.block_bytes, position % a.block_size
+def _step(a: _Attend, index: int, slot: int, count: int) -> tuple[int, int]:
+    """Move on by up to `count` positions, within the block at this index of a table or to the start of the next."""
+    return (index, slot + count) if slot + count < a.block_size else (index + 1, 0)
+
+
+@helper
+def _fetch_keys(a: _Attend, cache: int, table: Ints, low: int, high: int) -> None:
+    """Blocks lie too far apart for the processor to foresee the next."""
+    for index in range(low // a.block_size, (high + a.block_size - 1) // a.block_size):
+        for offset in range(0, a.item_bytes * a.block_size * a.head_size, LINE_BYTES):
+            prefetch(cache + table[index] * a.block_bytes + offset)
 
 
 @helper
@@ -148,14 +159,14 @@ def _score(storage: int, a: _Attend, cache: int, table: Ints, low: int, high: in
     """scores[:count, low:high] = queries @ keys. Meanwhile the same blocks' values are fetched."""
     x, line = (queries, padded(a.head_size)), a.item_bytes * a.block_size
     ahead = (line * a.head_size, line)
+    index, slot = divmod(low, a.block_size)
     while low < high:
-        block, slot = _in_block(a, cache, table, low)
-        keys, out = block + a.item_bytes * slot, (scores + low, _SCORES_STRIDE, LANES)
-        low += min(LANES, a.block_size - slot)
-        if slot + LANES <= a.block_size and low < high:
-            block, slot = _in_block(a, cache, table, low)
-            low += min(LANES, a.block_size - slot)
-            pair = (as_floats(keys), line, block + a.item_bytes * slot - keys)
+        keys, out = cache + table[index] * a.block_bytes + a.item_bytes * slot, (scores + low, _SCORES_STRIDE, LANES)
+        done = min(LANES, a.block_size - slot)
+        low, (index, slot) = low + done, _step(a, index, slot, LANES)
+        if done == LANES and low < high:
+            pair = (as_floats(keys), line, cache + table[index] * a.block_bytes + a.item_bytes * slot - keys)
+            low, (index, slot) = low + min(LANES, a.block_size - slot), _step(a, index, slot, LANES)
             multiply(storage, 2, count, a.head_size, x, pair, ahead, (zeros, 0), out)
         else:
             multiply(storage, 1, count, a.head_size, x, (as_floats(keys), line, 0), ahead, (zeros, 0), out)
@@ -174,31 +185,41 @@ def _softmax(scores: Floats, first: int, end: int, width: int, state: Floats) ->
 
 
 @helper
-def _mix(storage: int, a: _Attend, cache: int, table: Ints, low: int, high: int, count: int, weights: Floats,
-         zeros: Floats, pieces: Floats, partial: Floats) -> None:  # fmt: skip
-    """partial[:count] = weights[:, low:high] @ values"""
-    words, size, column = as_ints(address_of(pieces)), a.head_size, 0
-    x, layout, no_ahead = (weights, _SCORES_STRIDE), (pieces, a.item_bytes * size, a.item_bytes * LANES), (0, 0)
-    num_pieces = 0
+def _list_values(a: _Attend, cache: int, table: Ints, low: int, high: int, end_position: int, pieces: Floats) -> int:
+    """Write a piece for each block's values, which fetches the keys that come a segment later. Return their number."""
+    words, row_bytes, count = as_ints(address_of(pieces)), a.item_bytes * a.head_size, 0
+    index, slot = divmod(low, a.block_size)
+    further, last = SEGMENT // a.block_size, (end_position - 1) // a.block_size
     while low < high:
-        block, slot = _in_block(a, cache, table, low)
-        piece, depth = words + 3 * num_pieces, min(a.block_size - slot, high - low)
-        piece[0], piece[1], piece[2] = block + a.item_bytes * (a.block_size + slot) * size, depth, low
-        low, num_pieces = low + depth, num_pieces + 1
+        piece, depth = words + PIECE_WORDS * count, min(a.block_size - slot, high - low)
+        later = table[index + further] if index + further <= last else table[index]
+        piece[0], piece[1] = cache + table[index] * a.block_bytes + (a.block_size + slot) * row_bytes, depth
+        piece[2], piece[3] = low, (later - table[index]) * a.block_bytes - a.block_size * row_bytes
+        low, index, slot, count = low + depth, index + 1, 0, count + 1
+    return count
+
+
+@helper
+def _mix(storage: int, a: _Attend, count: int, weights: Floats, zeros: Floats, pieces: Floats, num_pieces: int,
+         partial: Floats) -> None:  # fmt: skip
+    """partial[:count] = weights @ values"""
+    words, size, column = as_ints(address_of(pieces)), a.head_size, 0
+    x, layout = (weights, _SCORES_STRIDE), (pieces, a.item_bytes * size, a.item_bytes * LANES)
+    ahead = (0, a.item_bytes * size)
     while column < size:
         out, left = (partial + column, a.state_stride, LANES), size - column
         if count <= _SHORT and left >= 2 * PAIR:
-            multiply_pieces(storage, 4, count, num_pieces, x, layout, no_ahead, (zeros, 0), out)
+            multiply_pieces(storage, 4, count, num_pieces, x, layout, ahead, (zeros, 0), out)
             done = 2 * PAIR
         elif left > LANES:
-            multiply_pieces(storage, 2, count, num_pieces, x, layout, no_ahead, (zeros, 0), out)
+            multiply_pieces(storage, 2, count, num_pieces, x, layout, ahead, (zeros, 0), out)
             done = PAIR
         else:
-            multiply_pieces(storage, 1, count, num_pieces, x, layout, no_ahead, (zeros, 0), out)
+            multiply_pieces(storage, 1, count, num_pieces, x, layout, ahead, (zeros, 0), out)
             done = LANES
         column += done
         for i in range(num_pieces):
-            words[3 * i] += a.item_bytes * done
+            words[PIECE_WORDS * i] += a.item_bytes * done
 
 
 @helper
@@ -243,28 +264,34 @@ def _attend(storage: int, arguments: int, forward: int, index: int, kv_head: int
     table = span.window_table if a.windowed else span.block_table
 
     zeros = as_floats(scratch)  # [2 * PAIR]
-    pieces = zeros + 2 * PAIR  # [SEGMENT, 3] of int64
-    scores = pieces + 6 * SEGMENT  # [MAX_ROWS, _SCORES_STRIDE]
+    pieces = zeros + 2 * PAIR
+    scores = pieces + _PIECES_FLOATS  # [MAX_ROWS, _SCORES_STRIDE]
     partial = scores + MAX_ROWS * _SCORES_STRIDE  # [MAX_ROWS, state_stride]
     queries = partial + MAX_ROWS * a.state_stride  # [count, size]
     states = queries + count * size  # [count, state_stride]
     first_segment, end_segment = max(0, position + 1 - a.window) // SEGMENT, horizons[span.num_rows - 1] // SEGMENT + 1
     if span.segment != WHOLE:
-        first_segment, end_segment = span.segment, span.segment + 1
-        states = a.partials + (span.partial * a.kv_heads + kv_head) * a.partial_stride
+        first_segment, end_segment = span.segment, span.end_segment
+    end_position = min(end_segment * SEGMENT, horizons[span.num_rows - 1] + 1)
+    first_position = max(first_segment * SEGMENT, position + 1 - a.window)
+    _fetch_keys(a, cache, table, first_position, min(first_position + SEGMENT, end_position))
 
     for i in range(2 * PAIR):
         zeros[i] = 0
-    scale = np.float32(a.scale)
+    scale = splat(a.scale)
     for q in range(count):
         head = kv_head * a.group + q % a.group
         query = a.qkv + ((span.first_row + q // a.group) * a.qkv_stride + head * a.query_stride)
-        for i in range(a.head_size):
-            queries[q * size + i] = query[i] * scale
-        states[q * a.state_stride + size] = 0
+        for i in range(0, size, LANES):
+            store(queries + (q * size + i), load(query + i) * scale)
 
     tiles = (count + MAX_ROWS - 1) // MAX_ROWS
     for segment in range(first_segment, end_segment):
+        if span.segment != WHOLE:
+            states = a.partials + ((span.partial + segment - first_segment) * a.kv_heads + kv_head) * a.partial_stride
+        if span.segment != WHOLE or segment == first_segment:
+            for q in range(count):
+                states[q * a.state_stride + size] = 0
         for tile in range(tiles):
             first, end = tile * count // tiles, (tile + 1) * count // tiles
             low = max(segment * SEGMENT, position + first // a.group + 1 - a.window)
@@ -280,7 +307,8 @@ def _attend(storage: int, arguments: int, forward: int, index: int, kv_head: int
                     soft_cap(scores + q * _SCORES_STRIDE, padded(high - origin), a.softcap)
                 state = partial + (q * a.state_stride + size)
                 _softmax(scores + q * _SCORES_STRIDE, visible[0], visible[1], padded(high - origin), state)
-            _mix(storage, a, cache, table, low, high, end - first, scores + -origin, zeros, pieces, partial)
+            num_pieces = _list_values(a, cache, table, low, high, end_position, pieces)
+            _mix(storage, a, end - first, scores + -origin, zeros, pieces, num_pieces, partial)
             for q in range(end - first):
                 _merge(states + (first + q) * a.state_stride, partial + q * a.state_stride, size)
 
@@ -300,14 +328,15 @@ def attend_halves_kernel(arguments: int, forward: int, index: int, end_index: in
 
 
 @Native
-def gather_kernel(arguments: int, forward: int, index: int, end_index: int, part: int, scratch: int) -> None:
+def gather_kernel(arguments: int, forward: int, index: int, end_index: int, kv_head: int, scratch: int) -> None:
     a, split = read(_Attend, arguments, 0), read(SplitSpan, read(ForwardPass, forward, 0).split_spans, index)
-    for kv_head in range(a.kv_heads):
+    states = a.partials + (split.first_partial * a.kv_heads + kv_head) * a.partial_stride
+    for later in range(1, split.num_partials):
         for q in range(split.num_rows * a.group):
-            state = a.partials + ((split.first_partial * a.kv_heads + kv_head) * a.partial_stride + q * a.state_stride)
-            for later in range(1, split.num_partials):
-                _merge(state, state + later * a.kv_heads * a.partial_stride, padded(a.head_size))
-            _write(a, split.first_row, kv_head, q, state)
+            state = states + q * a.state_stride
+            _merge(state, state + later * a.kv_heads * a.partial_stride, padded(a.head_size))
+    for q in range(split.num_rows * a.group):
+        _write(a, split.first_row, kv_head, q, states + q * a.state_stride)
 
 
 def attend(
@@ -346,7 +375,7 @@ def attend(
         out=out,
         out_stride=out.shape[1],
     )
-    scratch = 2 * PAIR + 6 * SEGMENT + MAX_ROWS * (_SCORES_STRIDE + state_stride) + 2 * queries * state_stride
+    scratch = 2 * PAIR + _PIECES_FLOATS + MAX_ROWS * (_SCORES_STRIDE + state_stride) + 2 * queries * state_stride
     return [
         Phase(
             attend_kernel if cache.blocks.dtype == np.float32 else attend_halves_kernel,
@@ -356,5 +385,5 @@ def attend(
             heads.kv_count,
             scratch,
         ),
-        Phase(gather_kernel, arguments, SPLIT_SPANS, 1),
+        Phase(gather_kernel, arguments, SPLIT_SPANS, 1, heads.kv_count),
     ]

@@ -13,13 +13,13 @@ from numba.core import cgutils, types
 from .codings import GROUP, Coding
 from .dots import emit_lookup
 from .jit import primitive
-from .panels import BYTES, HALVES, LINE_BYTES, widen_float16
-from .pointers import I32, I64, PointerType
+from .panels import HALVES, LINE_BYTES, widen_float16
+from .pointers import BYTES, I32, I64, PointerType
 from .target import HOST, Target
 from .vectors import FLOATS, LANES, WORDS, constant, emit_load, emit_store
 
 QUADS = GROUP // 4  # lines of bytes in a group
-_OCTETS, _OCTET_WORDS = ir.VectorType(ir.IntType(8), LANES), ir.VectorType(I32, LANES // 4)
+_OCTETS, _PAIR_WORDS = ir.VectorType(ir.IntType(8), LANES), ir.VectorType(I32, LANES // 2)
 
 
 class Unpacked(NamedTuple):
@@ -59,26 +59,31 @@ def _at(b: Any, pointer: Any, index: Any, stride: int) -> Any:
     return b.gep(pointer, [b.mul(index, I64(stride))])
 
 
-def _unfold(b: Any, planes: Any, kind: Any, bits: int, item: Any) -> Any:
-    """Undo `codings._fold`, for one item."""
+def _unfold(b: Any, planes: Any, kind: Any, bits: int, item: int, plane_bytes: int = LINE_BYTES) -> Any:
+    """Undo `codings._fold`, for one item. A `kind` that is wider than a plane gets the next item too."""
 
-    def field(plane: Any, shift: Any, width: int) -> Any:
-        words = emit_load(b, _at(b, planes, plane, 4 * kind.count), kind)
-        count = b.insert_element(kind(None), b.trunc(shift, I32), I32(0))
-        moved = b.lshr(words, b.shuffle_vector(count, count, kind(None)))
-        return b.and_(moved, kind([(2**width - 1) * 0x01010101] * kind.count))
+    def load(plane: int) -> Any:
+        return emit_load(b, b.gep(planes, [I64(plane * plane_bytes)]), kind)
+
+    def masked(words: Any, mask: int) -> Any:
+        return b.and_(words, kind([mask * 0x01010101] * kind.count))
 
     if bits == 8:
-        return emit_load(b, _at(b, planes, item, 4 * kind.count), kind)
-    low = field(b.and_(item, I64(3)), b.and_(item, I64(4)), 4)
+        return load(item)
+    if item < 4:
+        low = masked(load(item), 15)
+    else:  # as bytes, which Arm and GFNI shift with no need of a mask
+        octets = ir.VectorType(ir.IntType(8), 4 * kind.count)
+        low = b.bitcast(b.lshr(b.bitcast(load(item - 4), octets), octets([4] * octets.count)), kind)
     if not (extra := bits - 4):
         return low
-    turn = b.urem(item, I64(extra))
-    return b.or_(low, b.shl(field(b.add(turn, I64(4)), b.sub(item, turn), extra), kind([4] * kind.count)))
+    high, shift = load(4 + item % extra), 4 - item // extra * extra
+    high = (b.shl if shift > 0 else b.lshr)(high, kind([abs(shift)] * kind.count))
+    return b.or_(low, masked(high, 2**extra - 1 << 4))
 
 
 class GroupReader:
-    """Emits the reading of one group of a panel."""
+    """Emits the reading of one group of a panel, in a loop that takes each span's groups in order."""
 
     def __init__(self, b: Any, target: Target, form: Coding | Unpacked, panel: Any, group: Any) -> None:
         self._b, self._target, self._form = b, target, form
@@ -87,19 +92,39 @@ class GroupReader:
             self._codes = b.gep(self._header, [I64(num_factors(form.coding) * LINE_BYTES)])
             return
         per_span = I64(form.span // GROUP)
-        self._header, self._place = (
-            _at(b, panel, b.udiv(group, per_span), form.span_bytes * LANES),
-            b.urem(group, per_span),
-        )
-        codes = b.gep(self._header, [I64(sum(form.field_bytes) * LANES)])
+        header, self._place = _at(b, panel, b.udiv(group, per_span), form.span_bytes * LANES), b.urem(group, per_span)
+        *fields, codes = (b.gep(header, [I64(i * LANES)]) for i in itertools.accumulate(form.field_bytes, initial=0))
         self._codes = _at(b, codes, self._place, form.bits * LINE_BYTES)
+        self._floats, self._multipliers = fields[:2], fields[2:]
+        self._kinds = [form.scale, form.offset] if form.offset else [form.scale]
+        self._open_span()
+
+    def _open_span(self) -> None:
+        """Multipliers take long to unfold, so a span's first group does them all, and leaves them on the stack."""
+        b, form = self._b, self._form
+        if isinstance(form, Coding) and form.multipliers:
+            with b.if_then(b.icmp_signed("==", self._place, I64(0)), likely=False):
+                self._keep_header(len(form.multipliers).bit_length() - 1)
+
+    def _keep_header(self, bits: int) -> None:
+        b = self._b
+        for i, kind in enumerate(self._kinds):
+            kept = cgutils.alloca_once(b, FLOATS)
+            emit_store(b, kept, self._float(self._floats[i], kind))
+            self._floats[i], self._kinds[i] = kept, "float32"
+            if bits < 8:
+                places = cgutils.alloca_once(b, _OCTETS, QUADS)
+                for item in range(0, QUADS, 2):
+                    pair = _unfold(b, self._multipliers[i], _PAIR_WORDS, bits, item, LANES)
+                    b.store(pair, b.bitcast(b.gep(places, [I64(item)]), _PAIR_WORDS.as_pointer()), align=16)
+                self._multipliers[i] = places
 
     def quad(self, index: int) -> Any:
         """Four depths in each lane's word. Each byte is its value plus the target's zero for this coding."""
         b, form = self._b, self._form
         if isinstance(form, Unpacked):
-            return _unfold(b, self._codes, WORDS, 8, I64(index))
-        codes = _unfold(b, self._codes, WORDS, form.bits, I64(index))
+            return _unfold(b, self._codes, WORDS, 8, index)
+        codes = _unfold(b, self._codes, WORDS, form.bits, index)
         if isinstance(form.values, range):
             return codes
         return emit_lookup(b, self._target, [value + self._target.zero(form) for value in form.values], codes)
@@ -108,15 +133,14 @@ class GroupReader:
         b, form = self._b, self._form
         if isinstance(form, Unpacked):
             return [emit_load(b, b.gep(self._header, [I64(i * LINE_BYTES)])) for i in range(num_factors(form.coding))]
-        starts = itertools.accumulate(form.field_bytes[:-1], initial=0)
-        scales, offsets, multipliers, offset_multipliers = (b.gep(self._header, [I64(i * LANES)]) for i in starts)
-        scale, halves = self._float(scales, form.scale), GROUP // form.group
+        scale, halves = self._float(self._floats[0], self._kinds[0]), GROUP // form.group
         places = [b.add(b.mul(self._place, I64(halves)), I64(half)) for half in range(halves)]
-        factors = [self._multiplied(form, scale, multipliers, place) for place in places]
+        factors = [self._multiplied(form, scale, self._multipliers[0], place) for place in places]
         if form.offset == "zero":
-            factors.append(b.fmul(b.sitofp(emit_load(b, offsets, _OCTETS), FLOATS), b.fneg(scale)))
+            factors.append(b.fmul(b.sitofp(emit_load(b, self._floats[1], _OCTETS), FLOATS), b.fneg(scale)))
         elif form.offset:
-            factors.append(self._multiplied(form, self._float(offsets, form.offset), offset_multipliers, self._place))
+            offset = self._float(self._floats[1], self._kinds[1])
+            factors.append(self._multiplied(form, offset, self._multipliers[1], self._place))
         return factors
 
     def _float(self, field: Any, kind: str) -> Any:
@@ -137,8 +161,8 @@ class GroupReader:
     def _multiplied(self, coding: Coding, factor: Any, multipliers: Any, place: Any) -> Any:
         if coding.multipliers is None:
             return factor
-        b, bits = self._b, len(coding.multipliers).bit_length() - 1
-        places = b.zext(b.bitcast(_unfold(b, multipliers, _OCTET_WORDS, bits, place), _OCTETS), WORDS)
+        b = self._b
+        places = b.zext(emit_load(b, _at(b, b.bitcast(multipliers, BYTES), place, LANES), _OCTETS), WORDS)
         return b.fmul(factor, b.sitofp(b.add(places, constant(coding.multipliers.start, WORDS)), FLOATS))
 
 

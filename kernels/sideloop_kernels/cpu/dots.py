@@ -51,11 +51,10 @@ def _add_halves(b: Any, total: Any, halves: Any) -> Any:
     return b.add(total, _call(b, "x86.avx2.pmadd.wd", total.type, _as(b, _I16, halves), _HALVES([1] * 16)))
 
 
-def _avx2(b: Any, total: Any, weights: Any, x: Any) -> Any:
-    # The instruction wants one side unsigned, so x takes the weights' signs. 2 * 128 * 127 does not saturate.
-    weights, x = _as(b, _I8, weights), _as(b, _I8, x)
-    sizes = _call(b, "abs.v32i8", weights.type, weights, ir.IntType(1)(0))
-    return _add_halves(b, total, _pairs(b, sizes, _call(b, "x86.avx2.psign.b", x.type, x, weights)))
+def _avx2(b: Any, total: Any, weights: Any, sizes: Any, signs: Any) -> Any:
+    # The instruction wants one side unsigned, so the weights take x's signs. To invert their bits, unlike to negate
+    # them, leaves the multipliers free, and the sum's start makes up the difference. 2 * 128 * 127 does not saturate.
+    return _add_halves(b, total, _pairs(b, sizes, b.xor(weights, signs)))
 
 
 def _dotprod(b: Any, total: Any, weights: Any, x: Any) -> Any:
@@ -72,7 +71,7 @@ def _plain(b: Any, total: Any, weights: Any, x: Any) -> Any:
     return total
 
 
-_INSTRUCTIONS = {
+_INSTRUCTIONS: dict[str, tuple[int, Callable[..., Any]]] = {
     "avx512vnni": (16, _vnni),
     "avxvnni": (8, _vnni),
     "avx2": (8, _avx2),
@@ -105,16 +104,19 @@ class DotProduct:
         self._is_one_run = self._run == coding.group // 4
         # Undefined, or the last group's sums would seem to be in use, and would keep their registers.
         b.store(WORDS(ir.Undefined), self._halves)
-        b.store(WORDS(ir.Undefined) if self._is_one_run else start(), self._total)
+        b.store(WORDS(ir.Undefined), self._total)
 
-    def add(self, weights: Any, x: Any) -> None:
+    def add(self, weights: Any, *x: Any) -> None:
+        """`x` is its bytes, or their sizes and their signs if the target splits them."""
         b, earlier = self._b, self._added
         self._added += 1
+        if self._added == (self._run or 1) and not self._is_one_run:  # no sooner, or it would hold a register
+            b.store(self._start(), self._total)
         if not self._run:
             instruction = _INSTRUCTIONS[self._target.byte_product]
-            b.store(_by_register(b, *instruction, b.load(self._total), weights, x), self._total)
+            b.store(_by_register(b, *instruction, b.load(self._total), weights, *x), self._total)
             return
-        halves = _by_register(b, 8, _pairs, weights, x)
+        halves = _by_register(b, 8, _pairs, weights, *x)
         if earlier % self._run:
             halves = _as(b, I32, b.add(_as(b, _I16, b.load(self._halves)), _as(b, _I16, halves)))
         if self._added % self._run == 0 and not self._is_one_run:

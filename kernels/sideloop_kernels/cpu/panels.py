@@ -10,20 +10,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
 
 from .jit import primitive
-from .pointers import I64, PointerType
+from .pointers import BYTES, I64, PointerType
 from .target import HOST, Target
 from .vectors import FLOATS, LANES, WORDS, constant, emit_load
 
 FLOAT32, BFLOAT16, FLOAT16 = FLOAT_STORAGES = range(3)
 FLOAT16_ROWS = 4  # not for matrices: float16 with a stride from each depth to the next, as the KV cache has it
 LINE_BYTES = 64
-BYTES = ir.IntType(8).as_pointer()
 HALVES = ir.VectorType(ir.IntType(16), LANES)
 
 
@@ -53,6 +53,37 @@ def widen_float16(b: Any, target: Target, halves: Any) -> Any:
     # Without the instruction LLVM calls a routine that the JIT lacks, so move the fields and rebias by hand.
     bits = b.and_(b.shl(b.sext(halves, WORDS), constant(13, WORDS)), constant(~0x70000000, WORDS))
     return b.fmul(b.bitcast(bits, FLOATS), constant(2.0**112))
+
+
+@primitive
+def store_float16(_: Any, pointer: Any, vector: Any) -> Any:
+    """Write the nearest finite float16 of each lane, or a NaN."""
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
+        values, largest = args[1], constant(65504.0)
+        values = b.select(b.fcmp_ordered(">", values, largest), largest, values)
+        values = b.select(b.fcmp_ordered("<", values, b.fneg(largest)), b.fneg(largest), values)
+        if HOST.widens_float16:
+            halves = b.bitcast(b.fptrunc(values, ir.VectorType(_HalfType(), LANES)), HALVES)
+        else:
+            halves = b.trunc(_narrow_by_hand(b, values), HALVES)
+        b.store(halves, b.bitcast(args[0], HALVES.as_pointer()), align=2)
+
+    return types.void(pointer, vector), emit
+
+
+def _narrow_by_hand(b: Any, values: Any) -> Any:
+    words = partial(constant, kind=WORDS)
+    bits = b.bitcast(values, WORDS)
+    size, least = b.and_(bits, words(2**31 - 1)), words(113)  # float16's least exponent, with float32's bias
+    exponent = b.lshr(size, words(23))
+    exponent = b.select(b.icmp_signed(">", exponent, least), exponent, least)
+    # Its last bit is worth as much as the float16's, so adding it rounds, and leaves the mantissa in the low bits.
+    rounder = b.bitcast(b.shl(b.add(exponent, words(13)), words(23)), FLOATS)
+    mantissa = b.and_(b.bitcast(b.fadd(b.bitcast(size, FLOATS), rounder), WORDS), words(0xFFF))
+    sign = b.and_(b.lshr(bits, words(16)), words(0x8000))
+    finite = b.or_(sign, b.add(b.shl(b.sub(exponent, least), words(10)), mantissa))
+    return b.select(b.fcmp_unordered("uno", values, values), words(0x7E00), finite)
 
 
 def emit_floats(b: Any, target: Target, storage: int, line: Any, odd: int) -> Any:

@@ -14,12 +14,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 from numba.extending import models, register_model
 
 from .jit import overloads, primitive
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
+BYTES = ir.IntType(8).as_pointer()
 WORD_BYTES = 8
 P = TypeVar("P", bound="Pointer")
 Record = TypeVar("Record", bound=tuple[Any, ...])
@@ -121,6 +122,17 @@ def _caster(kind: type[P]) -> Callable[[int], P]:
 @primitive
 def address_of(_: Any, pointer: Any) -> Any:
     return types.int64(pointer), lambda context, b, signature, args: b.ptrtoint(args[0], I64)
+
+
+def emit_prefetch(b: Any, pointer: Any) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [BYTES, I32, I32, I32])
+    function = cgutils.get_or_insert_function(b.module, signature, "llvm.prefetch.p0")
+    b.call(function, [pointer, I32(0), I32(3), I32(1)])
+
+
+@primitive
+def prefetch(_: Any, address: Any) -> Any:
+    return types.void(types.int64), lambda context, b, signature, args: emit_prefetch(b, b.inttoptr(args[0], BYTES))
 
 
 as_floats, as_doubles, as_halves, as_ints = _caster(Floats), _caster(Doubles), _caster(Halves), _caster(Ints)

@@ -74,6 +74,7 @@ class Phase:
     items_per_task: int
     parts: int = 1
     scratch_floats: int = 0
+    remembers: bool = False  # it writes what later passes read: a cache or a state
 
     def packed_arguments(self) -> array[int]:
         """The arguments as the kernel reads them: each NumPy array becomes its address."""
@@ -81,9 +82,10 @@ class Phase:
         return pack_records(self.arguments._make(fields))
 
     def run_now(self, count: int) -> None:
-        """On this thread, for a kernel that reads no forward pass."""
+        """On this thread, over so many rows, for a kernel that reads nothing else of a forward pass."""
         arguments, scratch = self.packed_arguments(), np.empty(self.scratch_floats, np.float32)
-        self.kernel.releasing_gil()(Ints.to(arguments), 0, 0, count, 0, Ints.to(scratch))
+        forward = pack_records(ForwardPass(num_rows=count))
+        self.kernel.releasing_gil()(Ints.to(arguments), Ints.to(forward), 0, count, 0, Ints.to(scratch))
 
 
 class PhaseRecord(NamedTuple):
@@ -97,8 +99,10 @@ class PhaseRecord(NamedTuple):
 class Program:
     """Phases in the form that a team runs. It keeps alive every array that their arguments name."""
 
-    def __init__(self, phases: Sequence[Phase]) -> None:
+    def __init__(self, phases: Sequence[Phase], *, ends_early: bool = False) -> None:
+        """With `ends_early`, a pass of which no output is wanted stops after the last phase that remembers."""
         self.phases = tuple(phases)
+        self._fewest = max((i + 1 for i, phase in enumerate(phases) if phase.remembers or not ends_early), default=0)
         self.scratch_floats = max(phase.scratch_floats for phase in phases)
         self._arguments = [phase.packed_arguments() for phase in phases]
         self.records = pack_records(
@@ -107,6 +111,9 @@ class Program:
                 for phase, arguments in zip(phases, self._arguments, strict=True)
             )
         )
+
+    def length_for(self, forward: ForwardPass) -> int:
+        return len(self.phases) if forward.num_kept_rows or forward.num_taps else min(self._fewest, len(self.phases))
 
     def release(self) -> None:
         """Become the empty program and let go of the arrays, even if a stored traceback still holds this object."""

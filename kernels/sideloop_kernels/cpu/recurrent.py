@@ -104,7 +104,7 @@ def convolve(
         out=out,
         out_stride=stride_of(out),
     )
-    return Phase(convolve_kernel, arguments, RUNS, 1, -(-channels // _CHANNELS_PER_TASK))
+    return Phase(convolve_kernel, arguments, RUNS, 1, -(-channels // _CHANNELS_PER_TASK), remembers=True)
 
 
 @dataclass(frozen=True)
@@ -260,4 +260,4 @@ def delta_rule(
         out_stride=stride_of(out),
     )
     scratch = 2 * whole_vectors(heads.key_size) + whole_vectors(heads.value_size) + heads.head_floats
-    return Phase(delta_kernel, arguments, RUNS, 1, heads.value_count, scratch)
+    return Phase(delta_kernel, arguments, RUNS, 1, heads.value_count, scratch, remembers=True)

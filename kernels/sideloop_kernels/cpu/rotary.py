@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from .attention import Heads, LayerCache
 from .jit import Native, helper
+from .panels import store_float16
 from .pointers import Floats, address_of, as_floats, as_halves, read
 from .program import ROWS, ForwardPass, Phase, phase_arguments
+from .vectors import LANES, load, store, whole_vectors
 
 _ROWS_PER_TASK = 16  # the keys of as many positions share a cache line
 
@@ -80,31 +82,28 @@ def _norm(a: _Rotate, x: Floats, kind: int) -> None:
 
 @helper
 def _rotate(x: Floats, cos: Floats, half: int) -> None:
-    upper, sin = x + half, cos + half
-    for i in range(half):
+    upper, sin, whole = x + half, cos + half, half // LANES * LANES
+    for i in range(0, whole, LANES):
+        low, high, cosines, sines = load(x + i), load(upper + i), load(cos + i), load(sin + i)
+        store(x + i, low * cosines - high * sines)
+        store(upper + i, high * cosines + low * sines)
+    for i in range(whole, half):
         x[i], upper[i] = x[i] * cos[i] - upper[i] * sin[i], upper[i] * cos[i] + x[i] * sin[i]
 
 
 @helper
-def _narrow(value: float) -> int:
-    """The bits of the nearest finite float16, or of a NaN."""
-    size = np.float32(min(np.float32(abs(value)), np.float32(65504)))
-    exponent = max(int(size.view(np.int32)) >> 23, 113)  # 113 is float16's least
-    # Its last bit is worth as much as the float16's, so adding it rounds, and leaves the mantissa in the low bits.
-    rounder = np.int32((exponent + 13) << 23).view(np.float32)
-    mantissa = np.float32(size + rounder).view(np.int32) & 0xFFF
-    sign = np.float32(value).view(np.int32) >> 16 & 0x8000
-    return 0x7E00 if math.isnan(value) else sign | ((exponent - 113) << 10) + mantissa  # type: ignore[return-value]
-
-
-@helper
-def _put(a: _Rotate, x: Floats, address: int, stride: int) -> None:
+def _put(a: _Rotate, x: Floats, address: int, stride: int, scratch: int) -> None:
     if a.item_bytes == 4:
         for i in range(a.head_size):
             as_floats(address)[i * stride] = x[i]
-    else:
+        return
+    is_direct = stride == 1 and a.head_size % LANES == 0
+    halves = as_halves(address if is_direct else scratch)  # which may hold x, since halves are written behind it
+    for i in range(0, a.head_size, LANES):
+        store_float16(halves + i, load(x + i))
+    if not is_direct:
         for i in range(a.head_size):
-            as_halves(address)[i * stride] = _narrow(x[i])
+            as_halves(address)[i * stride] = halves[i]
 
 
 @Native
@@ -127,13 +126,13 @@ def rotate_kernel(arguments: int, forward: int, first: int, end: int, kv_head: i
         key, value = qkv + (a.key_offset + kv_head * size), qkv + (a.value_offset + kv_head * size)
         keys = a.cache + block * a.block_bytes + 2 * kv_head * size * a.block_size * a.item_bytes
         normed = as_floats(scratch)
-        for i in range(size):  # first, since the value may be the key as it is now
-            normed[i] = value[i]
+        for i in range(0, size, LANES):  # first, since the value may be the key as it is now
+            store(normed + i, load(value + i))
         _norm(a, normed, 2)
-        _put(a, normed, keys + (a.block_size + slot) * size * a.item_bytes, 1)
+        _put(a, normed, keys + (a.block_size + slot) * size * a.item_bytes, 1, scratch)
         _norm(a, key, 1)
         _rotate(key, cos, a.half)
-        _put(a, key, keys + slot * a.item_bytes, a.block_size)
+        _put(a, key, keys + slot * a.item_bytes, a.block_size, scratch)
 
 
 def rotate_and_store(
@@ -171,4 +170,5 @@ def rotate_and_store(
         growth_period=growth_period,
         **cache.fields(heads),
     )
-    return Phase(rotate_kernel, arguments, ROWS, _ROWS_PER_TASK, heads.kv_count, heads.size)
+    scratch = whole_vectors(heads.size)
+    return Phase(rotate_kernel, arguments, ROWS, _ROWS_PER_TASK, heads.kv_count, scratch, remembers=heads.projected > 1)

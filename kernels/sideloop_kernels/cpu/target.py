@@ -47,12 +47,13 @@ class Target:
             return Shape(6, 2, 1)
         return Shape(2, 1, 0)
 
-    @property
-    def byte_tile(self) -> Shape:
+    def byte_tile(self, coding: Coding) -> Shape:
         """Smaller, since each output has an integer sum for its group and a float sum over the groups."""
         if self.byte_product == "avx512vnni":
             return Shape(6, 6, 3, 1)
-        return {"plain": Shape(2, 1, 0), "avx2": Shape(4, 1, 0)}.get(self.byte_product, Shape(4, 2, 1))
+        if self.splits_signs(coding):
+            return Shape(2, 2, 1)
+        return {"plain": Shape(2, 1, 0), "avx2": Shape(4, 2, 0)}.get(self.byte_product, Shape(4, 2, 1))
 
     @property
     def byte_product(self) -> Literal["avx512vnni", "avxvnni", "avx2", "dotprod", "plain"]:
@@ -65,6 +66,10 @@ class Target:
         """Added to each of a coding's values, since x86 wants one side unsigned. AVX2 has room only for small ones."""
         low, high = min(coding.values), max(coding.values)
         return -low if high - low < 128 else 128 if self.byte_product.endswith("vnni") else 0
+
+    def splits_signs(self, coding: Coding) -> bool:
+        """Whether the rows come as sizes and signs, since the weights have no room for a zero."""
+        return self.byte_product == "avx2" and max(coding.values) - min(coding.values) >= 128
 
     @property
     def fuses_multiply_add(self) -> bool:

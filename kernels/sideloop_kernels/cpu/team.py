@@ -1,8 +1,8 @@
 """Threads that run a program together, without the GIL.
 
-The leader opens one phase at a time by raising a limit on a ticket counter. Any thread may claim a ticket,
-which names one task. A phase ends when its tasks are done, not when every thread has come, so a helper that
-is late or asleep delays nobody. Helpers stay in compiled code between steps, and need the GIL only after a rest.
+One phase is open at a time, by a limit on a ticket counter. Any thread may claim a ticket, which names one task, and
+whoever finishes a phase's last task opens the next. So only a thread that holds a task can delay the others.
+Helpers stay in compiled code between steps, and need the GIL only after a rest.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import sys
 from _queue import SimpleQueue  # the C queue, which gevent leaves alone
 from array import array
 from collections.abc import Sequence
+from typing import Any
 
 from .jit import Native, helper
 from .memory import lazy_floats
@@ -20,11 +21,12 @@ from .program import ForwardPass, PhaseRecord, Program
 from .sync import atomic_add, atomic_load, call, compare_and_swap, spin_hint
 
 # Words of the shared board. Those that different threads write are a cache line or two apart.
-_CLAIMED, _LIMIT, _FIRST_TICKET, _PHASES, _PHASE_INDEX, _FORWARD = range(6)
+_CLAIMED, _LIMIT, _FIRST_TICKET, _PHASE, _FORWARD = range(5)
 _DONE = 16
-_STOPPED, _YIELD, _SLEEP, _NAP_LENGTH, _NAPS = range(32, 37)
-_BOARD_WORDS = 48
-_PASS_BYTES = WORD_BYTES * len(ForwardPass._fields)
+_PROGRAM, _END_PROGRAM, _RUNS_ENDED = range(32, 35)
+_STOPPED, _YIELD, _SLEEP, _NAP_LENGTH, _NAPS = range(48, 53)
+_BOARD_WORDS = 64
+_PASS_BYTES, _PHASE_BYTES = (WORD_BYTES * len(record._fields) for record in (ForwardPass, PhaseRecord))
 
 # A waiting thread spins, then offers its core to others, then naps.
 _SPINS, _YIELDS = 400, 400
@@ -48,47 +50,54 @@ def _run_task(phase: PhaseRecord, forward: int, task: int, scratch: int) -> None
 
 
 @helper
+def _open_next(board: Ints, address: int, scratch: int) -> None:
+    """Open the first phase from this one on that has tasks to share, or end the run. No other thread is at work."""
+    while board[_PROGRAM] < board[_END_PROGRAM] and not atomic_load(board + _STOPPED):
+        program, forward = as_ints(board[_PROGRAM]), board[_FORWARD]
+        address = address or program[0]
+        if address == program[0] + program[1] * _PHASE_BYTES:
+            board[_PROGRAM], board[_FORWARD], address = board[_PROGRAM] + 2 * WORD_BYTES, forward + _PASS_BYTES, 0
+            continue
+        phase = read(PhaseRecord, address, 0)
+        tasks = (as_ints(forward)[phase.over] + phase.items_per_task - 1) // phase.items_per_task * phase.parts
+        if tasks > 1:
+            board[_PHASE], board[_FIRST_TICKET] = address, board[_LIMIT]
+            atomic_add(board + _LIMIT, tasks)
+            return
+        if tasks:
+            _run_task(phase, forward, 0, scratch)
+        address += _PHASE_BYTES
+    atomic_add(board + _RUNS_ENDED, 1)
+
+
+@helper
 def _take_task(board: Ints, scratch: int) -> bool:
     """Try to run one task of the open phase. False if none is left."""
     ticket = atomic_load(board + _CLAIMED)
     if ticket >= atomic_load(board + _LIMIT):
         return False
     if compare_and_swap(board + _CLAIMED, ticket, ticket + 1):
-        # The leader cannot leave this phase before the ticket is done, so the board holds still.
-        phase = read(PhaseRecord, board[_PHASES], board[_PHASE_INDEX])
-        _run_task(phase, board[_FORWARD], ticket - board[_FIRST_TICKET], scratch)
-        atomic_add(board + _DONE, 1)
+        # The phase cannot end before the ticket is done, so the board holds still until then.
+        address, limit = board[_PHASE], board[_LIMIT]
+        _run_task(read(PhaseRecord, address, 0), board[_FORWARD], ticket - board[_FIRST_TICKET], scratch)
+        if atomic_add(board + _DONE, 1) + 1 == limit:
+            _open_next(board, address + _PHASE_BYTES, scratch)
     return True
 
 
-@helper
-def _lead(board: Ints, phases: int, num_phases: int, forward: int, scratch: int) -> None:
-    board[_PHASES], board[_FORWARD] = phases, forward
-    for index in range(num_phases):
-        if atomic_load(board + _STOPPED):
-            return
-        phase = read(PhaseRecord, phases, index)
-        tasks = (as_ints(forward)[phase.over] + phase.items_per_task - 1) // phase.items_per_task * phase.parts
-        if tasks <= 1:
-            if tasks:
-                _run_task(phase, forward, 0, scratch)
-            continue
-        board[_PHASE_INDEX], board[_FIRST_TICKET] = index, board[_LIMIT]
-        limit = atomic_add(board + _LIMIT, tasks) + tasks
-        while _take_task(board, scratch):
-            pass
-        rounds = 0
-        while atomic_load(board + _DONE) < limit:
+@Native
+def lead_kernel(board_address: int, programs: int, passes: int, count: int, scratch: int) -> None:
+    """For each pass, `programs` has the address of its phases and their number."""
+    board, rounds = as_ints(board_address), 0
+    board[_PROGRAM], board[_END_PROGRAM], board[_FORWARD] = programs, programs + 2 * WORD_BYTES * count, passes
+    earlier_runs = board[_RUNS_ENDED]
+    _open_next(board, 0, scratch)
+    while atomic_load(board + _RUNS_ENDED) == earlier_runs:
+        if _take_task(board, scratch):
+            rounds = 0
+        else:
             _pause(board, rounds)
             rounds += 1
-
-
-@Native
-def lead_kernel(board: int, programs: int, passes: int, count: int, scratch: int) -> None:
-    """For each pass, `programs` has the address of its phases and their number."""
-    for index in range(count):
-        program = as_ints(programs) + 2 * index
-        _lead(as_ints(board), program[0], program[1], passes + index * _PASS_BYTES, scratch)
 
 
 @Native
@@ -103,14 +112,16 @@ def assist_kernel(board_address: int, scratch: int) -> None:
 
 
 def _system_calls() -> array[int]:
-    """The yield and sleep functions, a nap's length in the latter's unit, and the naps in about 40 ms."""
+    """The board's words from `_YIELD` on. The naps last about 40 ms in all."""
+
+    def address(function: Any) -> int:
+        return ctypes.cast(function, ctypes.c_void_p).value or 0
+
     if sys.platform == "win32":
         system = ctypes.WinDLL("kernel32")
-        functions, naps = (system.SwitchToThread, system.Sleep), (1, 8)
-    else:
-        system = ctypes.CDLL(None)
-        functions, naps = (system.sched_yield, system.usleep), (50, 400)
-    return array("q", [*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions), *naps])
+        return array("q", [address(system.SwitchToThread), address(system.Sleep), 1, 8])
+    system = ctypes.CDLL(None)
+    return array("q", [address(system.sched_yield), address(system.usleep), 50, 400])
 
 
 class TeamStoppedError(RuntimeError):
@@ -146,7 +157,9 @@ class Team:
         """The same, with a program for each pass."""
         while self._resting:
             self._alarms[self._resting.pop()].put(None)
-        programs = array("q", [word for each, _ in work for word in (Ints.to(each.records), len(each.phases))])
+        programs = array(
+            "q", [word for each, forward in work for word in (Ints.to(each.records), each.length_for(forward))]
+        )
         passes = pack_records(*(forward for _, forward in work))
         self._lead(Ints.to(self._board), Ints.to(programs), Ints.to(passes), len(work), self._leader_scratch)
         if self._board[_STOPPED]:

@@ -18,13 +18,14 @@ from .codings import GROUP, Coding
 from .decoding import QUADS, GroupReader, Unpacked, form_of, group_bytes
 from .dots import DotProduct, narrow_run
 from .jit import primitive
-from .panels import BYTES, FLOAT16_ROWS, FLOAT32, LINE_BYTES, cases, emit_floats
-from .pointers import I32, I64, PointerType
-from .quantize import BYTE_WORDS, GROUP_WORDS, RECORD_WORDS
+from .panels import FLOAT16_ROWS, FLOAT32, LINE_BYTES, cases, emit_floats
+from .pointers import BYTES, I64, PointerType, emit_prefetch
+from .records import RowReader
 from .target import HOST, Shape, Target
-from .vectors import FLOATS, ROUNDER, WORDS, constant, emit_load, emit_multiply_add, emit_splat, emit_store
+from .vectors import emit_load, emit_multiply_add, emit_splat, emit_store
 
 UNPACKED_FETCHES = 2  # for each group of each panel
+PIECE_WORDS = 4
 
 
 class Operands(NamedTuple):
@@ -45,8 +46,12 @@ class Operands(NamedTuple):
     column_stride: Any  # from one panel's columns of `start` and `out` to the next's
 
 
+def _coding_of(form: Coding | Unpacked) -> Coding:
+    return form.coding if isinstance(form, Unpacked) else form
+
+
 def shape_for(target: Target, storage: int) -> Shape:
-    return target.byte_tile if form_of(storage) else target.float_tile
+    return target.byte_tile(_coding_of(form)) if (form := form_of(storage)) else target.float_tile
 
 
 class _Tile:
@@ -66,9 +71,6 @@ class _Tile:
     def _x(self, row: int, index: Any) -> Any:
         return emit_splat(self.b, self.b.load(self.b.gep(self._cell(self.op.x, self.op.x_stride, row), [index])))
 
-    def _word(self, first_row: Any, row: int, word: int) -> Any:
-        return emit_splat(self.b, self.b.load(self.b.gep(first_row, [I64(row * RECORD_WORDS + word)])))
-
     def _panel(self, panel: int) -> Any:
         return self.b.gep(self.op.panels, [self.b.mul(I64(panel), self.op.panel_stride)])
 
@@ -76,12 +78,13 @@ class _Tile:
         total = self.sums[row, panel]
         self.b.store(emit_multiply_add(self.b, x, weights, self.b.load(total)), total)
 
-    def _prefetch(self, panel: int, line: Any, stride: Any = None) -> None:
-        b, signature = self.b, ir.FunctionType(ir.VoidType(), [BYTES, I32, I32, I32])
+    def _prefetch(self, panel: int, offset: Any, stride: Any = None) -> None:
+        b = self.b
         start = self._panel(panel) if stride is None else b.gep(self.op.panels, [b.mul(I64(panel), stride)])
-        address = b.gep(start, [b.add(self.op.ahead, b.mul(line, self.op.ahead_stride))])
-        prefetch = cgutils.get_or_insert_function(b.module, signature, "llvm.prefetch.p0")
-        b.call(prefetch, [address, I32(0), I32(3), I32(1)])
+        emit_prefetch(b, b.gep(start, [offset]))
+
+    def _ahead(self, line: Any) -> Any:
+        return self.b.add(self.op.ahead, self.b.mul(line, self.op.ahead_stride))
 
     @contextlib.contextmanager
     def _in_order(self, condition: Any) -> Iterator[None]:
@@ -95,7 +98,7 @@ class _Tile:
         with cgutils.for_range(b, b.udiv(b.add(self.op.depth, I64(per_line - 1)), I64(per_line))) as loop:
             lines = [b.gep(self._panel(panel), [b.mul(loop.index, self.op.line_stride)]) for panel in self.panels]
             for panel in self.panels:
-                self._prefetch(panel, loop.index)
+                self._prefetch(panel, self._ahead(loop.index))
             for odd in range(per_line):
                 depth = b.add(b.mul(loop.index, I64(per_line)), I64(odd))
                 with self._in_order(b.icmp_signed("<", depth, self.op.depth)) if odd else contextlib.nullcontext():
@@ -106,56 +109,66 @@ class _Tile:
                             self._add(row, panel, x, own)
 
     def add_codes(self, form: Coding | Unpacked) -> None:
-        b, coding = self.b, form.coding if isinstance(form, Unpacked) else form
+        b, coding = self.b, _coding_of(form)
         step = 2 if narrow_run(self.target, coding) == 2 else 1  # so short a run then needs no registers of its own
-        size = UNPACKED_FETCHES * LINE_BYTES if isinstance(form, Unpacked) else group_bytes(form)  # to prefetch
+        if self.target.byte_product == "avx2" and len(self.sums) > 2:
+            self._keep_sums_in_memory()
         with cgutils.for_range(b, b.udiv(self.op.depth, I64(GROUP))) as loop:
             group, count = loop.index, coding.group // 4
-            record, odd = b.gep(self.op.x, [b.mul(b.lshr(group, I64(1)), self.op.x_stride)]), b.and_(group, I64(1))
-            words = b.gep(record, [b.mul(odd, I64(QUADS))])
-            extras = b.gep(record, [b.add(b.mul(odd, I64(GROUP_WORDS)), I64(BYTE_WORDS))])
+            rows = RowReader(b, self.target, coding, self.op.x, self.op.x_stride, group)
             readers = {panel: GroupReader(b, self.target, form, self._panel(panel), group) for panel in self.panels}
-            first_line = b.udiv(b.mul(group, I64(size)), I64(LINE_BYTES))
+            fetch = self._fetcher(form, group)
             for half in range(QUADS // count):
                 dots = {
-                    (row, panel): DotProduct(b, self.target, coding, partial(self._bits, extras, row, 3 * half))
+                    (row, panel): DotProduct(b, self.target, coding, partial(rows.start, row, half))
                     for row, panel in self.sums
                 }
                 for first in range(half * count, (half + 1) * count, step):
+                    quads = range(first, first + step)
+                    rows.load_ahead(self.rows, first)
                     with self._apart(group, first):
-                        quads = range(first, first + step)
-                        self._prefetch_codes(form, first_line, size, quads)
+                        fetch(quads)
                         weights = {(panel, i): reader.quad(i) for i in quads for panel, reader in readers.items()}
                         for row, quad in itertools.product(self.rows, quads):
-                            x = self._bits(words, row, quad)
+                            if row and self.target.splits_signs(coding):
+                                # Read again, as operands of the xor. That leaves their registers for more sums.
+                                b.fence("acquire", "singlethread")
+                                weights = {(panel, quad): reader.quad(quad) for panel, reader in readers.items()}
+                            x = rows.quad(row, quad)
                             for panel in self.panels:
-                                dots[row, panel].add(weights[panel, quad], x)
-                for panel, reader in readers.items():
-                    factors = reader.factors()
-                    for row in self.rows:
-                        self._add(row, panel, self._scaled(dots[row, panel].total(), extras, row), factors[half])
-                        if coding.offset:
-                            self._add(row, panel, self._word(extras, row, 3), factors[1])
+                                dots[row, panel].add(weights[panel, quad], *x)
+                with self._apart(group, QUADS + half) if count < QUADS else contextlib.nullcontext():
+                    for panel, reader in readers.items():
+                        factors = reader.factors()
+                        for row in self.rows:
+                            self._add(row, panel, rows.scaled(row, dots[row, panel].total()), factors[half])
+                            if coding.offset:
+                                self._add(row, panel, rows.total(row), factors[1])
+
+    def _keep_sums_in_memory(self) -> None:
+        """By letting their addresses escape. LLVM would spill the integer sums instead, which are far busier."""
+        for total in self.sums.values():
+            self.b.asm(ir.FunctionType(ir.VoidType(), [total.type]), "", "r", [total], side_effect=True)
 
     def _apart(self, group: Any, step: int) -> contextlib.AbstractContextManager[None]:
         """Under a condition that always holds."""
         return self._in_order(self.b.icmp_signed("!=", self.op.depth, self.b.not_(self.b.add(group, I64(step)))))
 
-    def _bits(self, first_row: Any, row: int, word: int) -> Any:
-        return self.b.bitcast(self._word(first_row, row, word), WORDS)
-
-    def _scaled(self, dot: Any, extras: Any, row: int) -> Any:
-        b, raised, scale = self.b, self.b.bitcast(dot, FLOATS), self._word(extras, row, 1)
-        if self.target.fuses_multiply_add:
-            return emit_multiply_add(b, raised, scale, self._word(extras, row, 2))
-        return b.fmul(b.fsub(raised, constant(ROUNDER)), scale)  # rounding before the shift would lose the low bits
-
-    def _prefetch_codes(self, form: Coding | Unpacked, first_line: Any, size: int, quads: range) -> None:
-        stride = self.op.line_stride if isinstance(form, Unpacked) else None
+    def _fetcher(self, form: Coding | Unpacked, group: Any) -> Callable[[range], None]:
+        """Spreads a group's prefetches over its quads, in rising order, or the processor's own loses the stream."""
+        b, stride = self.b, self.op.line_stride if isinstance(form, Unpacked) else None
+        size = UNPACKED_FETCHES * LINE_BYTES if isinstance(form, Unpacked) else group_bytes(form)
         count = -(-size // LINE_BYTES)
-        for line, panel in itertools.product(range(count), self.panels):
-            if line * QUADS // count in quads:  # in rising order, or the processor's own prefetcher loses the stream
-                self._prefetch(panel, self.b.add(first_line, I64(line)), stride)
+        offset = cgutils.alloca_once(b, I64)
+        b.store(self._ahead(b.udiv(b.mul(group, I64(size)), I64(LINE_BYTES))), offset)
+
+        def fetch(quads: range) -> None:
+            for _ in (line for line in range(count) if line * QUADS // count in quads):
+                for panel in self.panels:
+                    self._prefetch(panel, b.load(offset), stride)
+                b.store(b.add(b.load(offset), self.op.ahead_stride), offset)
+
+        return fetch
 
     def finish(self) -> None:
         for (row, panel), total in self.sums.items():
@@ -163,12 +176,13 @@ class _Tile:
 
     @contextlib.contextmanager
     def over_pieces(self) -> Iterator[None]:
-        """Read `panels` as a table of `depth` pieces, each an address, a depth and a place in x."""
+        """Read `panels` as a table of `depth` pieces, each an address, a depth, a place in x and `ahead`."""
         b, whole = self.b, self.op
         with cgutils.for_range(b, whole.depth) as loop:
-            piece = b.gep(b.bitcast(whole.panels, I64.as_pointer()), [b.mul(loop.index, I64(3))])
-            address, depth, place = (b.load(b.gep(piece, [I64(word)])) for word in range(3))
-            self.op = whole._replace(panels=b.inttoptr(address, BYTES), depth=depth, x=b.gep(whole.x, [place]))
+            piece = b.gep(b.bitcast(whole.panels, I64.as_pointer()), [b.mul(loop.index, I64(PIECE_WORDS))])
+            address, depth, place, ahead = (b.load(b.gep(piece, [I64(word)])) for word in range(PIECE_WORDS))
+            panels, x = b.inttoptr(address, BYTES), b.gep(whole.x, [place])
+            self.op = whole._replace(panels=panels, depth=depth, x=x, ahead=ahead)
             yield
         self.op = whole
 

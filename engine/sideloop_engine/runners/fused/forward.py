@@ -73,7 +73,8 @@ def build_step(
     else:
         layout.norm(residual, None, residual, owed)
     compiling.compile_kernels(check_cancelled, (phase.kernel for phase in layout.phases))
-    return Step(Program(layout.phases), normed[:, :width], logits[:, : spec.vocab_size], residual[:, :width])
+    program = Program(layout.phases, ends_early=spec.stage.is_last)
+    return Step(program, normed[:, :width], logits[:, : spec.vocab_size], residual[:, :width])
 
 
 def _layer_inputs(layout: Layout, spec: LayerEmbeddings, embedded: Array) -> list[Array]:

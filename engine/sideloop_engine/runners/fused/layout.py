@@ -13,7 +13,7 @@ from sideloop_kernels.cpu.lora import adapt
 from sideloop_kernels.cpu.matrix import Matrix, whole_pairs
 from sideloop_kernels.cpu.memory import lazy_floats
 from sideloop_kernels.cpu.program import ROWS, Phase
-from sideloop_kernels.cpu.quantize import records_for
+from sideloop_kernels.cpu.records import records_for
 from sideloop_kernels.cpu.rowwise import Addend, add_and_norm
 from sideloop_kernels.cpu.vectors import LANES
 

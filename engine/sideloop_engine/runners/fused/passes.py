@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from array import array
 from collections.abc import Mapping, Sequence
@@ -83,7 +84,7 @@ class PackedPass:
             if chunk.adapter is not None:
                 _extend(adapted, first_row, end_row, Ints.to(chunk.adapter.packed.records))
         horizons = _horizons(of_tokens) if any(chunk.image_span for chunk in plan) else positions
-        spans, splits = _split(spans, horizons) if len(spans) < enough_spans else (spans, [])
+        spans, splits = _split(spans, horizons, enough_spans) if len(spans) < enough_spans else (spans, [])
         self.tokens = array("q", tokens)
         self.forward = ForwardPass(
             num_rows=len(tokens),
@@ -213,12 +214,14 @@ def _horizons(plan: Plan) -> list[int]:
     return horizons
 
 
-def _split(spans: list[Span], horizons: list[int]) -> tuple[list[Span], list[SplitSpan]]:
+def _split(spans: list[Span], horizons: list[int], enough: int) -> tuple[list[Span], list[SplitSpan]]:
     pieces, splits, used = [], [], 0
     for span in spans:
         count = horizons[span.first_row + span.num_rows - 1] // SEGMENT + 1
         if 1 < count <= MAX_PARTIALS - used:
-            pieces += [Span(*span[:4], segment, used + segment) for segment in range(count)]
+            parts = min(count, -(-enough // len(spans)))
+            cuts = [part * count // parts for part in range(parts + 1)]
+            pieces += [Span(*span[:4], first, end, used + first) for first, end in itertools.pairwise(cuts)]
             splits.append(SplitSpan(span.first_row, span.num_rows, used, count))
             used += count
         else:

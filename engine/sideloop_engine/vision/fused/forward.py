@@ -9,7 +9,7 @@ from sideloop_kernels.cpu.linear import linear
 from sideloop_kernels.cpu.matrix import Matrix
 from sideloop_kernels.cpu.memory import lazy_floats
 from sideloop_kernels.cpu.program import KEPT_ROWS, ROWS, ForwardPass, Phase
-from sideloop_kernels.cpu.quantize import records_for
+from sideloop_kernels.cpu.records import records_for
 from sideloop_kernels.cpu.rotary import rotate_and_store
 from sideloop_kernels.cpu.rowwise import activate, add_and_layer_norm
 from sideloop_kernels.cpu.vectors import LANES
