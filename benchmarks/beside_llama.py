@@ -48,7 +48,7 @@ def llama_peers(stack: contextlib.ExitStack, path: Path, threads: int) -> dict[s
 
 def check_same_model(handle: sideloop.Handle, engines: Mapping[str, Generate]) -> None:
     """On a text so plain that rounding changes no token."""
-    prompt = handle.tokenizer.encode("One, two, three, four,")
+    prompt = handle.tokenizer.encode("A, B, C, D, E, F, G, H, I, J, K,")
     replies = {name: tuple(generate(prompt, 4)) for name, generate in engines.items()}
     if len(set(replies.values())) > 1:
         raise RuntimeError(f"The engines do not run the same model: {replies}")
