@@ -28,6 +28,11 @@ def whole_pairs(count: int) -> int:
     return -(-count // PAIR) * PAIR
 
 
+def row_floats(width: int) -> int:
+    """For activations. An odd number of cache lines, or a tile's rows would crowd into a few of the cache's sets."""
+    return whole_pairs(width) + LANES
+
+
 class Matrix:
     """The weights [outputs, inputs] and the bias of a linear layer, with both sizes padded by zeros."""
 

@@ -33,7 +33,7 @@ _FOUR_WORDS = ir.VectorType(I32, 4)
 def words_in_block(rows: int, splits_signs: int) -> int:
     """From one block's records to the next's, in a pass of so many rows. A few rows then lie on a few pages."""
     if rows > 2:
-        rows = (rows + 1) // 4 * 4 + 2  # an odd number of cache lines, or a tile's would crowd into a few sets
+        rows = (rows + 1) // 4 * 4 + 2  # an odd number of cache lines in a plane, or they would crowd into a few sets
     return rows * RECORD_WORDS * (1 + splits_signs)
 
 

@@ -7,14 +7,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from sideloop_kernels.cpu.embedding import embed
-from sideloop_kernels.cpu.matrix import Matrix, whole_pairs
+from sideloop_kernels.cpu.matrix import Matrix, row_floats
 from sideloop_kernels.cpu.memory import lazy_floats
 from sideloop_kernels.cpu.program import KEPT_ROWS, SAMPLES, Program
 from sideloop_kernels.cpu.rotary import angles
 from sideloop_kernels.cpu.rowwise import Addend, cap_logits
 from sideloop_kernels.cpu.sampling import carry, sample
 from sideloop_kernels.cpu.taps import tap
-from sideloop_kernels.cpu.vectors import LANES
 
 from ...families.spec import LayerEmbeddings, ModelSpec
 from ...scheduling.scheduler import SchedulerConfig
@@ -44,7 +43,7 @@ def build_step(
     """With `num_choices`, it samples among only so many first tokens."""
     layout, width = Layout(spec, weights, limits.max_num_batched_tokens, threads), spec.hidden_size
     residual, delta, normed = (layout.activations(use, width) for use in ("residual", "delta", "normed"))
-    logits = lazy_floats(limits.max_logit_rows, whole_pairs(spec.vocab_size) + LANES)
+    logits = lazy_floats(limits.max_logit_rows, row_floats(spec.vocab_size))
     layout.phases.append(carry())
     row_angles = {rope: lazy_floats(layout.rows, rope.size) for rope in spec.ropes}
     layout.phases += [angles(*weights.rope_tables[rope], out) for rope, out in row_angles.items()]

@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 
 from sideloop_kernels.cpu.linear import linear
 from sideloop_kernels.cpu.lora import adapt
-from sideloop_kernels.cpu.matrix import Matrix, whole_pairs
+from sideloop_kernels.cpu.matrix import Matrix, row_floats
 from sideloop_kernels.cpu.memory import lazy_floats
 from sideloop_kernels.cpu.program import ROWS, Phase
 from sideloop_kernels.cpu.records import records_for
 from sideloop_kernels.cpu.rowwise import Addend, add_and_norm
-from sideloop_kernels.cpu.vectors import LANES
 
 from ...families.layers import Norm, Stack
 from ...families.spec import ModelSpec
@@ -46,8 +45,7 @@ class Layout:
         return buffer
 
     def activations(self, use: str, width: int, per_row: int = 1) -> Array:
-        # An odd number of cache lines, or a tile's rows would crowd into a few of the cache's sets.
-        return self.shared((use, width), lazy_floats, self.rows * per_row, whole_pairs(width) + LANES)
+        return self.shared((use, width), lazy_floats, self.rows * per_row, row_floats(width))
 
     def multiply(
         self, x: Array, pieces: Pieces[Matrix], out: Array, over: int = ROWS, groups: NDArray[np.int64] | None = None

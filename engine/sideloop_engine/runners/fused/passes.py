@@ -35,13 +35,14 @@ class Shape(NamedTuple):
     block_size: int
     rows_per_span: int
     enough_spans: int = 0  # with fewer, some threads would lack work, and so long contexts are split
+    window: int = 0  # the shortest, if a layer has one
 
 
 class PackedPass:
     """One pass through the model. It owns every buffer that `forward` points to."""
 
     def __init__(self, plan: Plan, shape: Shape) -> None:
-        interior, block_size, rows_per_span, enough_spans = shape
+        interior, block_size, rows_per_span, enough_spans, _ = shape
         self._buffers = buffers = Buffers()
         self.taps = PackedTaps(interior, buffers)
         self.samples = PackedSamples(samples_of(plan))
@@ -84,7 +85,7 @@ class PackedPass:
             if chunk.adapter is not None:
                 _extend(adapted, first_row, end_row, Ints.to(chunk.adapter.packed.records))
         horizons = _horizons(of_tokens) if any(chunk.image_span for chunk in plan) else positions
-        spans, splits = _split(spans, horizons, enough_spans) if len(spans) < enough_spans else (spans, [])
+        spans, splits = _split(spans, horizons, shape) if len(spans) < enough_spans else (spans, [])
         self.tokens = array("q", tokens)
         self.forward = ForwardPass(
             num_rows=len(tokens),
@@ -214,13 +215,16 @@ def _horizons(plan: Plan) -> list[int]:
     return horizons
 
 
-def _split(spans: list[Span], horizons: list[int], enough: int) -> tuple[list[Span], list[SplitSpan]]:
+def _split(spans: list[Span], horizons: list[int], shape: Shape) -> tuple[list[Span], list[SplitSpan]]:
     pieces, splits, used = [], [], 0
     for span in spans:
-        count = horizons[span.first_row + span.num_rows - 1] // SEGMENT + 1
+        last = horizons[span.first_row + span.num_rows - 1]
+        count = last // SEGMENT + 1
         if 1 < count <= MAX_PARTIALS - used:
-            parts = min(count, -(-enough // len(spans)))
-            cuts = [part * count // parts for part in range(parts + 1)]
+            parts = min(count, -(-shape.enough_spans // len(spans)))
+            # A layer with a window has work only in the last segments, so each of those is a piece.
+            in_window = range(max(0, last + 1 - shape.window) // SEGMENT, count) if shape.window else ()
+            cuts = sorted({*(part * count // parts for part in range(parts + 1)), *in_window})
             pieces += [Span(*span[:4], first, end, used + first) for first, end in itertools.pairwise(cuts)]
             splits.append(SplitSpan(span.first_row, span.num_rows, used, count))
             used += count
@@ -247,4 +251,5 @@ def shape_for(spec: ModelSpec, block_size: int, threads: int) -> Shape:
     heads = list(map(heads_of, spec.attentions)) or [Heads(1, 1, 1)]  # a stage may have no attention
     enough_spans = -(-_TASKS_PER_THREAD * (threads - 1) // min(each.kv_count for each in heads))
     interior = Interior(len(spec.blocks), spec.hidden_size)
-    return Shape(interior, block_size, min(each.rows_per_span for each in heads), enough_spans)
+    window = min((each.window for each in spec.attentions if each.window), default=0)
+    return Shape(interior, block_size, min(each.rows_per_span for each in heads), enough_spans, window)

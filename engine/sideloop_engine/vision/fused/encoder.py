@@ -38,9 +38,8 @@ class FusedEncoder:
             team.stop()
 
     def encode(self, inputs: Inputs, between_layers: Callable[[], None]) -> Array:
-        work = TilePass(
-            self._weights, self._threads
-        )  # for this image alone, so that an idle tower holds no activations
+        # For this image alone, so that an idle tower holds no activations.
+        work = TilePass(self._weights, self._threads)
         programs, rows = [Program(stage) for stage in work.stages], []
         for tile in inputs["pixel_values"][0].cpu().numpy():
             work.patches[:] = self._weights.grid.cut(tile)

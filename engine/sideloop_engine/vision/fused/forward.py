@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from sideloop_kernels.cpu.attention import LayerCache, Span, attend
 from sideloop_kernels.cpu.linear import linear
-from sideloop_kernels.cpu.matrix import Matrix
+from sideloop_kernels.cpu.matrix import Matrix, row_floats
 from sideloop_kernels.cpu.memory import lazy_floats
 from sideloop_kernels.cpu.program import KEPT_ROWS, ROWS, ForwardPass, Phase
 from sideloop_kernels.cpu.records import records_for
@@ -16,7 +16,7 @@ from sideloop_kernels.cpu.vectors import LANES
 
 from ...families.layers import GELU_TANH
 from ...runners.samples import Buffers
-from .weights import Array, LayerNorm, TowerWeights, row_floats
+from .weights import Array, LayerNorm, TowerWeights
 
 _BLOCK_SIZE = LANES  # a block's keys are then one unbroken panel
 

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from sideloop_kernels.cpu.attention import Heads
 from sideloop_kernels.cpu.codings import INT8
-from sideloop_kernels.cpu.matrix import Matrix, whole_pairs
+from sideloop_kernels.cpu.matrix import Matrix, row_floats, whole_pairs
 from sideloop_kernels.cpu.memory import Arena, lazy_floats
 from sideloop_kernels.cpu.quantize import quantize_kernel, round_to_int8
 
 from ...runners import compiling
-from .weights import Array, Grid, Layer, LayerNorm, TowerWeights, row_floats
+from .weights import Array, Grid, Layer, LayerNorm, TowerWeights
 
 
 def packable_side(config: Any, processor: Any) -> int | None:

@@ -9,15 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sideloop_kernels.cpu.attention import Heads
-from sideloop_kernels.cpu.matrix import Matrix, whole_pairs
-from sideloop_kernels.cpu.vectors import LANES
+from sideloop_kernels.cpu.matrix import Matrix
 
 Array = NDArray[np.float32]
-
-
-def row_floats(width: int) -> int:
-    """An odd number of cache lines, or a product's rows would crowd into a few of the cache's sets."""
-    return whole_pairs(width) + LANES
 
 
 class Grid(NamedTuple):
