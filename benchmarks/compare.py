@@ -20,6 +20,7 @@ import footprint
 import scenes
 import sideloop
 from bandwidth import Bandwidth
+from beside_llama import check_same_model
 from contenders import BATCH_SIZE, OURS, OURS_INT8, Contenders, is_8_bit, load_all
 from divergence import mean_divergences
 from engines import sideloop_engine
@@ -45,10 +46,8 @@ class Comparison:
         self._all, self._folder, self._scratch, self._threads, self._rounds = all_, folder, scratch, threads, rounds
         self._checkpoint_bytes = (folder / "model.safetensors").stat().st_size
         self.speeds: dict[str, Results] = {}
-        prompt = all_.handles[OURS].tokenizer.encode("One, two, three, four,")
-        replies = {name: generate(prompt, 4) for name, generate in all_.single.items()}
-        if any(reply != replies[OURS] for name, reply in replies.items() if not is_8_bit(name)):
-            raise RuntimeError(f"The engines do not run the same model: {replies}")
+        exact = {name: generate for name, generate in all_.single.items() if not is_8_bit(name)}
+        check_same_model(all_.handles[OURS], exact)
         for serve in all_.batched.values():
             serve(mixed_requests(BATCH_SIZE, (4, 4), (2, 2)))
 

@@ -12,7 +12,6 @@ import sys
 from _queue import SimpleQueue  # the C queue, which gevent leaves alone
 from array import array
 from collections.abc import Sequence
-from typing import Any
 
 from .jit import Native, helper
 from .memory import lazy_floats
@@ -112,16 +111,14 @@ def assist_kernel(board_address: int, scratch: int) -> None:
 
 
 def _system_calls() -> array[int]:
-    """The board's words from `_YIELD` on. The naps last about 40 ms in all."""
-
-    def address(function: Any) -> int:
-        return ctypes.cast(function, ctypes.c_void_p).value or 0
-
+    """The yield and sleep functions, a nap's length in the latter's unit, and the naps in about 40 ms."""
     if sys.platform == "win32":
         system = ctypes.WinDLL("kernel32")
-        return array("q", [address(system.SwitchToThread), address(system.Sleep), 1, 8])
-    system = ctypes.CDLL(None)
-    return array("q", [address(system.sched_yield), address(system.usleep), 50, 400])
+        functions, naps = (system.SwitchToThread, system.Sleep), (1, 8)
+    else:
+        system = ctypes.CDLL(None)
+        functions, naps = (system.sched_yield, system.usleep), (50, 400)
+    return array("q", [*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions), *naps])
 
 
 class TeamStoppedError(RuntimeError):
