@@ -139,7 +139,7 @@ class SamplingParams:
     stop_token_ids: Sequence[int] | None = setting(list[int], _token_ids, "more tokens that end the reply")
     include_stop_str_in_output: bool | None = setting(bool, check.flag, "keep the string that ended the reply")
     min_tokens: int | None = setting(int, _integer(0), "only max_tokens and the context can end the reply sooner")
-    max_tokens: int | None = setting(int, _integer(1), "the longest reply (default: what fits, up to 2,048)")
+    max_tokens: int | None = setting(int, _integer(1), "the longest reply (default: what fits; in a batch, 2,048)")
     ignore_eos: bool | None = setting(bool, check.flag, "go on past the model's end-of-sequence tokens")
     skip_special_tokens: bool | None = setting(bool, check.flag, "leave special tokens out of the text (default: on)")
     logprobs: int | None = setting(int, _logprobs, "report each token's raw log probability, and this many likeliest")

@@ -50,7 +50,8 @@ class Handle(HasStarter):
     Each call takes one prompt: a string (one user turn, or text to continue with `raw=True`), a list of
     messages, or token ids. Its keywords are the fields of `SamplingParams`, plus `system`, `images`,
     `chat_template_kwargs`, `continue_final_message`, `tools`, `tool_choice`, `thinking`, `lora`, `steer`,
-    `hidden_states`, `reply_start`, `priority` (lower first), `request_id` and `timeout`.
+    `hidden_states`, `reply_start`, `priority` (lower first), `request_id`, `timeout` and `cache_salt`. Requests
+    share cached prefixes, images and grammars only if they have the same `cache_salt`, or none.
     """
 
     def __init__(self, model: LoadedModel) -> None:

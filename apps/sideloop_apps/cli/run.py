@@ -121,7 +121,7 @@ def _reply(arguments: argparse.Namespace, prompt: str) -> None:
     if finish_reason == "abort":
         raise KeyboardInterrupt  # which show_reply has held back
     if finish_reason == "length" and arguments.max_tokens is None:
-        print("sideloop: the reply reached its length limit. See --max-tokens.", file=sys.stderr)
+        print("sideloop: the reply was cut short, since the context is full. See --max-model-len.", file=sys.stderr)
 
 
 def add_commands(commands: Commands) -> None:

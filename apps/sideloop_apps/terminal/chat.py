@@ -116,7 +116,7 @@ class Chat:
         if output.finish_reason == "abort":
             self._note("Stopped.")
         elif output.finish_reason == "length" and "max_tokens" not in settings:
-            self._note("The reply reached its length limit. See /set max_tokens.")
+            self._note("The reply was cut short, since the context is full. See /clear, or --max-model-len.")
 
     def _switch_to(self, messages: Sequence[Any], settings: Mapping[str, Any]) -> None:
         """Only a request finds every fault, such as a bad regex, so one is tried before anything changes."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable
 from collections.abc import Sequence as Tokens
 
@@ -14,6 +15,14 @@ from .inside import StateLog
 from .mailbox import Mailbox, Progress
 
 
+def _cache_key(mailbox: Mailbox) -> bytes:
+    """What sequences must have in common, besides their tokens, to share a prefix."""
+    adapter = mailbox.adapter.identity if mailbox.adapter else b""
+    key = adapter + mailbox.prefix_nonce + mailbox.request.inside.cache_key
+    # Callers choose their salts. Hashed again under a label, none can pass for an adapter or for steering.
+    return hashlib.sha256(b"salted:" + mailbox.salt_digest + key).digest() if mailbox.salt_digest else key
+
+
 class Job(Sequence):
     """Only the engine's thread uses it."""
 
@@ -21,8 +30,7 @@ class Job(Sequence):
         self, token_ids: Iterable[int], mailbox: Mailbox, index: int, arrival: int, vocabulary: Vocabulary
     ) -> None:
         self._adapter, inside = mailbox.adapter, mailbox.request.inside
-        cache_key = (self._adapter.identity if self._adapter else b"") + mailbox.cache_salt + inside.cache_key
-        super().__init__(token_ids, mailbox.request.priority, arrival, cache_key)
+        super().__init__(token_ids, mailbox.request.priority, arrival, _cache_key(mailbox))
         self.mailbox, self.index, self.progress = mailbox, index, Progress()
         self.watched, self._vocabulary = mailbox.streamed, vocabulary
         images = mailbox.request.prompt.images

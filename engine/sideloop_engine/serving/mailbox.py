@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 import os
 import secrets
 import time
@@ -64,14 +65,16 @@ class Mailbox:
     Progress is cumulative and replaced whole, so a reader that falls behind costs the engine nothing.
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, cache_salt: str = "") -> None:
         self.request = request
+        # Only requests with the same one share blocks or images' embeddings.
+        self.salt_digest = hashlib.sha256(cache_salt.encode(errors="surrogatepass")).digest() if cache_salt else b""
         self.adapter: Adapter | None = None  # while it is unfinished, so that an old result holds none in memory
         self.embeddings: dict[bytes, Any] = {}  # likewise, of its images by their digests
         self.prompt_logprobs: list[dict[int, Logprob]] = []  # from the second token on; only ever appended to
         self._call_prefix = f"call_{secrets.token_hex(6)}" if request.prompt.reply.tools else ""
         self.process_id = os.getpid()
-        self.cache_salt = b""  # set before it is submitted; only requests with the same one share blocks
+        self.prefix_nonce = b""  # set before it is submitted, to keep its blocks from every other request
         self.streamed = False  # set before it is submitted
         self.started: Latch[bool] = Latch()  # it has been in a step
         self.ending: Latch[Ending] = Latch()

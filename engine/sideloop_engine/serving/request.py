@@ -22,8 +22,6 @@ from .inside import Inside
 if TYPE_CHECKING:
     from ..structure.constraint import Constraint
 
-DEFAULT_MAX_TOKENS = 2048
-
 
 @dataclass(frozen=True)
 class Stopping:
@@ -83,11 +81,19 @@ class RequestRules:
                     f"{name} has the token id {brief(token)}, and this model's ids run from 0 to {self.vocab_size - 1}."
                 )
 
-    def make_request(self, request_id: str, prompt: Prompt, params: SamplingParams, priority: int) -> Request:
+    def make_request(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        priority: int,
+        default_max_tokens: int | None = None,
+    ) -> Request:
+        """`default_max_tokens` stands in for an unset `max_tokens`, and grows by any thinking budget."""
         self.check_token_ids("The prompt" if prompt.text is None else "The tokenizer's output", prompt.token_ids)
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self.check_token_ids(name, getattr(params, name) or ())
-        sampling, stopping = self._sampling(params), self._stopping(params, len(prompt.token_ids))
+        sampling, stopping = self._sampling(params), self._stopping(params, len(prompt.token_ids), default_max_tokens)
         if (
             params.thinking_token_budget is not None
             and not prompt.templated
@@ -162,9 +168,9 @@ class RequestRules:
             logprobs=None if params.logprobs is None else min(params.logprobs, self.vocab_size),
         )
 
-    def _stopping(self, params: SamplingParams, prompt_length: int) -> Stopping:
+    def _stopping(self, params: SamplingParams, prompt_length: int, default_max_tokens: int | None = None) -> Stopping:
         room, min_tokens = self.context_length - prompt_length, params.min_tokens or 0
-        usual = DEFAULT_MAX_TOKENS + (params.thinking_token_budget or 0)
+        usual = room if default_max_tokens is None else default_max_tokens + (params.thinking_token_budget or 0)
         if min_tokens > room:
             raise InvalidRequestError(
                 f"min_tokens is {min_tokens:,}, but the prompt leaves room for {room:,} of the context's "

@@ -34,7 +34,7 @@ class Compiler:
             self.tokenizer = LLTokenizer(self._backend.to_str(), size, sorted(eos_token_ids) or None)
         except ValueError as error:
             raise InvalidRequestError(f"Constrained output does not work with this tokenizer: {error}") from None
-        self._matchers: dict[str, LLMatcher] = {}
+        self._matchers: dict[tuple[str, str], LLMatcher] = {}  # by a cache salt and a grammar
         self.blank_lines = [tokens[0] for text in ("\n", "\n\n") if len(tokens := self.spell(text)) == 1]
 
     def spell(self, text: str) -> list[int]:
@@ -48,10 +48,10 @@ class Compiler:
         token = self._backend.token_to_id(text)
         return token if token is not None and self.tokenizer.is_special_token(token) else None
 
-    def compile(self, kind: str | None, value: Any, reply: ReplyFormat) -> Constraint:
+    def compile(self, kind: str | None, value: Any, reply: ReplyFormat, cache_salt: str = "") -> Constraint:
         tools, head = reply.tools, "" if reply.thinking is Thinking.NEVER else reply.thinking_format.answer_head
         grammar = whole_grammar(answer_grammar(kind, value) if kind else None, head, tools, self._special_id)
-        matcher = self._matchers.get(grammar)
+        matcher = self._matchers.get((cache_salt, grammar))
         if matcher is None:
             matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)
             trial = matcher.deep_copy()
@@ -61,7 +61,7 @@ class Compiler:
             if problem := trial.get_error() or "; ".join(matcher.get_grammar_warnings()):
                 name = " with ".join(filter(None, [kind, "tools" if tools else None]))
                 raise InvalidRequestError(f"{name} cannot be enforced: {_brief(problem)}")
-            self._matchers = dict([*self._matchers.items(), (grammar, matcher)][-_REMEMBERED_GRAMMARS:])
+            self._matchers = dict([*self._matchers.items(), ((cache_salt, grammar), matcher)][-_REMEMBERED_GRAMMARS:])
         return Constraint(matcher, self)
 
 

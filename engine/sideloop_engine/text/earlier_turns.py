@@ -63,7 +63,14 @@ class EarlierTurns:
         except Exception:  # the first real request says why
             self._is_allowed = False
 
-    def render(self, messages: list[Message], variables: Mapping[str, Any], render: Render, finish: Render) -> str:
+    def render(
+        self,
+        messages: list[Message],
+        variables: Mapping[str, Any],
+        render: Render,
+        finish: Render,
+        cache_salt: str = "",
+    ) -> str:
         """What `finish` gives for the messages. `render` does the same for a chat that ends with a question."""
         first = 2 + (bool(messages) and messages[0]["role"] == "system")
         plain = map(_is_plain, messages[first - 2 : -2], itertools.cycle(("user", "assistant")))
@@ -75,7 +82,7 @@ class EarlierTurns:
         bare, marked = render([*opening, *self._ending]), render([*opening, *self._stand_in, *self._ending])
         place = marked.find(self._stand_in[0]["content"])  # so a stretch runs from one question's text to the next
 
-        key = repr((opening, variables, bare))
+        key = repr((cache_salt, opening, variables, bare))
         known = self._chats.get(key)
         if known is None or between[: len(known.messages)] != known.messages:
             known = _Written([], "")

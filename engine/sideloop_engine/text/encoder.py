@@ -87,6 +87,7 @@ class PromptEncoder:
         thinking: Any = None,
         images: Any = None,
         allow_local_images: bool = True,
+        cache_salt: str = "",
     ) -> Prompt:
         described = [] if tools is None else describe_tools(tools)
         if tool_choice == "none" and not (self._template and self._template.habits.takes_tools):
@@ -101,7 +102,9 @@ class PromptEncoder:
 
         def from_messages(given: Sequence[Any]) -> Prompt:
             attach(messages := normalize_messages(given, system, reader), pictures)
-            return self._from_messages(messages, chat_template_kwargs, continue_final, described, tool_choice, thinking)
+            return self._from_messages(
+                messages, chat_template_kwargs, continue_final, described, tool_choice, thinking, cache_salt
+            )
 
         if not len(prompt):
             raise InvalidRequestError(f"The prompt is empty. Pass {_FORMS}.")
@@ -195,6 +198,7 @@ class PromptEncoder:
         tools: list[dict[str, Any]],
         tool_choice: Any,
         thinking: Any,
+        cache_salt: str,
     ) -> Prompt:
         if self._template is None:
             raise InvalidRequestError("This model has no chat template, so it cannot take messages. Pass a string.")
@@ -210,8 +214,8 @@ class PromptEncoder:
         if tools:
             variables = {**(variables or {}), "tools": tools}
             if tool_choice != "none":
-                chosen = choose_tools(tools, tool_choice, template.tool_format(messages, variables))
-        rendered = template.render(messages, variables or {}, continue_final)
+                chosen = choose_tools(tools, tool_choice, template.tool_format(messages, variables, cache_salt))
+        rendered = template.render(messages, variables or {}, continue_final, cache_salt)
         source = self._with_margins(rendered.source, rendered.spell) if pictures else rendered.source
         tokens = self._tokenize(source, rendered.encode)
         if pictures or self._always_as_processor:  # unlike a tokenizer, a processor adds it to what the template wrote

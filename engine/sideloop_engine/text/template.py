@@ -74,7 +74,10 @@ class ChatTemplate:
         match = self._opening_pattern.match(text[:1024].lstrip())
         return match[0] if match else None
 
-    def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any], continue_final: bool) -> Rendered:
+    def render(
+        self, messages: list[dict[str, Any]], variables: Mapping[str, Any], continue_final: bool, cache_salt: str = ""
+    ) -> Rendered:
+        """Work is saved only between chats with the same `cache_salt`, since the time taken shows what was known."""
         self._check_variables(variables)
         check_extent("chat_template_kwargs", [value for name, value in variables.items() if name != "tools"])
         variables = self._disguise(variables)
@@ -92,7 +95,10 @@ class ChatTemplate:
             return written
 
         try:
-            disguised = finish(messages) if continue_final else self._earlier.render(messages, variables, write, finish)
+            if continue_final:
+                disguised = finish(messages)
+            else:
+                disguised = self._earlier.render(messages, variables, write, finish, cache_salt)
         except InvalidRequestError:
             raise
         except Exception as error:
@@ -106,19 +112,21 @@ class ChatTemplate:
         elif continue_final and answer_head:  # which has been written
             thinking = Thinking.NEVER
         if text == disguised:
-            return Rendered(text, text, partial(self._turns.encode, self._encode, self._cuts), thinking)
+            encode = partial(self._turns.encode, self._encode, self._cuts, cache_salt=cache_salt)
+            return Rendered(text, text, encode, thinking)
         source = self._reveal(self._control_pattern.sub(lambda match: self._secret_name(match[0]), disguised))
         cuts = list(map(self._secret_name, self._cuts))
-        return Rendered(
-            text, source, partial(self._strict_turns.encode, self._encode_strictly, cuts), thinking, self._secret_name
-        )
+        encode = partial(self._strict_turns.encode, self._encode_strictly, cuts, cache_salt=cache_salt)
+        return Rendered(text, source, encode, thinking, self._secret_name)
 
-    def tool_format(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> ToolFormat:
+    def tool_format(
+        self, messages: list[dict[str, Any]], variables: Mapping[str, Any], cache_salt: str = ""
+    ) -> ToolFormat:
         """How the template teaches the model to call the tools that are among `variables`."""
-        shown = self.render(messages, variables, False).text
+        shown = self.render(messages, variables, False, cache_salt).text
         without = None
         with contextlib.suppress(InvalidRequestError):  # some templates cannot do without tools
-            without = self.render(messages, {**variables, "tools": None}, False).text
+            without = self.render(messages, {**variables, "tools": None}, False, cache_salt).text
         if shown == without:
             raise InvalidRequestError(IGNORES_TOOLS)
         if self.habits.tool_format is None:

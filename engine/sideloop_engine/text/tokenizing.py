@@ -39,18 +39,18 @@ class TurnCache:
     """The tokens of recent stretches of templated text. Any thread may use it, and it takes no lock."""
 
     def __init__(self) -> None:
-        self._tokens: dict[str, list[int]] = {}
+        self._tokens: dict[tuple[str, str], list[int]] = {}  # by a cache salt and a text
         self._size = 0
 
-    def encode(self, encode: Encode, cuts: Collection[str], text: str) -> list[int]:
+    def encode(self, encode: Encode, cuts: Collection[str], text: str, cache_salt: str = "") -> list[int]:
         if not cuts:
             return encode(text)
         if self._size > _REMEMBERED_CHARACTERS:
             self._tokens, self._size = {}, 0
         known, tokens = self._tokens, []
         for piece in re.split(f"(?={'|'.join(map(re.escape, cuts))})", text):
-            if (found := known.get(piece)) is None:
-                found = known[piece] = encode(piece)
-                self._size += len(piece)
+            if (found := known.get((cache_salt, piece))) is None:
+                found = known[cache_salt, piece] = encode(piece)
+                self._size += len(cache_salt) + len(piece)
             tokens += found
         return tokens

@@ -121,7 +121,7 @@ def test_what_ends_a_reply(tiny):
     letter = tiny.tokenizer.decode([50])
     assert ending(logit_bias={50: 100}, stop=letter * 2) == (2, "stop", letter * 2)
     assert ending(logit_bias={50: 100}, stop=letter, min_tokens=5) == (5, "stop", letter)
-    assert ending(ignore_eos=True, max_tokens=None) == (2048, "length", None)
+    assert ending(ignore_eos=True, max_tokens=2048) == (2048, "length", None)
 
 
 def test_stop_strings_and_special_tokens_in_the_text(tiny_folder, load):

@@ -126,6 +126,13 @@ def test_a_follow_up_encodes_nothing_and_two_images_share_no_prefix(seer, monkey
     assert seer.generate(opening.prompt_token_ids, max_tokens=1).num_cached_tokens == 0  # the tokens without the image
 
 
+def test_an_images_embeddings_are_shared_only_with_the_same_salt(seer, monkeypatch):
+    watch, image = Watch(seer, monkeypatch), noise(seed=11)
+    for salt, encoded in [("a", 1), ("b", 2), (None, 3), ("a", 3)]:
+        seer.generate("Hi", images=image, cache_salt=salt, max_tokens=1)
+        assert len(watch.encoded) == encoded
+
+
 def test_encoding_holds_up_nobody_and_can_be_stopped(qwen, load, monkeypatch):
     handle = load(qwen.folder)
     watch, known = Watch(handle, monkeypatch), noise(seed=1)

@@ -19,7 +19,6 @@ from sideloop_engine.params import SamplingParams
 from sideloop_engine.protocol.checks import check
 from sideloop_engine.protocol.plain import as_dict, as_list, is_null
 from sideloop_engine.serving.mailbox import Mailbox
-from sideloop_engine.serving.request import DEFAULT_MAX_TOKENS
 from sideloop_engine.structure.formats import LLAMA
 from sideloop_engine.structure.tool_calls import Tools
 from sideloop_engine.text.messages import attach, normalize_messages, parts_of, text_of
@@ -43,6 +42,8 @@ Message = dict[str, Any]
 Content = str | Sequence[Mapping[str, Any]]
 Watch = Callable[[Stream, ToolLoop | None], None]
 
+# With no max_tokens a reply may take all that is left, but turns are dropped only to leave it this many tokens.
+_LEAST_REPLY_ROOM = 2048
 _NO_ANSWER = {"role": "assistant", "content": "(I was stopped before I could answer.)"}
 
 
@@ -322,7 +323,8 @@ class Conversation:
             except PromptTooLongError:
                 return context
 
-        limit = context - max(1, min(settings.get("max_tokens") or DEFAULT_MAX_TOKENS, context // 4))
+        reply_room = settings.get("max_tokens") or _LEAST_REPLY_ROOM + settings.get("thinking_token_budget", 0)
+        limit = context - max(1, min(reply_room, context // 4))
         if len(starts) <= 1 or length(0) <= limit:
             return without(0)
         # A drop spoils the prefix cache, so cut only every `context` characters, about a quarter of the context.

@@ -40,7 +40,8 @@ Given = Mapping[str, Any]
 def encode(model: LoadedModel, prompt: object, given: Given) -> Prompt:
     if isinstance(prompt, Prompt):  # a conversation has encoded it, to see whether it fits
         return prompt
-    return model.prompts.encode(prompt, **{name: given[name] for name in PROMPT_KEYWORDS if name in given})
+    keywords = {name: given[name] for name in (*PROMPT_KEYWORDS, "cache_salt") if name in given}
+    return model.prompts.encode(prompt, **keywords)
 
 
 def json_type(given: Given) -> type | None:
@@ -48,9 +49,12 @@ def json_type(given: Given) -> type | None:
     return None if schema is None else schema if is_pydantic(schema) else dict
 
 
-def generation(prompt: object, model: LoadedModel, request_id: str, given: Given) -> Request:
-    encoded = encode(model, prompt, given)
-    request = model.rules.make_request(request_id, encoded, sampling_params(given), given.get("priority", 0))
+def generation(
+    prompt: object, model: LoadedModel, request_id: str, given: Given, default_max_tokens: int | None = None
+) -> Request:
+    """With neither `max_tokens` nor `default_max_tokens`, the reply may take what the context has left."""
+    encoded, params = encode(model, prompt, given), sampling_params(given)
+    request = model.rules.make_request(request_id, encoded, params, given.get("priority", 0), default_max_tokens)
     if request.logits_processors and _PROCESSING not in sys.modules:  # or the engine's thread would import torch
         run_apart(partial(importlib.import_module, _PROCESSING))
     kind, tools = next((kind for kind in CONSTRAINTS if kind in given), None), encoded.reply.tools
@@ -65,7 +69,7 @@ def generation(prompt: object, model: LoadedModel, request_id: str, given: Given
         raise InvalidRequestError(
             f"{kind or 'tool_choice'} decides where the reply ends, so {clash} cannot. Drop {clash}."
         )
-    constraint = model.compiler().compile(kind, given.get(kind or ""), encoded.reply)
+    constraint = model.compiler().compile(kind, given.get(kind or ""), encoded.reply, given.get("cache_salt", ""))
     return dataclasses.replace(request, constraint=constraint, json_type=json_type(given))
 
 

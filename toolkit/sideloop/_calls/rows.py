@@ -24,9 +24,13 @@ from .settings import PromptSettings, Settings, check_settings
 from .starting import Starter
 
 if TYPE_CHECKING:
+    from sideloop_engine.loading.loader import LoadedModel
+    from sideloop_engine.serving.request import Request
+
     from .._tables.job import TableJob
 
 BATCH_PRIORITY = 100
+BATCH_MAX_TOKENS = 2048  # unless max_tokens is given: nobody watches a row, and one that never ends holds up the batch
 Outcome = RequestOutput | Classification | Exception
 
 
@@ -54,7 +58,7 @@ class RowMaker:
         if "images" in self._settings:
             self._settings["images"] = self._reader(starter).read_all(self._settings["images"])
         if kind := next((kind for kind in CONSTRAINTS if kind in self._settings), None):
-            model.compiler().compile(kind, self._settings[kind], ReplyFormat())
+            model.compiler().compile(kind, self._settings[kind], ReplyFormat(), self._settings.get("cache_salt", ""))
 
     def table_job(self, starter: Starter, table: Any, template: Any, params: object) -> TableJob:
         from .._tables.job import TableJob  # imports narwhals
@@ -75,13 +79,14 @@ class RowMaker:
     def settings(self, params: object) -> dict[str, Any]:
         return check_settings(params, self._settings)
 
+    def request(self, prompt: object, model: LoadedModel, request_id: str, settings: Mapping[str, Any]) -> Request:
+        """A row's request, not yet started. Its `stopping` has the limits that the row runs with."""
+        if self._labels:
+            return requests.classifying(prompt, self._labels, model, request_id, settings)
+        return requests.generation(prompt, model, request_id, settings, BATCH_MAX_TOKENS)
+
     def start(self, starter: Starter, prompt: object, settings: Mapping[str, Any]) -> Mailbox:
-        make = (
-            partial(requests.classifying, prompt, self._labels)
-            if self._labels
-            else partial(requests.generation, prompt)
-        )
-        return starter.start(partial(starter.prepare, make, settings), lambda mailbox: mailbox)
+        return starter.start(partial(starter.prepare, partial(self.request, prompt), settings), lambda mailbox: mailbox)
 
     def by_content(self, starter: Starter, settings: Mapping[str, Any]) -> dict[str, Any]:
         """The settings for a checkpoint's key, with each class, function and adapter replaced by what it holds now."""

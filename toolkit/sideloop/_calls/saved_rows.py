@@ -18,7 +18,7 @@ from sideloop_engine.system.latch import Latch
 from .._bridge.waiting import wait
 from .checkpoint_file import CheckpointFile
 
-_WITHOUT_EFFECT = ("priority", "request_id", "timeout")
+_WITHOUT_EFFECT = ("cache_salt", "priority", "request_id", "timeout")
 
 
 def _plain(value: Any) -> Any:

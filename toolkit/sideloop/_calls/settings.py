@@ -9,6 +9,7 @@ from typing import Any, Literal, TypedDict
 from sideloop_engine.adapters import LoRARequest
 from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.params import KEYWORD_ADVICE, SAMPLING_FIELDS, SamplingParams
+from sideloop_engine.protocol import limits
 from sideloop_engine.protocol.checks import check, check_keywords
 from sideloop_engine.protocol.plain import as_list, is_null
 from sideloop_engine.steering import Steering
@@ -27,10 +28,11 @@ PROMPT_KEYWORDS = (
 
 
 class QueueSettings(TypedDict, total=False):
-    """The keywords of every call: which adapter and steering to use, and how to queue the request."""
+    """The keywords of every call: its adapter and steering, whom it shares caches with, and how to queue it."""
 
     lora: str | os.PathLike[str] | LoRARequest | Literal[False] | None
     steer: Steering | Sequence[Steering] | None
+    cache_salt: str | None
     priority: int
     request_id: object
     timeout: float | None
@@ -104,6 +106,10 @@ def check_settings(params: object, settings: Mapping[str, Any], kind: type = Set
         given["timeout"] = check.number("timeout", given["timeout"], lambda s: s >= 0, "of seconds, at least 0")
     if "priority" in given:
         given["priority"] = check.integer("priority", given["priority"])
+    if "cache_salt" in given:
+        salt, longest = given["cache_salt"], limits.MAX_CACHE_SALT_CHARACTERS
+        if not isinstance(salt, str) or not 0 < len(salt) <= longest:
+            check.refuse("cache_salt", salt, f"a string of 1 to {longest:,} characters")
     if "reply_start" in given:
         if not isinstance(tokens := as_list(given["reply_start"]), list | tuple):
             check.refuse("reply_start", tokens, "a list of token ids. To begin with text, use continue_final_message")

@@ -97,7 +97,8 @@ class Starter:
         engine, timeout = self._host.loop_thread().engine, given.get("timeout", math.inf)
         engine.check_open()
         request_id = str(given.get("request_id", f"{os.getpid():x}-{next(self._numbers)}"))
-        mailbox = Mailbox(requests.with_inside(make(self.model(), request_id, given), self.model(), given))
+        request = requests.with_inside(make(self.model(), request_id, given), self.model(), given)
+        mailbox = Mailbox(request, given.get("cache_salt", ""))
         mailbox.streamed = streamed
         try:
             finish = partial(BackgroundTask.result, deadline=started + timeout, ending=engine.ending)
@@ -107,7 +108,7 @@ class Starter:
             return Prepared(mailbox, timeout, is_overdue=True)
         self.model().check_servable(mailbox.request, mailbox.adapter)
         if not self.model().reuses_prefixes:
-            mailbox.cache_salt = os.urandom(16)
+            mailbox.prefix_nonce = os.urandom(16)
         branches.remember(self, mailbox, given)
         return Prepared(mailbox, timeout, is_overdue=False)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -67,6 +67,7 @@ class Client:
             check.refuse("lora_request", lora, "a LoRARequest")
         settings = self._settings(params) | chat | {"request_id": request_id, "priority": priority, "lora": lora}
         if not chat:
+            settings["cache_salt"] = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
             prompt, settings["images"] = read_prompt(prompt), read_images(prompt)
             settings["raw"] = isinstance(prompt, str)
         if params.truncate_prompt_tokens is not None:

@@ -11,15 +11,16 @@ from sideloop_engine.protocol.checks import check, check_keywords
 _WITHOUT_EFFECT = ("arrival_time", "trace_headers")
 
 
-class _WithImages(TypedDict, total=False):
+class _PromptOptions(TypedDict, total=False):
     multi_modal_data: Mapping[str, Any]
+    cache_salt: str
 
 
-class TextPrompt(_WithImages):
+class TextPrompt(_PromptOptions):
     prompt: str
 
 
-class TokensPrompt(_WithImages):
+class TokensPrompt(_PromptOptions):
     prompt_token_ids: list[int]
 
 
@@ -27,7 +28,7 @@ def read_prompt(prompt: Any) -> Any:
     """A string, or token ids."""
     if isinstance(prompt, Mapping):
         given = {name: value for name, value in prompt.items() if value is not None}
-        if unknown := given.keys() - {"prompt", "prompt_token_ids", "multi_modal_data"}:
+        if unknown := given.keys() - {"prompt", "prompt_token_ids", "multi_modal_data", "cache_salt"}:
             raise InvalidRequestError(f"The prompt has {min(map(str, unknown))!r}, which sideloop does not implement.")
         prompt = given.get("prompt_token_ids", given.get("prompt"))
     if not isinstance(prompt, str | list | tuple) and not hasattr(prompt, "shape"):
