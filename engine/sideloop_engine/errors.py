@@ -47,6 +47,13 @@ class IncompleteOutputError(SideloopError, ValueError):
     """`.parsed` was read from a reply that did not reach the end of its JSON."""
 
 
+class InvalidOutputError(SideloopError, ValueError):
+    """A reply breaks a rule of its JSON schema that no grammar can hold. The message names the place and the rule.
+
+    For an answer, reading `.parsed` raises it. For a forced call of a tool, the request fails with it.
+    """
+
+
 class UnsupportedError(LoadError):
     """A runner cannot serve this model, though another might."""
 

@@ -8,7 +8,7 @@ import pickle
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .errors import IncompleteOutputError
+from .errors import IncompleteOutputError, InvalidOutputError
 
 
 @dataclass(frozen=True)
@@ -93,10 +93,16 @@ class CompletionOutput:
     """What `parsed` gives: a Pydantic class, or `dict` for plain JSON."""
     hidden_states: dict[int, Any] | None = dataclasses.field(default=None, repr=False, compare=False)
     """Once the request has ended, for each layer that it asked for, float32 [tokens computed, hidden size]."""
+    schema_error: str | None = dataclasses.field(default=None, repr=False, compare=False, kw_only=True)
+    """How a reply that ended with "stop" breaks its `json_schema`, if it does. `parsed` then raises."""
 
     @property
     def parsed(self) -> Any:
-        """The reply to a request with `json_schema`. None for any other, or if it called a tool instead."""
+        """The reply to a request with `json_schema`. None for any other, or if it called a tool instead.
+
+        Raises `IncompleteOutputError` if the reply was cut short, Pydantic's `ValidationError` if its class refuses
+        it, and `InvalidOutputError` if it breaks its schema in any other way.
+        """
         if self.json_type is None or self.tool_calls:
             return None
         if self.finish_reason != "stop":
@@ -104,7 +110,10 @@ class CompletionOutput:
             raise IncompleteOutputError(
                 f"The JSON is incomplete: the reply {why.get(self.finish_reason or '', 'is still running')}."
             )
-        return getattr(self.json_type, "model_validate_json", json.loads)(self.text)
+        value = getattr(self.json_type, "model_validate_json", json.loads)(self.text)
+        if self.schema_error:
+            raise InvalidOutputError(self.schema_error)
+        return value
 
     def __getstate__(self) -> dict[str, Any]:
         try:
@@ -172,6 +181,8 @@ class RequestOutput:
         for completion in fields["outputs"]:
             completion["logprobs"] = _each_step(completion["logprobs"], str, dict)
             completion["json_type"] = completion["json_type"] and completion["json_type"].__name__
+            if completion["schema_error"] is None:
+                del completion["schema_error"]
             if states := completion.pop("hidden_states"):
                 completion["hidden_states"] = {str(layer): rows.tolist() for layer, rows in states.items()}
         return {"text": self.text, "finish_reason": self.finish_reason, **fields}
@@ -194,13 +205,14 @@ class RequestOutput:
         return cls(**own)
 
     def summary(self) -> str:
-        """One line on the first completion's length and speed, and on why it was cut short, if it was."""
+        """One line on the first completion's length and speed, and on what is wrong with it, if anything."""
         count, first, pace = len(self.token_ids), self.metrics.time_to_first_token, self.metrics.tokens_per_second
         parts = [
             f"{count:,} token{'s' * (count != 1)}",
             pace is not None and f"{pace:,.0f} tokens/s",
             first is not None and f"first after {first:.2f} s",
             {"abort": "stopped", "length": "reached the length limit"}.get(self.finish_reason or ""),
+            self.outputs[0].schema_error and "does not fit its schema",
         ]
         return " · ".join(part for part in parts if isinstance(part, str))
 

@@ -35,6 +35,13 @@ def test_run_reads_a_windows_text_file_from_standard_input(tiny, tiny_folder):
     assert done.stdout.decode() == tiny.generate("café\nbar", max_tokens=9).text + "\n"
 
 
+def test_run_fails_if_the_reply_breaks_its_schema(tiny_folder, capsys):
+    schema = '{"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": true}'
+    assert cli.main(["run", "Hi", "-m", str(tiny_folder), "--json-schema", schema]) == 1
+    printed = capsys.readouterr()
+    assert (printed.out, "uniqueItems" in printed.err) == ("[1, 1]\n", True)
+
+
 def test_an_error_is_one_line(tmp_path):
     done = sideloop("run", "Hi", "--model", tmp_path / "nowhere", text=True)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)

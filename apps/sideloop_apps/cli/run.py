@@ -117,10 +117,12 @@ def _reply(arguments: argparse.Namespace, prompt: str) -> None:
                     print(text, end="", flush=True)
             finally:
                 print(flush=True)
-        finish_reason = stream.result().finish_reason
-    if finish_reason == "abort":
+        (completion,) = stream.result().outputs
+    if completion.finish_reason == "abort":
         raise KeyboardInterrupt  # which show_reply has held back
-    if finish_reason == "length" and arguments.max_tokens is None:
+    if completion.schema_error:
+        raise sideloop.InvalidOutputError(completion.schema_error)
+    if completion.finish_reason == "length" and arguments.max_tokens is None:
         print("sideloop: the reply was cut short, since the context is full. See --max-model-len.", file=sys.stderr)
 
 

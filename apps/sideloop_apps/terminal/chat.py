@@ -115,6 +115,8 @@ class Chat:
             self._files = self._images = ()
         if output.finish_reason == "abort":
             self._note("Stopped.")
+        elif schema_error := output.outputs[0].schema_error:
+            self._note(schema_error)
         elif output.finish_reason == "length" and "max_tokens" not in settings:
             self._note("The reply was cut short, since the context is full. See /clear, or --max-model-len.")
 

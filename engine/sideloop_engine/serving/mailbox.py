@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..errors import RequestTimeoutError, SideloopError
+from ..errors import InvalidOutputError, RequestTimeoutError, SideloopError
 from ..outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, ToolCall
 from ..protocol.adapter import Adapter
 from ..protocol.plan import States
 from ..structure.reply import Reply
+from ..structure.schema_check import Faults
 from ..system.latch import Latch, Listeners
 from .request import Request
 
@@ -82,6 +83,7 @@ class Mailbox:
         self._submitted_at = time.perf_counter()
         self._progress = [Progress()] * request.n
         self._parsed: tuple[Progress, Reply] | None = None  # the latest, since a reader asks several times
+        self._faults: dict[int, Faults] = {}  # of the completions that have been checked, by index
         self._final: Latch[tuple[Progress, ...]] = Latch()
 
     def publish(self, index: int, progress: Progress) -> None:
@@ -130,7 +132,18 @@ class Mailbox:
         error = ending.error() if ending else None
         if isinstance(error, RequestTimeoutError):
             error.partial = self.output()
+        # A call has no `parsed` to raise, and whoever gets its arguments acts on them.
+        for index, progress in enumerate(self._progress) if ending is FINISHED else ():
+            if fault := self._checked(index, progress).call:
+                return InvalidOutputError(fault)
         return error
+
+    def _checked(self, index: int, progress: Progress) -> Faults:
+        if progress.finish_reason is None:
+            return Faults()
+        if index not in self._faults:
+            self._faults[index] = self.request.faults(progress.text, progress.finish_reason)
+        return self._faults[index]
 
     def _completion(self, index: int, progress: Progress, ended: bool) -> CompletionOutput:
         (reasoning, answer, calls), inside = self.reply(progress), self.request.inside
@@ -151,6 +164,7 @@ class Mailbox:
                 if call.arguments is not None
             ],
             json_type=self.request.json_type,
+            schema_error=self._checked(index, progress).answer,
             # Not before the end, since an array that NumPy views can no longer grow.
             hidden_states=inside.arrays(progress.states) if inside.layers and ended else None,
         )

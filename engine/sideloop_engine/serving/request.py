@@ -16,6 +16,7 @@ from ..protocol.checks import brief
 from ..protocol.plan import Sampling
 from ..structure.reasoning import Thinking
 from ..structure.reply import ReplyFormat
+from ..structure.schema_check import Faults
 from ..text.prompt import Prompt
 from .inside import Inside
 
@@ -56,6 +57,14 @@ class Request:
     reply_start: tuple[int, ...] = ()  # each completion's first tokens
     inside: Inside = dataclasses.field(default_factory=Inside)
     final_states: tuple[array[float], ...] = ()  # for each completion, rows of which only the logits are wanted
+
+    def faults(self, raw_text: str, finish_reason: str | None) -> Faults:
+        """How a completion that has ended breaks the schema of its answer, or of a tool that it called."""
+        check = self.constraint.schema_check if self.constraint else None
+        if check is None or finish_reason not in ("stop", "length"):
+            return Faults()
+        reply = self.prompt.reply.parse(raw_text, final=True, is_constrained=True)
+        return check.faults(reply, is_whole=finish_reason == "stop")
 
 
 @dataclass(frozen=True)

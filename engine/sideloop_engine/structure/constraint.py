@@ -7,21 +7,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
 from ..errors import InvalidRequestError
+from ..protocol.schemas import read_schema
 from .call_grammars import whole_grammar
 from .formats import MARKER, ThinkingFormat
-from .grammars import answer_grammar
+from .grammars import PARSER_LIMITS, answer_grammar
+from .pydantic_schemas import ExactSchema
 from .reasoning import Thinking
 from .reply import ReplyFormat
+from .schema_check import SchemaCheck
 
 _REMEMBERED_GRAMMARS = 32
-# The work allowed for one token. The defaults stop ordinary constraints, such as "up to 200 words", in mid-reply.
-_LIMITS = LLParserLimits(
-    step_lexer_fuel=10_000_000, max_items_in_row=10_000, step_max_items=500_000, verbose_errors=False
-)
 
 
 class Compiler:
@@ -50,10 +49,12 @@ class Compiler:
 
     def compile(self, kind: str | None, value: Any, reply: ReplyFormat, cache_salt: str = "") -> Constraint:
         tools, head = reply.tools, "" if reply.thinking is Thinking.NEVER else reply.thinking_format.answer_head
+        if kind == "json_schema":
+            value = read_schema(kind, value, schema_generator=ExactSchema)
         grammar = whole_grammar(answer_grammar(kind, value) if kind else None, head, tools, self._special_id)
         matcher = self._matchers.get((cache_salt, grammar))
         if matcher is None:
-            matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)
+            matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=PARSER_LIMITS)
             trial = matcher.deep_copy()
             if allowed := int.from_bytes(trial.compute_bitmask(), "little"):
                 trial.consume_token(allowed.bit_length() - 1)  # an error in forced text shows only now
@@ -62,7 +63,12 @@ class Compiler:
                 name = " with ".join(filter(None, [kind, "tools" if tools else None]))
                 raise InvalidRequestError(f"{name} cannot be enforced: {_brief(problem)}")
             self._matchers = dict([*self._matchers.items(), ((cache_salt, grammar), matcher)][-_REMEMBERED_GRAMMARS:])
-        return Constraint(matcher, self)
+        schema = value if kind == "json_schema" else None
+        if schema is None and tools is None:
+            return Constraint(matcher, self)
+        from .validation import find_fault  # imports jsonschema, which no reader of the reply should have to wait for
+
+        return Constraint(matcher, self, SchemaCheck(find_fault, schema, tools))
 
 
 def _brief(problem: str) -> str:
@@ -76,6 +82,7 @@ def _brief(problem: str) -> str:
 class Constraint:
     matcher: LLMatcher  # never advanced
     compiler: Compiler
+    schema_check: SchemaCheck | None = None
 
     def guide(self, reply: ReplyFormat) -> Guide:
         return Guide(self.matcher.deep_copy(), self.compiler, reply.thinking, reply.thinking_format)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import json
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,12 +13,15 @@ import llguidance.gbnf_to_lark
 
 from ..errors import InvalidRequestError
 from ..protocol import limits
-from ..protocol.schemas import BYTE_ORDER_MARK, check_repeats, is_pydantic, read_schema, subschemas
-from .narrowing import enforceable, is_set
-from .pydantic_schemas import ExactSchema
+from ..protocol.schemas import BYTE_ORDER_MARK, check_repeats
+from .narrowing import enforceable
 
 # Fixed separators, since any pattern of whitespace can repeat for ever. These replace the schema's own options.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# The work allowed for one token. The defaults stop ordinary constraints, such as "up to 200 words", in mid-reply.
+PARSER_LIMITS = llguidance.LLParserLimits(
+    step_lexer_fuel=10_000_000, max_items_in_row=10_000, step_max_items=500_000, verbose_errors=False
+)
 
 
 def literal(text: str) -> str:
@@ -31,11 +33,9 @@ def json_rule(schema: Mapping[str, Any]) -> str:
 
 
 def answer_grammar(kind: str, value: Any) -> str:
+    """A `json_schema` must have been through `read_schema`."""
     if kind == "json_schema":
-        schema = read_schema(kind, value, schema_generator=ExactSchema)
-        if not is_pydantic(value) and any(part.get("uniqueItems") and is_set(part) for part in subschemas(schema)):
-            warnings.warn("No grammar can enforce uniqueItems, so the reply may repeat an item.", stacklevel=1)
-        return f"start: {json_rule(schema)}"
+        return f"start: {json_rule(value)}"
     if kind == "choices":
         return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, value))
     value = value.removeprefix(BYTE_ORDER_MARK)

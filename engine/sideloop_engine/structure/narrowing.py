@@ -1,7 +1,7 @@
 """Rewriting a checked JSON schema in the keywords that llguidance enforces, and that Python's types accept.
 
-Each rewrite allows fewer replies than the schema does, but for two that no grammar can express: the branches of a
-`oneOf` may overlap, and a set may repeat an item.
+Most rewrites allow fewer replies than the schema does. Some rules no grammar can express: that the branches of a
+`oneOf` do not overlap, that items and keys are unique, and some formats. `validation.py` checks those afterwards.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ def enforceable(schema: Mapping[str, Any]) -> Schema:
         if part.get("not") in ({}, True):
             del part["not"]
             part["enum"] = []
-        if is_set(part):
+        if _is_set(part):
             del part["uniqueItems"]
         if "propertyNames" in part:
             _spell_out_keys(whole, part)
@@ -65,7 +65,7 @@ def enforceable(schema: Mapping[str, Any]) -> Schema:
     return whole
 
 
-def is_set(part: Schema) -> bool:
+def _is_set(part: Schema) -> bool:
     """Whether it is as Pydantic writes a set."""
     return "uniqueItems" in part and ("items" in part or not part["uniqueItems"])
 
@@ -92,7 +92,7 @@ def _narrow_string(part: Schema) -> None:
     if isinstance(kind := part.get("format"), str):
         if kind in _NARROWER:
             part.setdefault("pattern", _NARROWER[kind])
-        if kind not in _FORMATS:  # only a remark
+        if kind not in _FORMATS:
             del part["format"]
     # Pydantic 2.12 and 2.13 count a Decimal's digits by looking ahead, which llguidance cannot.
     if isinstance(pattern := part.get("pattern"), str) and pattern.startswith(_PYDANTICS_DECIMAL):
@@ -121,8 +121,9 @@ def _require_tags(whole: Schema, union: Schema) -> None:
                     pending.append(branch)
         properties, required = member.get("properties"), member.get("required", [])
         if isinstance(properties, dict) and isinstance(required, list):
+            may_guess = not named and member is not union  # what all the branches share cannot tell them apart
             tags = [
-                n for n, tag in properties.items() if n == named or (not named and "const" in _followed(whole, tag))
+                n for n, tag in properties.items() if n == named or (may_guess and "const" in _followed(whole, tag))
             ]
             member["required"] = [*required, *(tag for tag in tags if tag not in required)]
 

@@ -8,6 +8,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from .narrowing import Schema, decimal_pattern
 
+CLASS_CHOOSES = "x-class-chooses"  # marks a `oneOf` whose branches may overlap, since the class picks one of them
 _BOUNDS = ("gt", "ge", "lt", "le", "multiple_of")
 _EXACT_DIGITS = 15  # of a float
 _NUMBER = r"-?[0-9]+(\.[0-9]+)?"
@@ -38,6 +39,15 @@ class ExactSchema(GenerateJsonSchema):
             return super().datetime_schema(schema)
         day = "[1-9][0-9]{3}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
         return {"type": "string", "pattern": f"^{day}T{_NAIVE_TIME}$"}
+
+    def set_schema(self, schema: Any) -> Schema:
+        return super().set_schema(schema) | {"uniqueItems": False}  # the class drops a repeat
+
+    def frozenset_schema(self, schema: Any) -> Schema:
+        return super().frozenset_schema(schema) | {"uniqueItems": False}
+
+    def tagged_union_schema(self, schema: Any) -> Schema:
+        return super().tagged_union_schema(schema) | {CLASS_CHOOSES: True}
 
     def dict_schema(self, schema: Any) -> Schema:
         written = super().dict_schema(schema)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import regex
@@ -24,6 +24,7 @@ class Tools:
     choice: str  # "auto", "required" or "named"
     chosen_name: str | None = None
     is_constrained: bool = False
+    declared: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # `parameters` as the user gave them
 
 
 class Call(NamedTuple):

@@ -100,20 +100,19 @@ def _read_docstring(docstring: str) -> tuple[str, dict[str, str]]:
 
 def choose_tools(tools: list[dict[str, Any]], choice: Any, tool_format: ToolFormat) -> Tools:
     """What a reply is parsed for."""
-    parameters = {
-        function["name"]: read_schema(
-            "tools", {"type": "object", **(function.get("parameters") or {"properties": {}})}, closed=True
-        )
+    declared = {
+        function["name"]: {"type": "object", **(function.get("parameters") or {"properties": {}})}
         for function in (tool["function"] for tool in tools)
     }
+    parameters = {name: read_schema("tools", schema, closed=True) for name, schema in declared.items()}
     for name in parameters if tool_format.arguments != "object" else ():
         head = regex.match(tool_format.opener, tool_format.head.replace(NAME, name) + "<")
         if head is None or head["name"] != name:
             raise InvalidRequestError(f"This model's format cannot spell the tool {name!r}. Use letters, digits and _.")
     if choice is None or choice in ("auto", "required"):
-        return Tools(tool_format, parameters, choice or "auto")
+        return Tools(tool_format, parameters, choice or "auto", declared=declared)
     name = choice.get("function", choice) if isinstance(choice, Mapping) else choice
     name = name.get("name") if isinstance(name, Mapping) else getattr(name, "__name__", name)
     if not isinstance(name, str) or name not in parameters:
         check.refuse("tool_choice", choice, f"'auto', 'required', 'none' or one of {brief(list(parameters))}")
-    return Tools(tool_format, parameters, "named", name)
+    return Tools(tool_format, parameters, "named", name, declared=declared)

@@ -91,14 +91,20 @@ def replies(handle, schema, **settings):
     return ended
 
 
-@pytest.mark.filterwarnings("ignore:.*uniqueItems")
+def repeats_a_key(reply):
+    repeats = []
+    json.loads(reply.text, object_pairs_hook=lambda pairs: repeats.append(len(dict(pairs)) < len(pairs)))
+    return any(repeats)
+
+
 @pytest.mark.parametrize("kind", EXACT + LOOSE, ids=lambda kind: str(kind)[-40:].partition(" at 0x")[0])
 def test_a_field_of_each_type_as_a_class_and_as_a_dict(tiny, kind):
     model = pydantic.create_model("Holder", value=(kind, ...))
     schema = model.model_json_schema()
     as_class, as_dict = replies(tiny, model), replies(tiny, schema)
     if kind in EXACT:
-        assert all(isinstance(reply.parsed, model) for reply in as_class)
+        for reply in as_class:
+            assert "more than once" in reply.schema_error if repeats_a_key(reply) else isinstance(reply.parsed, model)
     schema["properties"]["value"].pop("uniqueItems", None)
     for reply in as_class + as_dict:
         jsonschema.validate(json.loads(reply.text), schema)
@@ -111,11 +117,6 @@ def test_a_default_of_infinity(tiny):
 def test_a_union_as_a_dict_writes_its_tag_too(tiny):
     adapter = pydantic.TypeAdapter(Pet)
     assert {type(adapter.validate_json(reply.text)) for reply in replies(tiny, adapter.json_schema())} == {Cat, Dog}
-
-
-def test_a_set_in_a_dict_warns_that_items_may_repeat(tiny):
-    with pytest.warns(UserWarning, match="uniqueItems"):
-        replies(tiny, pydantic.TypeAdapter(set[bool]).json_schema())
 
 
 @pytest.mark.parametrize(

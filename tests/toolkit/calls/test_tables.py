@@ -142,7 +142,7 @@ def test_a_reply_that_is_cut_short_or_fits_no_column_fails_alone(tiny):
         assert batch.to_frame()["value"].to_list() == [None]
         return batch.to_frame()["error"][0], str(batch.errors[0])
 
-    assert all("cannot hold" in error for error in errors({"const": 2**64}))
+    assert all("cannot hold" in error for error in errors({"const": 10**19}))
     assert all("max_tokens" in error for error in errors({"const": "a long string"}, max_tokens=2))
 
 

@@ -9,7 +9,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -266,6 +266,8 @@ class Conversation:
             kept, encoded = self._fit(whole, given)
         turn.messages, turn.num_dropped = kept, len(whole) - len(kept)
         turn.content = None if goes_on else whole[-1]["content"]
+        if turn.loop is not None:
+            encoded = _without_tool_schemas(encoded)
         return self._starter.prepare(partial(requests.generation, encoded), given, started, streamed=True)
 
     def _begin(self, turn: _Turn, stream: Stream) -> Stream:
@@ -346,6 +348,12 @@ def run_watched(conversation: Conversation, content: Any, settings: Mapping[str,
         with conversation.stream(content, **settings) as stream:
             watch(stream, None)
             stream.result()
+
+
+def _without_tool_schemas(prompt: Prompt) -> Prompt:
+    """A tool loop checks arguments against the function itself, and tells the model of a fault so that it can retry."""
+    tools = prompt.reply.tools and replace(prompt.reply.tools, declared={})
+    return replace(prompt, reply=replace(prompt.reply, tools=tools))
 
 
 def _new_messages(content: Any, has_pictures: bool) -> list[Any]:

@@ -59,9 +59,9 @@ class TableJob:
             return [outcome.label, outcome.probs[outcome.label]]
         calls = [{"name": call.name, "arguments": call.arguments} for call in outcome.tool_calls]
         tool_cells = [as_json(calls)] * self._has_tools
+        value = json_value(outcome.parsed)  # which also fails a row that has a schema of its own, and breaks it
         if self._fields is None:
             return [outcome.text, outcome.finish_reason, *tool_cells]
-        value = json_value(outcome.parsed)
         return [*(field.of(value) for field in self._fields), *tool_cells]
 
     def frame(self, outcomes: list[Outcome], errors: list[Exception | None], positions: list[int] | None) -> Any:
