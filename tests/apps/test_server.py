@@ -177,7 +177,7 @@ def test_errors_have_openais_shape_and_come_before_any_event(tiny_folder, load, 
     refused(openai.AuthenticationError, "API key", extra_headers={"Authorization": "Bearer other"})
     refused(openai.APIStatusError, "413", messages=[{"role": "user", "content": "x" * 2**23}])
     with pytest.raises(openai.APIError if stream else openai.BadRequestError, match="rule out every token"):
-        clash = {"guided_regex": "a", "allowed_token_ids": [9]}
+        clash = {"guided_regex": "ab", "allowed_token_ids": handle.tokenizer.encode("a")[1:]}
         list(client.chat.completions.create(messages=HI, stream=stream, extra_body=clash, **SHORT))
     with Gate(handle), handle.stream("Hi"):
         refused(openai.RateLimitError, "unfinished")

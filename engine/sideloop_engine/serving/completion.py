@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import time
 from array import array
@@ -81,23 +82,30 @@ class Completion(Job):
         return self.chunk_with_extra_passes(1).extra_pass(0)._replace(token_ids=(CARRIED,))
 
     def _sample(self, after: Sequence[int] = ()) -> Sample:
-        stopping = self._stopping
+        sampling, stopping = self._sampling, self._stopping
         too_soon = len(self._output_ids) + len(after) < stopping.min_tokens
+        banned = stopping.eos_token_ids | stopping.stop_token_ids if too_soon else frozenset()
+        mask = self._guide.mask if self._guide else None
+        if (forced := self._forced_token()) is not None:  # the bans are for what the model chooses
+            sampling, banned = dataclasses.replace(sampling, allowed_token_ids=(), logit_bias={}), frozenset()
+            mask = (1 << forced).to_bytes(-(-stopping.vocab_size // 64) * 8, "little")
         return Sample(
-            sampling=self._sampling,
+            sampling=sampling,
             completion_index=self.index,
-            banned_token_ids=stopping.eos_token_ids | stopping.stop_token_ids if too_soon else frozenset(),
+            banned_token_ids=banned,
             history=self.token_ids + array("q", after) if self._sampling.has_penalties else (),
             prompt_length=self.prompt_length,
-            mask=self._mask(),
+            mask=mask,
             wants_logits=bool(self._request.logits_processors),
         )
 
-    def _mask(self) -> bytes | None:
-        forced = self._budget.forced if self._budget and self._forced is None else self._forced
-        if forced is not None:
-            return (1 << forced).to_bytes(-(-self._stopping.vocab_size // 64) * 8, "little")
-        return self._guide.mask if self._guide else None
+    def _forced_token(self) -> int | None:
+        """The next token, if it is the last of `reply_start`, or part of a marker that opens or closes thinking."""
+        if self._forced is not None:
+            return self._forced
+        if self._budget and self._budget.forced is not None:
+            return self._budget.forced
+        return self._guide.forced if self._guide else None
 
     def record(self, result: ChunkResult) -> None:
         if result.scores:
@@ -108,9 +116,8 @@ class Completion(Job):
             if sampled.logits is not None:
                 from .logits_processors import sample_after  # imports torch
 
-                sampled = sample_after(
-                    self._request.logits_processors, sampled.logits, self._sample(), self.token_ids.tolist()
-                )
+                processors, tokens = self._request.logits_processors, self.token_ids.tolist()
+                sampled = sample_after(processors, sampled.logits, self._sample(), tokens, self._forced_token())
             self._append(sampled)
             if self.finished:
                 break
@@ -157,6 +164,6 @@ class Completion(Job):
             return "stop", stop_string
         if token_id in self._stopping.eos_token_ids or (self._guide is not None and self._guide.complete):
             return "stop", None
-        if token_id in self._stopping.stop_token_ids:
+        if token_id in self._stopping.stop_token_ids and len(self._output_ids) > self._stopping.min_tokens:
             return "stop", token_id
         return "length" if len(self._output_ids) >= self._stopping.max_tokens else None, None

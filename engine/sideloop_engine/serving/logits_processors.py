@@ -16,9 +16,13 @@ from .logprob_report import LogprobReport
 
 
 def sample_after(
-    processors: Sequence[Callable[..., Any]], logits: NDArray[Any], sample: Sample, tokens: list[int]
+    processors: Sequence[Callable[..., Any]],
+    logits: NDArray[Any],
+    sample: Sample,
+    tokens: list[int],
+    forced: int | None,
 ) -> Sampled:
-    """`tokens` are the prompt and the output so far."""
+    """`tokens` are the prompt and the output so far. No processor can ban a token that is `forced`."""
     raw = torch.from_numpy(logits)
     processed = raw.clone()
     for processor in processors:
@@ -40,6 +44,8 @@ def sample_after(
         if processed.isnan().any():
             raise FloatingPointError(f"the logits processor {name} returned NaN")
     processed = processed.nan_to_num(posinf=1e38, neginf=-math.inf)
+    if forced is not None and processed[forced] == -math.inf:
+        processed[forced] = raw[forced]
     (outcome,) = sample_on_device(raw[None], [(sample._replace(wants_logits=False), len(tokens))], processed[None])
     if isinstance(outcome, Exception):
         raise outcome

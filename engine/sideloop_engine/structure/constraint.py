@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,6 +84,13 @@ class Constraint:
     compiler: Compiler
     schema_check: SchemaCheck | None = None
 
+    def can_begin(self, is_permitted: Callable[[int], bool]) -> bool:
+        """Whether the grammar has a first token among those that are permitted."""
+        mask = self.matcher.deep_copy().compute_bitmask()
+        return any(
+            mask[token // 8] >> token % 8 & 1 and is_permitted(token) for token in range(self.compiler.vocab_size)
+        )
+
     def guide(self, reply: ReplyFormat) -> Guide:
         return Guide(self.matcher.deep_copy(), self.compiler, reply.thinking, reply.thinking_format)
 
@@ -100,6 +107,11 @@ class Guide:
         self._thinking = thinking is Thinking.BEGUN or must_think
         self._forced = self._opener * must_think
         self._update(self._opener[:1] if thinking is Thinking.POSSIBLE and not must_think else [])
+
+    @property
+    def forced(self) -> int | None:
+        """The next token, if it is part of a marker of thinking."""
+        return self._forced[0] if self._forced else None
 
     def advance(self, token_id: int, text: str) -> None:
         """`text` is the whole reply, this token included."""

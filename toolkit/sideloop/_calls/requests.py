@@ -70,7 +70,15 @@ def generation(
             f"{kind or 'tool_choice'} decides where the reply ends, so {clash} cannot. Drop {clash}."
         )
     constraint = model.compiler().compile(kind, given.get(kind or ""), encoded.reply, given.get("cache_salt", ""))
-    return dataclasses.replace(request, constraint=constraint, json_type=json_type(given))
+    request = dataclasses.replace(request, constraint=constraint, json_type=json_type(given))
+    if limiting := [name for name in ("allowed_token_ids", "logit_bias") if given.get(name)]:
+        allowed, biases = set(request.sampling.allowed_token_ids), request.sampling.logit_bias
+        if not constraint.can_begin(lambda token: (not allowed or token in allowed) and biases.get(token) != -math.inf):
+            raise InvalidRequestError(
+                f"{' and '.join(limiting)} would rule out every token with which {kind or 'tool_choice'} lets the "
+                "reply begin. Allow more tokens, or drop one of these settings."
+            )
+    return request
 
 
 def inside_of(model: LoadedModel, given: Given) -> Inside | None:
