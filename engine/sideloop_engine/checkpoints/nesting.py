@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
-# Each release of transformers has nested the language model in a way of its own.
-_NESTING = re.compile(r"^(model\.text_model|model\.language_model|language_model\.model)\.")
+# Each release of transformers has nested the language model in a way of its own. Weights that were saved from
+# `model.model` lack the first "model.".
+_NESTING = re.compile(r"^(language_model\.model|(model\.)?(text_model|language_model))\.(?!lm_head\.)")
 _LANGUAGE = re.compile(r"model\.(layers|embed_tokens|norm)\.|lm_head\.")
 _TOWER = re.compile(r"(model\.)?(vision_tower|audio_tower|visual|multi_modal_projector|embed_vision|embed_audio)\.")
 

@@ -12,15 +12,22 @@ from ..checkpoints.nesting import language_name
 from ..checkpoints.tensors import Readable
 from ..errors import LoadError
 from .bodies import Experts
+from .layers import Linear, Norm
 from .spec import ModelSpec
+
+_BASE = "model."
 
 
 def by_spec_names(spec: ModelSpec, tensors: Mapping[str, Readable]) -> dict[str, Readable]:
     """A tensor that holds all of a layer's experts becomes one for each linear layer of each."""
-    named = {
-        functools.reduce(lambda own, pair: own.replace(*pair), spec.renames, language_name(name) or name): tensor
-        for name, tensor in tensors.items()
-    }
+    modules = {part.name.split(".")[1] for part in spec.find(Linear) + spec.find(Norm) if part.name.startswith(_BASE)}
+
+    def spec_name(name: str) -> str:
+        # As in transformers, weights that were saved from `model.model` fit too.
+        whole = _BASE + name if name.partition(".")[0] in modules else language_name(name) or name
+        return functools.reduce(lambda own, pair: own.replace(*pair), spec.renames, whole)
+
+    named = {spec_name(name): tensor for name, tensor in tensors.items()}
     for experts in spec.find(Experts):
         for position, module in enumerate(("gate_up_proj", "down_proj")):
             for suffix, kind in (("", "weight"), ("_bias", "bias"))[: 1 + experts.bias]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
+import re
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,18 @@ def families() -> dict[str, Family]:
     return {family.model_type: family for module in modules for family in getattr(module, "FAMILIES", ())}
 
 
+def is_class_or_its_base(name: str, class_name: str, config: Any) -> bool:
+    """A model that was saved without its head, such as a LlamaModel, is whole if the head is tied to the embeddings."""
+    stem = re.sub("(ForCausalLM|LMHeadModel)$", "", class_name)
+    bases = (f"{stem}Model", f"{stem}TextModel") if getattr(config, "tie_word_embeddings", False) else ()
+    return name.lower() in map(str.lower, (class_name, *bases))
+
+
 def describe(config: Any, class_names: list[str] | None) -> ModelSpec:
     """`class_names` are those that the model claims to be. Raises DeclinedError."""
     if (family := families().get(config.model_type)) is None:
         raise DeclinedError(f"model_type={config.model_type!r}")
-    if any(name.lower() != family.class_name.lower() for name in class_names or ()):
+    if not all(is_class_or_its_base(name, family.class_name, config) for name in class_names or ()):
         raise DeclinedError(f"architectures={class_names}")
     try:
         spec = family.describe(recording := Config(config))

@@ -13,6 +13,7 @@ import transformers
 from ..checkpoints.files import untrusted_code
 from ..errors import LoadError, UnsupportedError
 from ..families.lengths import Lengths, read_lengths
+from ..families.registry import is_class_or_its_base
 from ..modules.copies import ModelCopy
 from ..modules.devices import choose_dtypes
 from ..modules.source import FileSource, LiveSource, Source
@@ -150,5 +151,6 @@ def check_is_causal(name: str, config: Any, trust_remote_code: bool) -> None:
     if built_in is None:
         raise LoadError(f"{name!r} has model_type={config.model_type!r}, which is not a causal language model.")
     classes = [getattr(transformers, architecture, built_in) for architecture in config.architectures or ()]
-    if classes and not any(kind is built_in or kind.can_generate() for kind in classes):
+    is_built_in = any(is_class_or_its_base(kind.__name__, built_in.__name__, config) for kind in classes)
+    if classes and not is_built_in and not any(kind.can_generate() for kind in classes):
         raise LoadError(f"{name!r} is a {config.architectures[0]}, which is not a causal language model.")
