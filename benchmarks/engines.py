@@ -13,6 +13,8 @@ Generate = Callable[[list[int], int], list[int]]
 
 
 def sideloop_engine(handle: sideloop.Handle, **sampling: Any) -> Generate:
+    sampling.setdefault("temperature", 0)  # as the peers run, whatever the model's default
+
     def generate(prompt: list[int], count: int) -> list[int]:
         stream = handle.stream(prompt, max_tokens=count, ignore_eos=True, **sampling)
         for _ in stream:  # read as a user would, so that decoding to text and the bridge are counted

@@ -17,7 +17,7 @@ from tiny_families import SETTINGS, VARIANTS
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("error:.*(Triton kernels|CUDA graphs) are not used")
 
-SCORED = {"max_tokens": 5, "ignore_eos": True, "logprobs": 20}
+SCORED = {"max_tokens": 5, "ignore_eos": True, "logprobs": 20, "temperature": 0}
 SMALL = {"runner": "cuda", "max_num_seqs": 4, "kv_cache_memory_bytes": 2**22, "dtype": "float32"}
 HYBRIDS = {"lfm2", "qwen3_5_text", "qwen3_5_moe_text"}
 MODELS = {name: (name, SETTINGS.get(name, {})) for name in sorted(families())} | VARIANTS

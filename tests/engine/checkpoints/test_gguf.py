@@ -24,7 +24,7 @@ from support import Gate, assert_matches_transformers, gist, random_tokens, refu
 from tiny import EOS, TURN, make_tokenizer
 from tiny_gguf import MIX, save_gguf
 
-SCORED = {"max_tokens": 8, "ignore_eos": True, "logprobs": 20}
+SCORED = {"max_tokens": 8, "ignore_eos": True, "logprobs": 20, "temperature": 0}
 PROMPT = random_tokens(70)
 
 
@@ -146,7 +146,19 @@ def test_the_tokenizer_template_and_defaults_come_from_the_file(alone, tmp_path,
     save_gguf(path := tmp_path / "a.gguf", edit=edit)
     rules = load(path)._host.model().rules
     assert (rules.eos_token_ids, rules.samples_by_default) == ({EOS, TURN}, True)
-    assert rules.defaults.given() == {"temperature": 0.6, "top_k": 7}
+    assert rules.defaults.given() == {"temperature": 0.6, "top_k": 7, "top_p": 0.95, "min_p": 0.05}
+
+
+def test_a_file_without_sampling_settings_samples_as_llama_cpp_does(tmp_path, load):
+    def tokens(handle, **settings):
+        return tuple(handle.generate("Hi", max_tokens=16, ignore_eos=True, **settings).token_ids)
+
+    save_gguf(tmp_path / "usual.gguf")
+    save_gguf(tmp_path / "greedy.gguf", edit=lambda writer: writer.add_sampling_temp(0.0))
+    usual, greedy = load(tmp_path / "usual.gguf"), load(tmp_path / "greedy.gguf")
+    assert usual._host.model().rules.defaults.given() == {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+    assert len({tokens(usual) for _ in range(8)}) > 1
+    assert tokens(greedy) == tokens(greedy) == tokens(usual, temperature=0)
 
 
 def test_a_template_renders_in_the_sandbox(tmp_path, load):

@@ -22,7 +22,7 @@ from tiny import edit_json, save_model
 from tiny_families import FULL, GRANITE_4, SETTINGS, SLIDING, VARIANTS
 
 pytestmark = pytest.mark.slow
-SCORED = {"max_tokens": 8, "ignore_eos": True, "logprobs": 20}
+SCORED = {"max_tokens": 8, "ignore_eos": True, "logprobs": 20, "temperature": 0}
 _SCALED = {"rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
 _WIDE = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256, "head_dim": 64}
 MODELS = {name: (name, SETTINGS.get(name, {})) for name in sorted(families()) if "unified" not in name}
@@ -245,4 +245,7 @@ def test_another_architecture_loads_through_transformers(tools, tmp_path, load, 
     handle, theirs = load(path), llama_cpp.Llama(str(path), verbose=False)
     assert "MB of memory" in capsys.readouterr().err
     expected = theirs("One, two, three, four,", max_tokens=6, temperature=0)["choices"][0]["text"]
-    assert (handle.runner, handle.generate("One, two, three, four,", max_tokens=6).text) == ("paged", expected)
+    assert (handle.runner, handle.generate("One, two, three, four,", max_tokens=6, temperature=0).text) == (
+        "paged",
+        expected,
+    )

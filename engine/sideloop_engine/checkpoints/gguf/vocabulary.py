@@ -27,6 +27,14 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
+# llama.cpp's, for each that a file leaves out. Most files state none, and some models repeat without end when greedy.
+_USUAL_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+
+
+def stated_sampling(file: GgufFile) -> dict[str, Any]:
+    """The file's own sampling settings, by our names."""
+    stated = {name: file.settings.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
+    return {name: value for name, value in stated.items() if value is not None}
 
 
 def generation_settings(file: GgufFile) -> dict[str, Any]:
@@ -36,10 +44,9 @@ def generation_settings(file: GgufFile) -> dict[str, Any]:
     if "<|return|>" in ends:  # there it only ends one message of a reply
         ends.pop("<|end|>", None)
     named = [file.settings.get(f"{_PREFIX}{role}_token_id") for role in ("eos", "eot", "eom")]
-    given = {name: file.settings.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
-    samples = given["temperature"] != 0 and any(given[name] for name in ("temperature", "top_k", "top_p", "min_p"))
-    return given | {
-        "do_sample": samples,
+    sampling = _USUAL_SAMPLING | stated_sampling(file)
+    return sampling | {
+        "do_sample": sampling["temperature"] != 0,
         "eos_token_id": [i for i in named if isinstance(i, int)] + list(ends.values()),
     }
 
