@@ -1,12 +1,15 @@
-"""What users stored with an earlier release still opens. Commit d102659 wrote `samples/` from these very jobs."""
+"""What users stored with an earlier release still opens. Commit d102659 wrote the first samples from `JOBS`."""
 
+import json
 import pickle
 import shutil
 import sys
 
 import pytest
+import transformers
 
 import sideloop
+import stored_jobs
 import tiny_tools
 from support import TESTS
 from tiny_tools import LAMP, Pet
@@ -31,3 +34,24 @@ def test_a_checkpoint_resumes_and_its_pickled_results_open(job, tmp_path, load, 
     assert handle.stats().steps == 0
     assert all(isinstance(result, sideloop.RequestOutput | sideloop.Classification) for result in results)
     assert results == pickle.loads((SAMPLES / "results.pickle").read_bytes())[job]
+
+
+@pytest.mark.parametrize("kind", stored_jobs.KINDS)
+def test_each_version_of_a_checkpoint_resumes_on_each_kind_of_model(kind, tmp_path):
+    if kind == "live" and not transformers.__version__.startswith(stored_jobs.LIVE_TRANSFORMERS):
+        pytest.skip("another release of transformers makes another live model")
+    with stored_jobs.KINDS[kind]() as handle:
+        for sample in sorted((SAMPLES / "checkpoints").iterdir()):
+            checkpoint = tmp_path / sample.name
+            checkpoint.write_bytes(sample.read_bytes())
+            results = stored_jobs.run(handle, checkpoint)
+            header, *rows = sample.read_text().splitlines()
+            own = rows[2 * list(stored_jobs.KINDS).index(kind) :][:2]
+            stored = sorted(map(json.loads, own), key=lambda row: row["position"])
+            assert [result.to_dict() for result in results] == [
+                sideloop.RequestOutput.from_dict(row["output"]).to_dict() for row in stored
+            ]
+            migrated = checkpoint.read_text()
+            assert migrated.splitlines()[: 1 + len(rows)] == [header.replace("1", "2"), *rows]
+            assert (stored_jobs.run(handle, checkpoint), checkpoint.read_text()) == (results, migrated)
+        assert handle.stats().steps == 0

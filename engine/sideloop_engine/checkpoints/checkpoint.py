@@ -6,7 +6,6 @@ and it cannot hand bfloat16 to NumPy. The format is a length, a JSON header, and
 
 from __future__ import annotations
 
-import hashlib
 import json
 import math
 import pickle
@@ -14,9 +13,10 @@ import re
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import LoadError
+from .filenames import parts_of
 from .files import ModelFiles
 from .tensors import DTYPES, HeldTensor, Readable, StoredDoubles, StoredTensor
 
@@ -29,21 +29,6 @@ _SHARD = re.compile(r"-\d{5}-of-\d{5}\.")
 class Checkpoint:
     name: str
     tensors: dict[str, Readable]
-
-    def fingerprint(self, description: list[Any]) -> str:
-        """Tells models apart wherever their files lie, from a description and three samples of each tensor.
-
-        Batch checkpoints store hashes of this, so the recipe must not change within their format version.
-        """
-        digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
-        for name, tensor in sorted(self.tensors.items()):
-            if tensor.dtype in DTYPES:
-                digest.update(name.encode())
-                size = math.prod(tensor.shape) * DTYPES[tensor.dtype].itemsize
-                length = min(size, 1024)
-                for start in (0, (size - length) // 2, size - length):
-                    digest.update(bytes(tensor.read(start, length)))
-        return digest.hexdigest()
 
     def get(self, name: str, *shape: int) -> Readable:
         tensor = self.tensors.get(name)
@@ -97,6 +82,8 @@ def find_weights(files: ModelFiles, stems: tuple[str, ...] = _STEMS) -> list[Wei
 
 
 def weight_files(files: ModelFiles, stems: tuple[str, ...] = _STEMS) -> list[str]:
+    if files.chosen:
+        return parts_of(files.chosen)
     if not (found := find_weights(files, stems)) and files.is_offline:
         raise LoadError(f"The weights of {files.name!r} are not downloaded, and the Hub is out of reach.")
     if not found:

@@ -8,7 +8,6 @@ import torch
 import transformers
 
 from ..checkpoints.checkpoint import weight_files
-from ..checkpoints.filenames import parts_of
 from ..checkpoints.gguf.choosing import full_name
 from ..errors import LoadError, UnsupportedError
 from ..families.lengths import read_lengths
@@ -56,7 +55,7 @@ def choose_runner(source: FileSource, options: LoadOptions) -> tuple[ModelSpec |
 def describe(found: Found, options: LoadOptions) -> Description:
     files = found.model
     assert files is not None
-    names = parts_of(files.chosen) if files.chosen else weight_files(files)
+    names = weight_files(files)
     sizes, is_downloaded = list(map(files.size_of, names)), all((files.folder / name).is_file() for name in names)
     name, file_bytes = full_name(found.adapter or files), None if None in sizes else sum(filter(None, sizes))
     if files.chosen and not is_downloaded:

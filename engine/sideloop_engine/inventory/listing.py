@@ -16,14 +16,14 @@ from ..checkpoints.filenames import filenames_in, parts_of
 from ..checkpoints.gguf.choosing import is_model, tagged_name
 from ..checkpoints.snapshot import Snapshot
 from ..families.wrappers import WRAPPERS
-from ..loading.prepared.store import WEIGHTS, Store, Stored
+from ..loading.prepared.store import DIGEST, WEIGHTS, Store, Stored
 from ..vision.families import VISION_FAMILIES
 from .records import Cache, CacheEntry, LocalModel
 
 
 def _entries(store: Store) -> Iterator[tuple[Stored, CacheEntry]]:
     for stored in reversed(store.models()):
-        entry = store.open(f"{stored.key}.{WEIGHTS}")
+        entry = store.open(f"{stored.key}.{WEIGHTS}") or store.open(f"{stored.key}.{DIGEST}")
         model, precision = entry.label[:2] if entry else (None, None)
         del entry  # Windows would keep its file
         yield stored, CacheEntry(model, precision, stored.num_bytes, stored.last_used)
@@ -31,7 +31,8 @@ def _entries(store: Store) -> Iterator[tuple[Stored, CacheEntry]]:
 
 def read_cache() -> Cache:
     store = Store()
-    return Cache(str(store.folder), store.limit(), [entry for _, entry in _entries(store) if entry.num_bytes])
+    prepared = [entry for stored, entry in _entries(store) if entry.num_bytes and not stored.is_only_digest]
+    return Cache(str(store.folder), store.limit(), prepared)
 
 
 def clear_cache(model: str | os.PathLike[str] | None) -> int:

@@ -165,20 +165,12 @@ def read_rules(source: Source, tokenizer: Any, vocab_size: int, context_length: 
         context_length=context_length,
         eos_token_ids=generate_ends | ids(tokenizer.eos_token_id) | ids(getattr(config, "eos_token_id", None)),
         samples_by_default=bool(generation.get("do_sample")),
-        defaults=_sampling_defaults(source.name, generation),
+        defaults=sampling_defaults(source.name, generation),
         generate_eos_token_ids=generate_ends,
     )
 
 
-def describe_behaviour(source: Source, tokenizer: Any, rules: RequestRules) -> list[Any]:
-    """What shapes a reply besides the weights, for the model's fingerprint."""
-    config = source.read_json("config.json") or {}
-    settings = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
-    sampling = [rules.samples_by_default, rules.defaults.given(), sorted(rules.eos_token_ids)]
-    return [settings, tokenizer.chat_template, tokenizer.backend_tokenizer.get_vocab_size(), sampling]
-
-
-def _sampling_defaults(model_name: str, generation: dict[str, Any]) -> SamplingParams:
+def sampling_defaults(model_name: str, generation: dict[str, Any]) -> SamplingParams:
     samples, defaults = generation.get("do_sample"), {}
     for name in _INHERITED:
         value = generation.get(name)

@@ -13,7 +13,7 @@ from ..runners.fused.cache import cache_needs
 from ..runners.fused.drafting import CACHE_DTYPE, DraftModel
 from ..runners.fused.runner import FusedRunner
 from ..runners.packed.weights import PackedWeights
-from .sizing import Memory, Placement, choose_sizes, schedule_for
+from .sizing import Memory, Placement, choose_sizes, schedule_for, with_cache_dtype
 
 _MAX_PASSES = 8
 _DRAFT_OVERHEAD = 1.3  # a small model's phases are too short to reach the memory's full speed
@@ -23,8 +23,7 @@ class FusedSetup:
     """Raises if the options do not suit the model, which takes no weights to tell."""
 
     def __init__(self, spec: ModelSpec, options: LoadOptions, draft: DraftModel | None, *, is_gguf: bool) -> None:
-        if options.kv_cache_dtype == "auto" and (options.quantization == "int4" or is_gguf):
-            options = dataclasses.replace(options, kv_cache_dtype="float16")
+        options = with_cache_dtype(options, is_gguf=is_gguf)
         self.spec, self.options = spec, options.with_defaults()
         self.lengths = spec.lengths.held_steady("fused", options)
         self.needs = cache_needs(spec, self.lengths.choose(options), options.fused_cache_dtype)

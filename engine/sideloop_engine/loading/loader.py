@@ -6,9 +6,11 @@ import contextlib
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from ..adapters.store import AdapterStore
+from ..checkpoints.files import ModelFiles
 from ..errors import InvalidRequestError
 from ..protocol.adapter import Adapter
 from ..protocol.options import LoadOptions
@@ -24,15 +26,17 @@ from ..text.encoder import PromptEncoder
 from ..text.tokenizer import ChatTokenizer
 from ..vision.images import ImagePolicy
 from ..vision.layout import ImageExpander
+from . import fingerprints
 from .draft import check_same_vocabulary, open_draft
 from .early_compiling import EarlyCompiler
 from .fallback import Handover, announce
 from .finding import Found, find_files
 from .opening import open_found
-from .summary import OpenedModel
+from .summary import Identity, OpenedModel, Profile
 from .updates import WeightUpdater
 
 if TYPE_CHECKING:
+    from ..modules.source import FileSource
     from ..structure.constraint import Compiler
     from ..vision.tower import Tower
     from .reading import Place
@@ -42,6 +46,8 @@ if TYPE_CHECKING:
 class LoadedModel:
     name: str
     options: LoadOptions
+    files: ModelFiles | None  # None for a live model
+    profile: Profile
     current: CurrentRunner
     updater: WeightUpdater
     adapters: AdapterStore
@@ -68,6 +74,16 @@ class LoadedModel:
     def reuses_prefixes(self) -> bool:
         """A hook may read a value that has changed since a prefix was computed, and nothing shows that."""
         return bool(self.options.enable_prefix_caching) or not self.updater.is_hooked
+
+    @cached_property
+    def _fingerprint_as_loaded(self) -> fingerprints.Fingerprint:
+        is_gguf = bool(self.files and self.files.chosen)
+        return fingerprints.as_loaded(self.profile.identity, self.tokenizer, self.rules, self.options, is_gguf=is_gguf)
+
+    def fingerprint(self, check_cancelled: Callable[[], None]) -> fingerprints.Fingerprint:
+        """Of the weights that are served now. It waits for any update, so it belongs on a thread of its own."""
+        users_weights, edition = self.updater.describe_users_weights(check_cancelled)
+        return fingerprints.with_users_weights(self._fingerprint_as_loaded, users_weights, edition)
 
     def check_servable(self, request: Request, adapter: Adapter | None) -> None:
         """Once the weights are up to date, since that may change the runner."""
@@ -148,20 +164,22 @@ def _assemble(opened: OpenedModel, found: Found, options: LoadOptions, why_unpre
     if tower and vision.marks:
         expander = ImageExpander(vision.marks, lambda width, height: tower.get().family.expand(width, height))
     prompts = PromptEncoder(tokenizer, length, sizes.how_to_lengthen, images, expander, vision.required)
-    # After the fingerprint was taken, so that stored batches know the model.
     rules = _with_end_of_turn(dataclasses.replace(profile.rules, context_length=length), prompts.end_of_turn())
     current = CurrentRunner(runner, scheduling, reason)
     may_hand_over = runner.name in ("fused", "cuda") and not (
         options.needs_kernels or runner.depth > 1 or vision.required
     )
     hand_over = Handover(current, profile.outline, options, length, profile.probe_tokens) if may_hand_over else None
-    updater = WeightUpdater(snapshot, current, profile.identity, hand_over)
+    reopen = partial(_reopen_files, found.model, options, profile.identity) if found.model else None
+    updater = WeightUpdater(snapshot, current, profile.identity.embeddings, hand_over, reopen)
     adapters = AdapterStore(lambda: current.runner, options.max_loras, updater.has_embeddings)
     loaded = LoadedModel(
         name=(found.adapter or found.model or snapshot.get().source).name,
         adapters=adapters,
         default_adapter=adapters.read(found.adapter) if found.adapter else None,
         options=options,
+        files=found.model,
+        profile=profile,
         current=current,
         updater=updater,
         rules=rules,
@@ -179,6 +197,14 @@ def _assemble(opened: OpenedModel, found: Found, options: LoadOptions, why_unpre
     if reason and options.runner == "auto":
         announce(loaded.name, current)
     return loaded
+
+
+def _reopen_files(
+    files: ModelFiles, options: LoadOptions, identity: Identity, check_cancelled: Callable[[], None]
+) -> FileSource:
+    from .identity import reopen_files  # imports torch and transformers
+
+    return reopen_files(files, options.trust_remote_code, identity.weights, check_cancelled)
 
 
 def _with_end_of_turn(rules: RequestRules, markers: list[int]) -> RequestRules:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ..protocol.options import LoadOptions
 from ..system.deferred import RunApart, run_here
 from .finding import Found
+from .prepared.stamps import FileStamps
 from .summary import OpenedModel
 
 if TYPE_CHECKING:
@@ -26,14 +27,15 @@ def open_found(
 ) -> tuple[OpenedModel, str | None]:
     """With the reason why the prepared cache lacks it, if it does."""
     cache = opened = None
-    if found.model and options.cache and options.allows_fused and place_in_stages is None:
+    stamps = FileStamps(found.model, found.tokenizer) if found.model else None
+    if stamps and options.cache and options.allows_fused and place_in_stages is None:
         from .prepared.cache import ModelCache  # imports Numba
         from .prepared.reopening import reopen
 
-        cache = ModelCache(found.model, found.tokenizer, options)
-        opened = reopen(cache, found.model, options, draft, run_apart, check_cancelled)
+        cache = ModelCache(stamps, options)
+        opened = reopen(cache, stamps.files, options, draft, run_apart, check_cancelled)
     if opened is None:
         from .reading import read_model  # imports torch and transformers
 
-        opened = read_model(model, found, options, cache, draft, place_in_stages, check_cancelled)
+        opened = read_model(model, found, options, stamps, cache, draft, place_in_stages, check_cancelled)
     return opened, cache.obstacle if cache else None

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from ..checkpoints import embeddings
 from ..errors import LoadError, UnsupportedError
 from ..modules import live
 from ..modules.snapshot import Snapshot
@@ -19,11 +18,13 @@ from ..protocol.options import LoadOptions
 from ..runners.eager.probing import probe_tokens
 from ..system.deferred import Deferred
 from . import placing
-from .configs import chat_tokenizer, describe_behaviour, read_rules, read_tokenizer
+from .configs import chat_tokenizer, read_rules, read_tokenizer
 from .fallback import outline_of
 from .finding import Found
+from .identity import identify
+from .prepared.stamps import FileStamps
 from .sizing import Placement
-from .summary import Identity, OpenedModel, Profile
+from .summary import OpenedModel, Profile
 from .towers import TowerLoader, open_files
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ def read_model(
     model: object,
     found: Found,
     options: LoadOptions,
+    stamps: FileStamps | None,
     cache: ModelCache | None,
     draft: DraftModel | None,
     place: Place | None,
@@ -58,12 +60,12 @@ def read_model(
         way_out = "" if options.runner == "auto" else " Drop runner= to let another try."
         raise LoadError(f"{source.name!r} is not supported: {error}.{way_out}") from error.__cause__
     rules = read_rules(source, tokenizer, placement.vocab_size, placement.sizes.context_length)
-    description = [*describe_behaviour(source, tokenizer, rules), *_precision(options)]
     vision.open(placement.runner)
-    identity = Identity(description := description + vision.description, "", {})
-    if isinstance(source, FileSource):
-        stored = source.stored
-        identity = Identity(description, stored.fingerprint(description), embeddings.sketch_all(stored.tensors))
+    try:
+        identity = identify(source, stamps, options, check_cancelled)
+    except BaseException:  # a pipeline's processes are running by now
+        placement.runner.close()
+        raise
     profile = Profile(rules, identity, vision.outcome(), outline_of(source.config), tokens)
     if cache and placement.runner.name == "fused" and isinstance(source, FileSource):
         from .prepared.standing_in import summarise
@@ -89,9 +91,3 @@ def _live_source(model: object, options: LoadOptions) -> LiveSource:
             raise LoadError(f"{option}={value!r} applies to Hub models, and this one is in memory.")
     live.check_servable(inner := live.unwrap(model))
     return LiveSource(inner)
-
-
-def _precision(options: LoadOptions) -> list[str]:
-    """Part of a stored batch's fingerprint, which must stay as it is while the later options are unset."""
-    rounded_cache = "a float16 cache" if options.kv_cache_dtype == "float16" else None
-    return [options.dtype, *filter(None, (options.quantization, rounded_cache))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,6 +51,13 @@ class Placement(NamedTuple):
     sizes: Sizes
     vocab_size: int
     reason: str | None = None  # why a faster runner did not take it
+
+
+def with_cache_dtype(options: LoadOptions, *, is_gguf: bool) -> LoadOptions:
+    """Beside weights that are rounded so far, a float32 cache would gain nothing for its size."""
+    if options.kv_cache_dtype == "auto" and (options.quantization == "int4" or is_gguf):
+        return dataclasses.replace(options, kv_cache_dtype="float16")
+    return options
 
 
 def schedule_for(options: LoadOptions, sizes: Sizes, *, shares_prefixes: bool = True) -> SchedulerConfig:

@@ -23,10 +23,12 @@ DEFINITION = "tokenizer.json"
 
 
 class Identity(NamedTuple):
-    """How stored batches and adapters know a model. A live one has only a description."""
+    """How stored batches and adapters know a model. A live one has only a config."""
 
-    description: list[Any]
-    fingerprint: str
+    config: dict[str, Any]
+    weights: str  # a digest of their files
+    code: str  # a digest of the model's own, if that is run
+    image_processor: list[Any]  # its stored settings, and the user's
     embeddings: dict[str, Sketch]
 
 

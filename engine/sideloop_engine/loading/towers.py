@@ -47,7 +47,6 @@ class TowerLoader:
         self.tower: Tower | None = None
         self.language: LanguageSource | None = None  # what the tower is read from
         self.refusal: str | None = None  # why there is no tower
-        self.description: list[Any] = []  # for the model's fingerprint
         self.required = self._kind in _REQUIRED  # otherwise a tower changes nothing for a prompt without images
         if self.required:
             if options.pipeline_parallel_size > 1:
@@ -68,7 +67,6 @@ class TowerLoader:
                 raise LoadError(f"{self._source.name!r} is not supported: the native runner lacks images.")
             language = cast("LanguageSource", self._source)
             self.tower.load(language, language.tower_tensors(), runner.name, torch.device(runner.device))
-            self.description = self.tower.description
         elif self._kind in _OPTIONAL:
             self._open_optional(runner, cast(FileSource, self._source))
 
@@ -93,8 +91,6 @@ class TowerLoader:
         except LoadError as error:  # a model that was tuned on text is often saved without its processor
             return self._refuse(f"this copy of the model reads only text: {str(error).rstrip('.')}")
         self.tower = tower
-        # Stored batches know these models by their text alone.
-        self.description = [settings] if (settings := self._options.mm_processor_kwargs) else []
 
     def _prepare(self, source: LanguageSource) -> Tower:
         from ..vision.tower import Tower

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import json
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -20,11 +18,10 @@ from ..runners.base import Runner
 from ..runners.current import CurrentRunner
 from ..system.deferred import Deferred
 from .fallback import Handover
-from .summary import Identity
 
 if TYPE_CHECKING:
     from ..modules.snapshot import Snapshot
-    from ..modules.source import Source
+    from ..modules.source import Reopen, Source
 
 
 class WeightUpdater:
@@ -34,13 +31,21 @@ class WeightUpdater:
     """
 
     def __init__(
-        self, snapshot: Deferred[Snapshot], current: CurrentRunner, identity: Identity, hand_over: Handover | None
+        self,
+        snapshot: Deferred[Snapshot],
+        current: CurrentRunner,
+        stored_embeddings: dict[str, embeddings.Sketch],
+        hand_over: Handover | None,
+        reopen_files: Reopen | None,
     ) -> None:
         """`snapshot` is from before the runner read the weights, so a change meanwhile shows."""
         self.revision = 0  # the engine drops its cached prefixes when this moves
+        self.edition = 0  # moves before an update changes anything, where `revision` moves after
         self.own_adapter: Adapter | None = None
         self.why_no_base: str | None = None
-        self._snapshot, self._current, self._identity, self._hand_over = snapshot, current, identity, hand_over
+        self._snapshot, self._current, self._hand_over = snapshot, current, hand_over
+        self._stored_embeddings = stored_embeddings
+        self.reopen_files = reopen_files  # None for a live model
         self._locks: dict[int, threading.Lock] = {}  # by process id
         if snapshot.value:
             self._take_adapter(snapshot.value.source)
@@ -49,8 +54,17 @@ class WeightUpdater:
     def _runner(self) -> Runner:
         return self._current.runner
 
-    def is_stale(self) -> bool:
-        return (snapshot := self._snapshot.value) is not None and snapshot.is_stale()
+    @property
+    def source(self) -> Source:
+        return self._snapshot.get().source
+
+    def is_stale(self, is_in_use: Callable[[], bool] | None = None) -> bool:
+        """Whether the user's model or state dict has changed. `Snapshot.is_stale` explains the argument."""
+        return (snapshot := self._snapshot.value) is not None and snapshot.is_stale(is_in_use)
+
+    def has_kept_to(self, edition: int) -> bool:
+        """Whether every step since that edition was current has run on its weights."""
+        return not (self._runner.shares_weights and self.is_stale()) and self.edition == edition
 
     @property
     def is_hooked(self) -> bool:
@@ -62,40 +76,37 @@ class WeightUpdater:
 
     def has_embeddings(self, tensor: Readable) -> bool:
         """Whether this is the model's own matrix of embeddings, or its head."""
-        source = self._snapshot.get().source
+        source = self.source
         held = {name: HeldTensor.of("the model", value) for name, value in source.users_tensors().items()}
-        own = (self._identity.embeddings if source.model is None else {}) | embeddings.sketch_all(held)
+        own = (self._stored_embeddings if source.model is None else {}) | embeddings.sketch_all(held)
         return embeddings.is_among(tensor, own.values())
 
-    def fingerprint(self) -> str:
-        description, stored, _ = self._identity
-        if (snapshot := self._snapshot.value) is None or not (tensors := snapshot.source.users_tensors()):
-            return stored
-        from ..modules.snapshot import settings_of
-        from ..modules.source import digest_of
-
-        model = snapshot.source.model
-        base = stored if model is None else [description, _portable(settings_of(model))]
-        return hashlib.sha256(json.dumps([base, digest_of(tensors)], sort_keys=True).encode()).hexdigest()
+    def describe_users_weights(self, check_cancelled: Callable[[], None]) -> tuple[list[Any], int]:
+        """For a fingerprint, with the edition that they are. This takes the lock too."""
+        with self._lock():
+            snapshot = self._snapshot.value
+            return snapshot.describe(check_cancelled) if snapshot else [], self.edition
 
     def refresh(self, check_cancelled: Callable[[], None], *, was_trained: bool = False) -> None:
         """With `was_trained`, whatever takes gradients counts as changed, even if no change shows."""
         with self._lock():
             if was_trained or self.is_stale():  # another caller may have got here first
-                self._bind(self._snapshot.get().source, check_cancelled, trusts_frozen=True)
+                self._bind(self.source, check_cancelled, trusts_frozen=True)
 
     def update(self, given: object, check_cancelled: Callable[[], None]) -> None:
         from torch import nn
 
         from ..modules import live
-        from ..modules.source import LiveSource
+        from ..modules.source import FileSource, LiveSource
 
         with self._lock():
-            source = self._snapshot.get().source
+            source = self.source
             if isinstance(given, nn.Module):
                 source = LiveSource(live.unwrap(given))
             elif isinstance(given, Mapping):
                 source = source.overlaid(live.accept_state_dict(given))
+                if isinstance(source, FileSource):
+                    source = source.replace(reopen=self.reopen_files)
             elif given is not None:
                 raise LoadError(f"update_weights takes a model or a state dict, not {brief(given)}.")
             elif source.model is not None:
@@ -129,6 +140,7 @@ class WeightUpdater:
         snapshot = Snapshot(source)
         check_cancelled()
         earlier = self._snapshot.get()
+        self.edition += 1
         keeps_base = trusts_frozen and self.own_adapter is not None and snapshot.differs_only_in_adapter(earlier)
         if not keeps_base and (not self._runner.shares_weights or snapshot.wiring != earlier.wiring):
             try:
@@ -150,7 +162,3 @@ class WeightUpdater:
             if self._hand_over is None or source.model is None:
                 raise
             self._hand_over(source, error, check_cancelled)
-
-
-def _portable(settings: list[Any]) -> list[Any]:
-    return [entry for entry in settings if entry[0] != "name_or_path"]

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import hashlib
-import json
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,7 +16,7 @@ from ..checkpoints.files import ModelFiles
 from ..checkpoints.gguf.architectures import ARCHITECTURES, config_settings
 from ..checkpoints.gguf.header import Entry, GgufFile, read_gguf
 from ..checkpoints.gguf.ollama import in_llama_cpps_form
-from ..checkpoints.gguf.tensors import FLOAT_TYPES, matrix_of, read_rows
+from ..checkpoints.gguf.tensors import FLOAT_TYPES, matrix_of
 from ..checkpoints.gguf.vocabulary import generation_settings
 from ..errors import LoadError
 from ..families.config import DeclinedError
@@ -32,15 +30,6 @@ from .source import FileSource
 @dataclass(frozen=True)
 class _GgufCheckpoint(Checkpoint):
     entries: dict[str, Entry]
-
-    def fingerprint(self, description: list[Any]) -> str:
-        """From three rows of each tensor. As with any checkpoint, stored batches depend on the recipe."""
-        digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
-        for name, entry in sorted(self.entries.items()):
-            digest.update(f"{name} {entry.kind}".encode())
-            for row in (0, entry.num_rows // 2, entry.num_rows - 1):
-                digest.update(read_rows(entry, row, row + 1).tobytes())
-        return digest.hexdigest()
 
     def main_dtype(self) -> str:
         largest = max(self.entries.values(), key=lambda entry: entry.num_rows * entry.shape[-1])

@@ -1,34 +1,42 @@
-"""Noticing that the user has changed a model, at the cost of a look at each module and two torch calls."""
+"""Noticing that the user has changed a model."""
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .bnb_layers import INCIDENTAL, bits_of, layer_settings
+from .checksums import checksums, portable_digests
 from .mps import one_thread_at_a_time
 from .peft_layers import base_weights
-from .source import Source
+from .source import Source, describe_config
 from .stock import has_users_hook
 
 _SAMPLES_PER_TENSOR = 16
+_REST_BETWEEN_FULL_CHECKS = 20  # times as long as one takes
 _SCALARS = (bool, int, float, str, type(None))
 # What changes in the course of training without changing a result in eval mode.
 _IGNORED = {*vars(nn.Module()), "gradient_checkpointing", "_output_capturing_hooks_installed", *INCIDENTAL}
 
 
-def settings_of(model: nn.Module | None) -> list[Any]:
-    """Each module's class and plain attributes, such as the adapters that are on and their scales."""
+def settings_of(model: nn.Module | None, *, portable: bool = False) -> list[Any]:
+    """Each module's class and plain attributes, such as the adapters that are on and their scales.
+
+    With `portable`, the place that the model was loaded from is left out.
+    """
+    ignored = _IGNORED | {"name_or_path"} if portable else _IGNORED
     found: list[Any] = []
     for module in model.modules() if model is not None else ():
         state = vars(module)
         found.append(type(module).__name__)
         if bits_of(module):
             found.append(("bitsandbytes", layer_settings(module)))
-        for name in [name for name in state if name not in _IGNORED]:
+        for name in [name for name in state if name not in ignored]:
             value = state[name]
             if isinstance(value, _SCALARS):
                 found.append((name, value))
@@ -73,7 +81,12 @@ def _spread_sample(tensor: Tensor) -> Tensor:
 
 
 class Snapshot:
-    """Version counters see an edit to any element, but miss fused optimizers and `.data`. Samples see those."""
+    """How a model or a state dict stood at one moment. Any thread may use it.
+
+    The quick check costs a look at each module and two torch calls. Its version counters see an edit to any element,
+    but miss fused optimizers and `.data`. Its samples see those, if they change a whole tensor. The full check reads
+    every byte.
+    """
 
     def __init__(self, source: Source) -> None:
         self.source, tensors = source, source.users_tensors()
@@ -83,6 +96,9 @@ class Snapshot:
             self._views[tensor.requires_grad, tensor.device, tensor.dtype].append(_spread_sample(tensor))
         self._samples = self._sample()
         self._frozen = {name: _version(tensor) for name, tensor in tensors.items() if not tensor.requires_grad}
+        self._checksums = self._take_checksums(tensors)
+        self._failed_full_check = False
+        self._description: list[Any] | None = None
         self.is_hooked = source.model is not None and any(map(has_users_hook, source.model.modules()))
 
     def _sample(self) -> list[Tensor]:
@@ -93,6 +109,13 @@ class Snapshot:
                 samples.append(torch.cat(views).view(torch.uint8).cpu())
         return samples
 
+    def _take_checksums(self, tensors: dict[str, Tensor]) -> dict[str, object]:
+        started = time.monotonic()
+        taken = checksums(tensors)
+        ended = time.monotonic()
+        self._next_full_check = ended + _REST_BETWEEN_FULL_CHECKS * (ended - started)
+        return taken
+
     def differs_only_in_adapter(self, earlier: Snapshot) -> bool:
         """Whether nothing but PEFT's layers can be trained, and all else is as it was."""
         model = self.source.model
@@ -100,12 +123,28 @@ class Snapshot:
             return False
         if any(tensor.requires_grad for tensor in base_weights(model, self.source.users_tensors()).values()):
             return False
-        pairs = zip(self._views, self._samples, earlier._samples, strict=True)
-        return all(is_trained or torch.equal(now, then) for (is_trained, *_), now, then in pairs)
+        return all(self._checksums[name] == earlier._checksums[name] for name in self._frozen)
 
-    def is_stale(self) -> bool:
+    def is_stale(self, is_in_use: Callable[[], bool] | None = None) -> bool:
+        """By the quick check, and given `is_in_use` by the full one too.
+
+        While requests are under way the full check is rationed, so that it cannot slow a batch of them.
+        """
         if self.source.model is None and not self.source.overlay:
             return False
         tensors = self.source.users_tensors()
-        same_values = all(map(torch.equal, self._sample(), self._samples))
-        return not same_values or _versions(tensors) != self._versions or _wiring(self.source, tensors) != self.wiring
+        if self._failed_full_check or not all(map(torch.equal, self._sample(), self._samples)):
+            return True
+        if _versions(tensors) != self._versions or _wiring(self.source, tensors) != self.wiring:
+            return True
+        if is_in_use and (time.monotonic() > self._next_full_check or not is_in_use()):
+            self._failed_full_check |= self._take_checksums(tensors) != self._checksums
+        return self._failed_full_check
+
+    def describe(self, check_cancelled: Callable[[], None]) -> list[Any]:
+        """The user's tensors and settings, for a fingerprint. Empty if all the weights come from files."""
+        if self._description is None:
+            model, tensors = self.source.model, self.source.users_tensors()
+            settings = None if model is None else [describe_config(self.source), settings_of(model, portable=True)]
+            self._description = [settings, portable_digests(tensors, check_cancelled)] if tensors else []
+        return self._description

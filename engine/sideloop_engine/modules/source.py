@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -29,6 +28,9 @@ from .conversion import move_converted
 from .copies import ModelCopy, check_overlay, copy_modules, make_copy, named_weights
 from .peft_layers import base_weights
 
+# Given `check_cancelled`, it opens a loaded model's files again, or raises LoadError if their weights have changed.
+Reopen = Callable[[Callable[[], None]], "FileSource"]
+
 
 @dataclass(frozen=True)
 class FileSource:
@@ -37,6 +39,7 @@ class FileSource:
     trust_remote_code: bool
     overlay: dict[str, Tensor] = field(default_factory=dict)
     stage: Stage = WHOLE
+    reopen: Reopen | None = field(default=None, kw_only=True)  # for an update
     model = None
     builds_views = True  # of the files, if it is built in the precision that they hold
 
@@ -56,9 +59,13 @@ class FileSource:
         return self.overlay
 
     def overlaid(self, state: Mapping[str, Tensor]) -> FileSource:
-        tied = self._tied_names(state)
-        kept = {name: tensor for name, tensor in self.overlay.items() if name not in tied}
-        source = dataclasses.replace(self, overlay={**kept, **state})
+        replaced = self._tied_names(state) | state.keys()  # the newest come last, and so win under any other name
+        kept = {name: tensor for name, tensor in self.overlay.items() if name not in replaced}
+        return self.replace(overlay={**kept, **state})
+
+    def replace(self, **changes: Any) -> FileSource:
+        """Unlike `dataclasses.replace`, this keeps what was read from the files."""
+        source = dataclasses.replace(self, **changes)
         vars(source)["stored"] = self.stored
         return source
 
@@ -95,7 +102,9 @@ class FileSource:
         """`earlier` saves reading the files again."""
         if earlier is not None:
             module, users = copy_modules(earlier.module), self.overlay.values()
-            return make_copy(module, self.overlay, users, device, None, cast_to=dtype, private=private)
+            return make_copy(
+                module, _whole_names(module, self.overlay), users, device, None, cast_to=dtype, private=private
+            )
         assert dtype is not None
         stored = getattr(torch, self.stored.main_dtype())  # names a damaged file, which transformers does not
         # A model's own code may keep the precision that it was built in anywhere.
@@ -141,6 +150,7 @@ class LiveSource:
 
     def overlaid(self, state: Mapping[str, Tensor]) -> LiveSource:
         own = dict(named_weights(self.model))
+        state = _whole_names(self.model, state)
         check_not_replaced(self.model, state)
         check_overlay(state, {name: tuple(tensor.shape) for name, tensor in own.items()})
         replaced = {id(own[name]) for name in state}  # tied names go together
@@ -163,14 +173,18 @@ class LiveSource:
 Source = FileSource | LiveSource
 
 
+def describe_config(source: Source) -> dict[str, Any]:
+    """Its config.json, without the notes on where it came from."""
+    stored = source.read_json("config.json") or {}
+    return {key: value for key, value in stored.items() if key not in ("transformers_version", "_name_or_path")}
+
+
+def _whole_names(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A state dict may be that of the model without its head, whose names lack a prefix."""
+    prefix = f"{model.base_model_prefix}."
+    own = {name for name, _ in named_weights(model)}
+    return {prefix + name if name not in own and prefix + name in own else name: t for name, t in state.items()}
+
+
 def _held(origin: str, tensors: Mapping[str, Tensor]) -> dict[str, Readable]:
     return {name: HeldTensor.of(origin, tensor) for name, tensor in tensors.items()}
-
-
-def digest_of(tensors: Mapping[str, Tensor]) -> str:
-    """Of every byte, since training may change only a few rows."""
-    digest = hashlib.sha256()
-    for name, tensor in sorted(tensors.items()):
-        digest.update(name.encode())
-        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()

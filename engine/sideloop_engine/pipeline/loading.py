@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ..errors import EngineError, LoadError
+from ..loading.identity import describe_copy
 from ..loading.sizing import Placement, Sizes
 from ..modules.source import FileSource, Source
 from ..protocol.options import LoadOptions
@@ -46,7 +47,7 @@ def place(
         "kind": "load",
         "model": os.path.abspath(source.files.folder) if source.files.is_folder else source.files.source,
         "options": vars(sent),
-        "fingerprint": source.stored.fingerprint([source.read_json("config.json")]),
+        "fingerprint": describe_copy(source, options, check_cancelled),
         "probe_tokens": probe_tokens,
     }
     try:

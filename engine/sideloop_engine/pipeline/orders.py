@@ -15,6 +15,7 @@ import torch
 
 from ..checkpoints.gguf.choosing import model_files
 from ..errors import LoadError
+from ..loading.identity import describe_copy
 from ..loading.placing import place
 from ..loading.sizing import Placement
 from ..loading.towers import open_files
@@ -85,7 +86,7 @@ def _interface_of(host: str) -> str:
 def _load(order: Message, options: LoadOptions, stage: Stage) -> Placement:
     files = model_files(order["model"], options.gguf_file, options.revision, options.trust_remote_code, lambda: None)
     source = dataclasses.replace(open_files(files, options.trust_remote_code), stage=stage)
-    if source.stored.fingerprint([source.read_json("config.json")]) != order["fingerprint"]:
+    if describe_copy(source, options, lambda: None) != order["fingerprint"]:
         raise LoadError(f"Its copy of {files.name!r} differs from the driver's.")
     return place(source, options, order["probe_tokens"], lambda: None)
 

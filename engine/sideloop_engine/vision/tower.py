@@ -41,7 +41,8 @@ class Tower:
 
     def __init__(self, source: LanguageSource, tokenizer: Any, options: LoadOptions) -> None:
         # Before transformers reads them, since it does not say where a damaged one is wrong.
-        stored = [source.read_json(f"{kind}_config.json") for kind in ("preprocessor", "processor")]
+        for kind in ("preprocessor", "processor"):
+            source.read_json(f"{kind}_config.json")
         self.processor, self._options, config = _read_processor(source, options), options, source.whole_config
         token = tokenizer.convert_ids_to_tokens(config.image_token_id)
         if not _is_one_token(tokenizer, token):
@@ -51,7 +52,6 @@ class Tower:
             raise LoadError(f"The tokenizer of {source.name!r} lacks {family.marker}.")
         ids = tokenizer.convert_tokens_to_ids(family.marker), config.image_token_id
         self.marks = ImageMarks(family.marker, family.placeholder, family.margin, family.axes, family.two_way, *ids)
-        self.description = [*stored, options.mm_processor_kwargs]
 
     def load(self, source: LanguageSource, tensors: dict[str, torch.Tensor], runner: str, device: torch.device) -> None:
         """`runner` and `device` are the language model's."""

@@ -4,11 +4,14 @@ import errno
 import gc
 import json
 import os
+import random
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import textwrap
+import time
 import weakref
 from types import SimpleNamespace
 
@@ -20,16 +23,16 @@ from safetensors.torch import load_file, save_file
 
 import sideloop
 from mock_hub import REPO
-from sideloop_engine.loading.prepared import entry, keys, store
+from sideloop_engine.loading.prepared import entry, keys, stamps, store
 from sideloop_engine.runners.packed import reading
-from sideloop_engine.system import hardware
+from sideloop_engine.system import digests, hardware
 from support import DEADLINE, gist, in_threads, is_from_cache, reference_model, refused, run_python
 from tiny import edit_json, make_tokenizer, save_model
 from tiny_gguf import save_gguf
 from tiny_lora import adapt
 from tiny_vision import TinyVision, noise
 
-SCORED = {"max_tokens": 6, "ignore_eos": True, "logprobs": 20}
+SCORED = {"max_tokens": 6, "ignore_eos": True, "logprobs": 20, "temperature": 0}
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi, caf\u00e9 <|end|>"}]
 
 
@@ -57,7 +60,8 @@ def assert_recovers(source, **options):
 
 
 def kinds(cache):
-    return sorted(path.suffix for path in (cache.iterdir() if cache.exists() else ()) if path.suffix != ".lock")
+    suffixes = [path.suffix for path in (cache.iterdir() if cache.exists() else ())]
+    return sorted(suffix for suffix in suffixes if suffix not in (".lock", ".digest"))
 
 
 @pytest.fixture
@@ -70,7 +74,7 @@ def packings(monkeypatch):
 def test_a_second_process_imports_neither_torch_nor_transformers(folder, tmp_path, load):
     save_gguf(gguf := tmp_path / "tiny.gguf")
     seer = TinyVision(tmp_path / "seer", "gemma3", tied=True).folder
-    expected = [load(source).generate("Hi", max_tokens=6).token_ids for source in (folder, gguf, seer)]
+    expected = [load(source).generate("Hi", max_tokens=6, temperature=0).token_ids for source in (folder, gguf, seer)]
     code = """
         import asyncio, contextlib, io, json, sys
         import sideloop
@@ -80,7 +84,7 @@ def test_a_second_process_imports_neither_torch_nor_transformers(folder, tmp_pat
             main(["--help"])
         assert not {"numpy", "rich"} & sys.modules.keys()
         handles = list(map(sideloop.load, sys.argv[1:]))
-        print(json.dumps([handle.generate("Hi", max_tokens=6).token_ids for handle in handles]))
+        print(json.dumps([handle.generate("Hi", max_tokens=6, temperature=0).token_ids for handle in handles]))
         handle = handles[0]
         list(handle.stream("Hi", max_tokens=3))
         asyncio.run(handle.agenerate("Hi", max_tokens=3))
@@ -137,7 +141,7 @@ def test_a_gpu_that_appears_later_is_not_passed_over(folder, load, monkeypatch):
 
 
 def edit_in_place(folder):
-    """At the same size and time of modification, and where no sample of the fingerprint lies."""
+    """At the same size and time of modification."""
     path = folder / "model.safetensors"
     status, tensors = path.stat(), load_file(path)
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}
@@ -175,7 +179,8 @@ def test_an_edit_during_the_load_is_not_stored_as_the_new_file(folder, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(reading, "read_weights", lambda *arguments: (read(*arguments), edit_in_place(folder))[0])
         before, _ = answer(folder)
-    assert assert_recovers(folder) != before
+    after = assert_recovers(folder)
+    assert before[1] != after[1] and before[2] != after[2]  # its replies, and its name in a batch's checkpoint
 
 
 def test_logs_change_nothing_and_an_upgrade_replaces_the_entry(folder, cache, monkeypatch):
@@ -212,6 +217,74 @@ def test_a_cut_or_damaged_entry_is_rebuilt(folder, cache, kind):
         path.unlink()
         path.write_bytes(damaged)
         assert [answer(folder), answer(folder)] == [(expected, False), (expected, True)]
+
+
+def flip_a_bit(path, place):
+    content = bytearray(path.read_bytes())
+    content[place // 8] ^= 1 << place % 8
+    path.unlink()
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("kind", ["weights", "summary"])
+def test_no_flipped_bit_reaches_a_reply_and_a_load_or_a_pull_mends_it(folder, cache, kind, monkeypatch):
+    monkeypatch.setattr(digests, "PIECE_BYTES", 2**12)  # so that threads share the work, as for a large model
+    monkeypatch.setattr(digests, "_READ_BYTES", 2**10)
+    expected, _ = answer(folder)
+    (path,) = cache.glob(f"*.{kind}")
+    num_bits = 8 * path.stat().st_size
+    for place in [0, num_bits - 1, *random.Random(0).sample(range(num_bits), 8)]:
+        flip_a_bit(path, place)
+        assert [answer(folder), answer(folder)] == [(expected, False), (expected, True)]
+    flip_a_bit(path, 1000)
+    assert sideloop.models.pull(folder).why_unprepared is None
+    assert answer(folder) == (expected, True)
+
+
+@pytest.mark.parametrize("fault", ["cannot be removed", "is damaged as it is written"])
+def test_a_bad_entry_that_cannot_be_mended_is_never_used(folder, cache, fault, monkeypatch):
+    expected, _ = answer(folder)
+    (path,) = cache.glob("*.weights")
+    flip_a_bit(path, 1000)
+    write = store.Store.write
+
+    def write_badly(self, name, *arguments):
+        if fault == "cannot be removed":
+            raise OSError(errno.EROFS, "Read-only file system")
+        write(self, name, *arguments)
+        flip_a_bit(cache / name, 1000)
+
+    monkeypatch.setattr(store.Store, "write", write_badly)
+    if fault == "cannot be removed":
+        monkeypatch.setattr(store.Store, "remove", lambda *_: 0)
+    assert answer(folder) == answer(folder) == (expected, False)
+    assert sideloop.models.pull(folder).why_unprepared
+
+
+def test_entries_are_read_only_and_private(folder, cache):
+    answer(folder)
+    modes = {path.suffix: stat.S_IMODE(path.stat().st_mode) for path in cache.iterdir() if path.suffix != ".lock"}
+    assert modes == dict.fromkeys([".weights", ".summary", ".digest"], 0o444 if os.name == "nt" else 0o400)
+
+
+def test_the_digest_of_the_weights_is_taken_once_on_any_runner(folder, cache, monkeypatch):
+    reads, of_files = [], digests.of_files
+    monkeypatch.setattr(digests, "of_files", lambda paths, check: reads.extend(paths) or of_files(paths, check))
+    first, second = (answer(folder, runner="paged")[0][2] for _ in range(2))
+    assert sideloop.models.cache().entries == []
+    assert first == second == answer(folder)[0][2]
+    assert reads == [folder / "model.safetensors"]
+    edit_in_place(folder)
+    assert answer(folder, runner="paged")[0][2] != first
+    assert sideloop.models.clear_cache(folder) > 0
+    assert kinds(cache) == list(cache.glob("*.digest")) == []
+
+
+def test_a_file_too_new_for_its_clock_is_not_stored_and_is_still_the_same_model(folder, cache, monkeypatch):
+    monkeypatch.setattr(stamps, "_COARSEST_CLOCK_SECONDS", DEADLINE)
+    os.utime(folder / "model.safetensors", (int(time.time()),) * 2)
+    assert answer(folder) == answer(folder) == answer(folder, cache=False)
+    assert kinds(cache) == list(cache.glob("*.digest")) == []
 
 
 @pytest.mark.parametrize("fault", ["full disk", "read-only", "out of reach", "a file in the way", "over the limit"])
@@ -383,8 +456,12 @@ def test_the_packed_copy_is_freed_before_the_mapped_one_comes_in(folder, load, m
         panels.extend(weakref.ref(pieces[0].panels.base) for pieces in weights.matrices.values())
         return weights
 
+    def count_alive():
+        alive.append(sum(each() is not None for each in panels))
+
+    is_sound = entry.Entry.is_sound
     monkeypatch.setattr(reading, "read_weights", watched)
-    monkeypatch.setattr(entry.Entry, "bring_in", lambda *_: alive.append(sum(each() is not None for each in panels)))
+    monkeypatch.setattr(entry.Entry, "is_sound", lambda *given: count_alive() or is_sound(*given))
     gc.disable()
     try:
         load(folder)

@@ -1,6 +1,7 @@
 """Folders as transformers, PEFT and people's editors leave them."""
 
 import codecs
+import copy
 import json
 import shutil
 
@@ -8,9 +9,10 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 import sideloop
-from support import assert_matches_transformers, force, reference_model, refused
+from support import assert_matches_transformers, force, gist, reference_model, refused
 from tiny import EOS, TEMPLATE, TURN, edit_json, make_tokenizer, save_model
 from tiny_lora import PROMPT, SCORED, adapt, assert_serves
 from tiny_vision import TinyVision, noise
@@ -203,22 +205,6 @@ def test_a_reply_ends_with_the_templates_own_end_of_turn(tmp_path, load, generat
     assert (output.token_ids, output.finish_reason) == ([70, TURN, EOS], "stop")
 
 
-def test_of_a_batch_that_was_stored_without_that_end_only_the_rows_that_ran_on_are_redone(tmp_path, load, monkeypatch):
-    tokenizer = make_tokenizer()
-    tokenizer.eos_token = "<unk>"
-    folder = save_model(tmp_path / "model", tokenizer=tokenizer, eos_token_id=0)
-    rows = [sideloop.SamplingParams(max_tokens=3, allowed_token_ids=[token]) for token in (70, EOS)]
-
-    def run(handle):
-        results = handle.batch(["Hi"] * 2, rows, checkpoint=tmp_path / "rows", progress=False).results()
-        return [output.token_ids for output in results], handle.stats().generated_tokens
-
-    with monkeypatch.context() as patch:
-        patch.setattr("sideloop_engine.loading.loader._with_end_of_turn", lambda rules, markers: rules)
-        assert run(load(folder)) == ([[70] * 3, [EOS] * 3], 6)
-    assert run(load(folder)) == ([[70] * 3, [EOS]], 1)
-
-
 def test_an_empty_template_refuses_chats_and_nothing_else(tiny, folder, load):
     (folder / "chat_template.jinja").write_bytes(codecs.BOM_UTF8 + b"\r\n")
     handle = load(folder)
@@ -282,3 +268,28 @@ def test_a_hook_that_reads_a_changing_value_gets_no_stale_prefix(tiny_folder, lo
     assert [assert_serves(handle, model).num_cached_tokens for _ in range(2)] == [0, 32]
     with torch.nn.modules.module.register_module_forward_hook(lambda *arguments: None):
         assert assert_serves(handle, model).num_cached_tokens == 0
+
+
+@pytest.mark.parametrize("runner", ["fused", "paged", "native"])
+@pytest.mark.parametrize("way", ["state dict", "save_pretrained"])
+def test_weights_saved_without_the_head_load_if_it_is_tied(way, runner, tmp_path, load):
+    for tied in (True, False):
+        model = reference_model(folder := save_model(tmp_path / str(tied), tie_word_embeddings=tied))
+        model = copy.deepcopy(model)  # off the file, which is about to be replaced
+        if way == "state dict":
+            save_file(model.model.state_dict(), folder / "model.safetensors", {"format": "pt"})
+        else:
+            model.model.save_pretrained(folder)
+        if tied:
+            assert_matches_transformers(model, load(folder, runner=runner).generate(PROMPT, **SCORED))
+        else:
+            refused("lack lm_head.weight|LlamaModel", folder, runner=runner)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen2_vl"])
+def test_a_vision_model_saved_without_its_head_loads_too(family, tmp_path, load):
+    model = TinyVision(tmp_path, family, tied=True).model
+    expected = gist(load(tmp_path).generate("Hi", images=noise(), **SCORED))
+    save_file({n: t.clone() for n, t in model.model.state_dict().items()}, tmp_path / "new", {"format": "pt"})
+    (tmp_path / "new").replace(tmp_path / "model.safetensors")
+    assert gist(load(tmp_path).generate("Hi", images=noise(), **SCORED)) == expected

@@ -198,14 +198,14 @@ def test_scales_count_as_weights_and_a_first_call_as_no_change(stored, serve, fo
     model = quantized(stored, form).train()
     handle = serve(model)
     updater, first = handle._host.model().updater, assert_serves(handle, model)
-    fingerprint = updater.fingerprint()
+    fingerprint = handle._starter.fingerprint()
     model(BATCH)
-    assert (updater.is_stale(), updater.fingerprint()) == (False, fingerprint)
+    assert (updater.is_stale(), handle._starter.fingerprint()) == (False, fingerprint)
     layer = layers(model)[2]
     (layer.state.SCB if form == "int8" else layer.weight.quant_state.offset).data.mul_(2)
     second = assert_serves(handle, model)
     assert (second.num_cached_tokens, second.logprobs != first.logprobs) == (0, True)
-    assert updater.fingerprint() != fingerprint
+    assert handle._starter.fingerprint() != fingerprint
     layer.compute_dtype = torch.bfloat16
     getattr(layer, "state", layer).threshold = 3.0
     assert updater.is_stale()

@@ -13,6 +13,7 @@ import transformers
 import sideloop
 from architectures import build
 from sideloop_engine.modules import live
+from sideloop_engine.modules.checksums import sums_on_device
 from support import (
     DEADLINE,
     ENDLESS,
@@ -21,6 +22,7 @@ from support import (
     eventually,
     gist,
     in_threads,
+    is_from_cache,
     model_memory,
     random_tokens,
     reference_model,
@@ -100,7 +102,7 @@ def test_the_users_model_is_left_as_it_was(model, serve):
 
 
 @pytest.mark.parametrize("told", [True, False])
-@pytest.mark.parametrize("change", ["fused optimizer", ".data", "one row", "a new tensor"])
+@pytest.mark.parametrize("change", ["fused optimizer", ".data", "one row", "one value through .data", "a new tensor"])
 def test_replies_follow_the_weights_with_no_stale_prefix(model, serve, change, told):
     handle = serve(model)
     before = assert_serves(handle, model)
@@ -113,12 +115,38 @@ def test_replies_follow_the_weights_with_no_stale_prefix(model, serve, change, t
     elif change == "one row":
         with torch.no_grad():
             model.model.embed_tokens.weight[PROMPT[30], 1:] *= -3
+    elif change == "one value through .data":  # which no version counter and no sample shows
+        weight.data[0, 1] += 5
     else:
         weight.data = weight.data.flip(0)
     if told:
         handle.update_weights()
     after = assert_serves(handle, model)
     assert (after.num_cached_tokens, after.logprobs != before.logprobs) == (0, True)
+
+
+def test_a_hidden_edit_is_also_found_beside_a_running_request(model, serve):
+    handle = serve(model)
+    with handle.stream("Hi", **ENDLESS):
+        model.model.layers[0].self_attn.v_proj.weight.data[0, 1] += 5
+        eventually(lambda: handle.generate([5], max_tokens=1) and handle._host.model().updater.revision == 1)
+        assert_serves(handle, model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8])
+def test_a_gpus_checksums_see_any_value_and_swapped_rows(dtype):
+    def checksum(tensor):
+        return sums_on_device([tensor.view(-1).view(torch.uint8)])
+
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randint(100, (1 + 5 * 1027,), generator=generator).to(dtype)[1:].view(5, 1027)  # not aligned
+    seen = [checksum(weight)]
+    assert checksum(weight.clone()) == seen[0]
+    for place in (0, 1, 2000, 5 * 1027 - 1):
+        weight.view(-1)[place] += 1
+        seen.append(checksum(weight))
+    seen.append(checksum(weight[[1, 0, 2, 3, 4]]))
+    assert len(set(map(tuple, seen))) == len(seen)
 
 
 def test_a_reply_that_overlaps_an_update_goes_on_and_leaves_no_prefix(model, serve):
@@ -167,7 +195,9 @@ def test_a_peft_model_serves_its_active_adapter(model, serve):
 
 
 @pytest.mark.parametrize("source", ["live", "files"])
-@pytest.mark.parametrize("form", ["model", "compiled", "peft", "state dict", "one tensor", "tied tensor", "bfloat16"])
+@pytest.mark.parametrize(
+    "form", ["model", "compiled", "peft", "state dict", "no prefix", "one tensor", "tied tensor", "bfloat16"]
+)
 def test_rebinding_never_writes_to_the_users_tensors(model, stored, serve, source, form):
     other = copy.deepcopy(model)
     handle, first = serve(model if source == "live" else stored), copy.deepcopy(model.state_dict())
@@ -180,6 +210,8 @@ def test_rebinding_never_writes_to_the_users_tensors(model, stored, serve, sourc
         train(other)
         other = with_lora(other) if form == "peft" else other
         given = other.state_dict() if form == "state dict" else torch.compile(other) if form == "compiled" else other
+    if form == "no prefix":
+        given = other.model.state_dict()
     if form == "bfloat16":
         given = {name: tensor.bfloat16() for name, tensor in other.state_dict().items()}
         other.load_state_dict(given)
@@ -199,6 +231,34 @@ def test_an_update_may_tie_or_untie_the_head(tied, quantization, tmp_path, load)
     handle.update_weights(reference_model(new))
     assert gist(handle.generate(PROMPT, **SCORED)) == gist(fresh.generate(PROMPT, **SCORED))
     assert runner_of(handle)._weights.num_bytes == runner_of(fresh)._weights.num_bytes
+
+
+@pytest.mark.parametrize("runner", ["fused"])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("llama", {"tie_word_embeddings": True}), ("llama", {}), ("mixtral", {"num_local_experts": 2})],
+)
+def test_after_new_norms_int4_equals_a_fresh_load(family, settings, tmp_path, load):
+    old = save_model(tmp_path / "old", family, **settings)
+    handles, model = [load(old, quantization="int4") for _ in range(2)], reference_model(old)
+    assert is_from_cache(handles[1])
+    for name in ("model.layers.0.input_layernorm", "model.layers.1.post_attention_layernorm", "model.norm"):
+        weight = model.get_parameter(f"{name}.weight")
+        weight.data[::3] *= 4
+        for handle in handles:
+            handle.update_weights({f"{name}.weight": weight.detach().clone()})
+    model.save_pretrained(tmp_path / "new")
+    expected = gist(load(tmp_path / "new", tokenizer=old, quantization="int4").generate(PROMPT, **SCORED))
+    assert [gist(handle.generate(PROMPT, **SCORED)) for handle in handles] == [expected] * 2
+
+    model.save_pretrained(old)  # the floats that were rounded are now gone
+    weight.data[1::3] *= 2
+    with pytest.raises(sideloop.LoadError, match=r"changes a norm.*have changed or gone.*Add those layers"):
+        handle.update_weights({"model.norm.weight": weight})
+    assert gist(handle.generate(PROMPT, **SCORED)) == expected
+    handle.update_weights(model.state_dict())
+    fresh = load(model, tokenizer=old, quantization="int4")
+    assert gist(handle.generate(PROMPT, **SCORED)) == gist(fresh.generate(PROMPT, **SCORED))
 
 
 @pytest.mark.parametrize("source", ["live", "files"])

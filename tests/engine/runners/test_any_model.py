@@ -357,4 +357,4 @@ def test_the_runner_does_not_change_a_models_fingerprint(tmp_path, load):
     model.save_pretrained(tmp_path)
     fingerprints = {load(tmp_path, runner=runner)._starter.fingerprint() for runner in ("fused", "paged", "native")}
     assert len(fingerprints) == 1
-    assert load(SMOL)._starter.fingerprint() == "8df43163aa113597ab3cc21d041f3e1245441d8a2ff141d4cc55a35511938089"
+    assert load(SMOL)._starter.fingerprint().model == "9df679c3aba7c6f7937f1fcae8c84dc98424f2360352f29614e0038f4312bc56"

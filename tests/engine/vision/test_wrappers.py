@@ -86,7 +86,7 @@ def test_without_its_tower_it_reads_text_and_is_the_same_model_to_a_stored_batch
     for handle, reason in ((paged, "only on the fused runner"), (bare, "image processor")):
         with pytest.raises(sideloop.InvalidRequestError, match=reason):
             handle.generate("Hi", images=noise())
-        assert handle._starter.fingerprint() == seeing._starter.fingerprint()
+        assert handle._starter.fingerprint().model == seeing._starter.fingerprint().model
         assert handle.generate(PROMPT, **SCORED).token_ids == seeing.generate(PROMPT, **SCORED).token_ids
 
 

@@ -14,7 +14,6 @@ import pandas
 import pytest
 
 import sideloop
-from sideloop._calls.saved_rows import SavedRows
 from support import ENDLESS, Gate, eventually, run_python
 from tiny import save_model
 
@@ -171,8 +170,18 @@ def test_rows_are_matched_by_model_prompt_and_settings(tiny, folder, tmp_path, l
         (lambda content: content[:10], 4),
         (lambda content: b"\xef\xbb\xbf" + content.replace(b"\n", b"\r\n") + b"\r\n", 0),
         (lambda content: content.replace(b'"outputs"', b"\0\0", 1), 1),
+        (lambda content: content.replace(b'"index": 0, "text": "', b'"index": 0, "text": "?', 1), 1),
+        (lambda content: content.replace(b'"crc32"', b'"crc33"', 1), 1),
     ],
-    ids=["torn", "no last newline", "torn header", "saved on Windows", "a damaged row"],
+    ids=[
+        "torn",
+        "no last newline",
+        "torn header",
+        "saved on Windows",
+        "a damaged row",
+        "a changed reply",
+        "no checksum",
+    ],
 )
 def test_a_damaged_checkpoint_loses_nothing_else(tiny, tmp_path, damage, redone):
     path = tmp_path / "run.jsonl"
@@ -181,18 +190,6 @@ def test_a_damaged_checkpoint_loses_nothing_else(tiny, tmp_path, damage, redone)
     for expected in (redone, 0):
         again, done = work_for(tiny, PROMPTS[:4], path)
         assert (texts(again), done) == (texts(first), expected)
-
-
-def test_a_version_1_row_still_opens(tiny, tmp_path):
-    completion = {"index": 0, "text": "Hi", "token_ids": [5], "cumulative_logprob": None, "logprobs": None}
-    completion |= {"finish_reason": "stop", "stop_reason": None, "reasoning": "", "raw_text": "Hi"}
-    output = {"request_id": "1", "prompt": "A", "prompt_token_ids": [4], "prompt_logprobs": None, "finished": True}
-    output |= {"outputs": [completion], "metrics": {"time_to_first_token": 0.1, "tokens_per_second": None}}
-    row = {"key": "9ab39c6e34946573af97db684a217049-1", "position": 0, "output": output | {"num_cached_tokens": 0}}
-    (tmp_path / "old").write_text(f'{{"format": "sideloop-batch", "version": 1}}\n{json.dumps(row)}\n')
-    checkpoint = SavedRows(tmp_path / "old", "model")
-    assert checkpoint.find(checkpoint.next_key("A", {"max_tokens": 6, "stop": ("x",), "priority": 3})).text == "Hi"
-    checkpoint.close()
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a file size limit")
@@ -293,12 +290,13 @@ def test_a_file_system_without_locks_gets_a_warning(tiny, tmp_path, monkeypatch)
 def test_a_forked_child_is_another_process_and_keeps_no_lock(tmp_path):
     code = """
         import os, signal, sys, sideloop
-        from sideloop._calls.saved_rows import SavedRows
-        rows = SavedRows(sys.argv[1], "model")
+        from pathlib import Path
+        from sideloop._calls.checkpoint_file import CheckpointFile
+        rows = CheckpointFile.open(Path(sys.argv[1]), "a batch")
         if os.fork():
             signal.pause()
         try:
-            SavedRows(sys.argv[1], "model")
+            CheckpointFile.open(Path(sys.argv[1]), "a batch")
         except sideloop.InvalidRequestError as error:
             print(error, flush=True)
             sys.stdin.read()

@@ -26,7 +26,7 @@ from .._bridge.waiting import Condition, wait, wait_async
 from .._views.batch_scene import BatchDisplay, BatchProgress, BatchScene
 from .._views.showing import in_kernel, widget
 from .rows import Outcome, RowMaker, error_of, without_tokens
-from .saved_rows import SavedRows
+from .saved_rows import Claim, SavedRows
 from .starting import Starter
 
 if TYPE_CHECKING:
@@ -100,8 +100,6 @@ class Batch:
         prompts = prompts if self._job is None else self._job
         rows, model = _rows(prompts, params), starter.model()
         self._maker = maker
-        if checkpoint is not None:
-            maker.by_content(starter, maker.settings(None))  # fails here, and not in every row
         self._length = len(prompts) if isinstance(prompts, Sized) else None
         self._index = prompts.index if hasattr(prompts, "iloc") else None
         if self._job is not None:
@@ -111,7 +109,7 @@ class Batch:
 
         self._completed: list[tuple[int, Outcome]] = []
         self._errors: dict[int, Exception] = {}
-        self._running: dict[Mailbox, tuple[int, str, Mapping[str, Any]]] = {}
+        self._running: dict[Mailbox, tuple[int, Claim | None, Mapping[str, Any]]] = {}
         self._display = BatchDisplay()
         self._num_read = 0
         self._fed = False
@@ -120,7 +118,7 @@ class Batch:
         self._done: Latch[bool] = Latch()
         self._changed, self._row_recorded = Listeners(), Listeners()  # for our two threads, and for readers
         progress = check.flag("progress", progress)
-        self._checkpoint = None if checkpoint is None else SavedRows(checkpoint, starter.fingerprint())
+        self._checkpoint = None if checkpoint is None else SavedRows(checkpoint, starter, maker)
         try:
             self._replace_earlier_run()
             self._bar = progress_bar(self._length, progress and not in_kernel())
@@ -304,20 +302,20 @@ class Batch:
             self._done.set(True)
 
     def _start_row(self, starter: Starter, position: int, prompt: Any, params: Any) -> None:
-        key = ""
+        claim = None
         if self._job is not None and isinstance(prompt, Exception):
             self._record(position, prompt)
             return
         try:
             prompt, settings = self._maker.with_pictures(starter, prompt), self._maker.settings(params)
             if self._checkpoint is not None:
-                key = self._checkpoint.next_key(prompt, self._maker.by_content(starter, settings))
-                if not self._checkpoint.claim(key, self._cancelled):
+                if (claim := self._checkpoint.claim(starter, position, prompt, settings, self._cancelled)) is None:
                     return
-                if (saved := self._checkpoint.find(key)) and self._maker.stands(saved, settings):
+                make_request = partial(self._maker.request, prompt, starter.model(), "", settings)
+                for saved in self._checkpoint.find(claim, make_request):
                     outcome = self._maker.outcome(saved, settings)
                     if self._job is None or error_of(outcome, self._job) is None:  # or its columns would stay empty
-                        self._release(key)
+                        self._release(claim)
                         self._record(position, outcome)
                         return
             timeout = settings.pop("timeout", None)
@@ -325,18 +323,18 @@ class Batch:
                 if timeout is not None:
                     _time_from_first_step(starter.dispatcher(), mailbox, timeout)
                 mailbox.ending.listeners.add(self._changed.notify)
-                self._running[mailbox] = position, key, settings
+                self._running[mailbox] = position, claim, settings
                 if self._cancelled.is_set():
                     mailbox.cancel()
                 if mailbox.ending.is_set():  # before the collector knew of it
                     self._changed.notify()
         except Exception as error:
-            self._release(key)
+            self._release(claim)
             self._record(position, _without_frames(error))
 
-    def _release(self, key: str) -> None:
-        if self._checkpoint is not None:
-            self._checkpoint.release(key)
+    def _release(self, claim: Claim | None) -> None:
+        if self._checkpoint and claim:
+            self._checkpoint.release(claim)
 
     def _submit(self, starter: Starter, prompt: Any, settings: Mapping[str, Any]) -> Mailbox | None:
         while True:
@@ -345,16 +343,16 @@ class Batch:
             if wait(self._cancelled.is_set, [self._cancelled.listeners], timeout=0.05):
                 return None
 
-    def _finish_row(self, mailbox: Mailbox, position: int, key: str, settings: Mapping[str, Any]) -> None:
+    def _finish_row(self, mailbox: Mailbox, position: int, claim: Claim | None, settings: Mapping[str, Any]) -> None:
         if error := mailbox.error():
             self._record(position, error)
         elif (ending := mailbox.ending.value) and not ending.cancelled:
             output = mailbox.output()
             self._display.note_computed()
-            if self._checkpoint is not None:
-                self._checkpoint.save(key, position, output)
+            if self._checkpoint and claim:
+                self._checkpoint.save(claim, mailbox.request, output)
             self._record(position, self._maker.outcome(output, settings))
-        self._release(key)
+        self._release(claim)
 
     def _record(self, position: int, outcome: Outcome) -> None:
         if (error := error_of(outcome, self._job)) is not None:

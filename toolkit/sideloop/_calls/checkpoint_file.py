@@ -11,15 +11,17 @@ import json
 import os
 import threading
 import warnings
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from io import FileIO
 from pathlib import Path
 from typing import Any
 
 from sideloop_engine.errors import InvalidRequestError
+from sideloop_engine.outputs import RequestOutput
 from sideloop_engine.system.latch import Listeners
 
-_FORMAT, _VERSION = "sideloop-batch", 1
+_FORMAT, _VERSION = "sideloop-batch", 2
 _HEADER = json.dumps({"format": _FORMAT, "version": _VERSION}).encode() + b"\n"
 
 _open_files: dict[tuple[int, int], CheckpointFile] = {}  # by device and inode
@@ -31,6 +33,26 @@ def _parse(line: bytes) -> dict[str, Any]:
         if isinstance(record := json.loads(line), dict):
             return record
     return {}
+
+
+def _checksum(record: Mapping[str, Any]) -> int:
+    """Of its content and not its line, which an editor may have spaced in another way."""
+    return zlib.crc32(json.dumps(record).encode())
+
+
+def _is_sound(record: dict[str, Any]) -> bool:
+    """It takes the checksum out. Only the rows of version 1 have none, and they have no limits either."""
+    return record.pop("crc32") == _checksum(record) if "crc32" in record else "limits" not in record
+
+
+def outputs_of(records: Iterable[dict[str, Any]]) -> Iterator[tuple[RequestOutput, dict[str, Any]]]:
+    """Each row's output, with its record. A row that has been damaged is left out, and so is done again."""
+    for record in records:
+        try:
+            output = RequestOutput.from_dict(record["output"])
+        except (LookupError, TypeError, ValueError):
+            continue
+        yield output, record
 
 
 class CheckpointFile:
@@ -56,7 +78,8 @@ class CheckpointFile:
         self.users: set[object] = set()
         self._claims: dict[str, object] = {}  # the user that is doing each unfinished row
         self.claim_ended = Listeners()
-        self._spans: dict[str, tuple[int, int]] = {}  # each row's offset and length
+        self._spans: dict[str, list[tuple[int, int]]] = {}  # the offset and length of each of a key's records
+        self.has_version_1_rows = False
         self._mutex = threading.Lock()  # for the claims and the file's position
         self._warned = self._torn = False
         self._lock()
@@ -83,7 +106,7 @@ class CheckpointFile:
             if line != _HEADER and _HEADER.startswith(line):  # a new file, or one that was cut in its header
                 self._write(_HEADER[len(line) :])
                 return
-            self._check_header(_parse(line))
+            self._accept_header(line)
             end = len(line)
             for line in lines:
                 record = _parse(line)
@@ -91,17 +114,24 @@ class CheckpointFile:
                     self.file.truncate(end)  # a torn last line
                     return
                 if isinstance(record.get("key"), str):
-                    self._spans[record["key"]] = end, len(line)
+                    self._spans.setdefault(record["key"], []).append((end, len(line)))
+                    self.has_version_1_rows |= "output" in record and "limits" not in record
                 end += len(line)
             if not line.endswith(b"\n"):
                 self._write(b"\n")
 
-    def _check_header(self, header: Mapping[str, Any]) -> None:
+    def _accept_header(self, line: bytes) -> None:
+        """Raise unless it is ours. Version 1 becomes version 2 by one digit, so a kill cannot leave it half changed."""
+        header = _parse(line)
         if header.get("format") != _FORMAT:
             raise InvalidRequestError(f"{self.path} exists, and is not a sideloop checkpoint. Choose another path.")
-        if header.get("version") != _VERSION:
+        if header.get("version") == 1:
+            with self.path.open("r+b") as in_place:  # our own descriptor can only append
+                in_place.seek(line.index(b"1", line.index(b"version")))
+                in_place.write(b"2")
+        elif header.get("version") != _VERSION:
             raise InvalidRequestError(
-                f"{self.path} has format version {header.get('version')!r}, and this release reads {_VERSION}. "
+                f"{self.path} has format version {header.get('version')!r}, and this release reads up to {_VERSION}. "
                 "Upgrade sideloop, or choose another path."
             )
 
@@ -122,25 +152,23 @@ class CheckpointFile:
                 del self._claims[key]
         self.claim_ended.notify()
 
-    def read(self, key: str) -> dict[str, Any]:
-        """The row's record, or {} if it is missing or damaged."""
-        if key not in self._spans:
-            return {}
-        offset, length = self._spans[key]
-        with self._mutex:
-            self.file.seek(offset)
-            line = self.file.read(length)
-        record = _parse(line)
-        return record if record.get("key") == key else {}
+    def read(self, key: str) -> list[dict[str, Any]]:
+        """The key's records that are sound, the oldest first. A row has several if it was done under other limits."""
+        lines = []
+        with self._mutex, contextlib.suppress(OSError, ValueError):  # a cancel may have closed the file
+            for offset, length in self._spans.get(key, ()):
+                self.file.seek(offset)
+                lines.append(self.file.read(length))
+        return [record for record in map(_parse, lines) if record.get("key") == key and _is_sound(record)]
 
     def append(self, record: Mapping[str, Any]) -> None:
-        line = json.dumps(record).encode() + b"\n"
+        line = json.dumps({**record, "crc32": _checksum(record)}).encode() + b"\n"
         try:
             with self._mutex:
                 start, self._torn = b"\n" * self._torn, True  # after a failure, a row must start a line of its own
                 self._write(start + line)
                 self._torn = False
-                self._spans[record["key"]] = self.file.tell() - len(line), len(line)
+                self._spans.setdefault(record["key"], []).append((self.file.tell() - len(line), len(line)))
         except OSError as error:
             if not self._warned:
                 self._warned = True

@@ -45,12 +45,11 @@ class RowMaker:
             raise InvalidRequestError(
                 "With labels no reply is written, so SamplingParams would have no effect. Drop them."
             )
-        self._settings = {"priority": BATCH_PRIORITY} | check_settings(
+        self._settings: dict[str, Any] = {"priority": BATCH_PRIORITY} | check_settings(
             None, settings, Settings if labels is None else PromptSettings
         )
         # What is wrong with these is wrong with every row, so the call itself should say so.
         model = starter.model()
-        self._eos_token_ids = model.rules.eos_token_ids
         requests.find_adapter(model, lora := self._settings.get("lora"))
         if isinstance(lora, str | os.PathLike) and lora not in model.adapters.named and os.path.isdir(lora):
             self._settings["lora"] = os.path.abspath(lora)  # later rows may start in another working directory
@@ -94,6 +93,11 @@ class RowMaker:
             raise InvalidRequestError(
                 "A checkpoint cannot tell whether logits_processors have changed. Drop one of the two."
             )
+        if starter.model().updater.is_hooked:
+            raise InvalidRequestError(
+                "This model has forward hooks, and a checkpoint cannot tell whether what they do has changed. "
+                "Remove the hooks, or drop checkpoint=. A checkpoint does work with steer=."
+            )
         plain = {name: value for name, value in settings.items() if name not in ("lora", "steer", "hidden_states")}
         if self._inside and self._inside.steering:
             plain["steer"] = self._inside.cache_key.hex()
@@ -108,11 +112,6 @@ class RowMaker:
         if callable(plain.get("tool_choice")):
             plain["tool_choice"] = plain["tool_choice"].__name__
         return plain | ({"labels": self._labels} if self._labels else {})
-
-    def stands(self, saved: RequestOutput, settings: Mapping[str, Any]) -> bool:
-        """False for a stored reply that ran on past the end of its turn."""
-        ends = () if self._labels or settings.get("ignore_eos") else self._eos_token_ids
-        return all(set(completion.token_ids[:-1]).isdisjoint(ends) for completion in saved.outputs)
 
     def outcome(self, output: RequestOutput, settings: Mapping[str, Any]) -> Outcome:
         for completion in output.outputs:  # a stored row has lost its Pydantic class

@@ -26,6 +26,7 @@ from . import branches, requests
 from .settings import check_settings, sampling_params
 
 if TYPE_CHECKING:
+    from sideloop_engine.loading.fingerprints import Fingerprint
     from sideloop_engine.loading.loader import LoadedModel
     from sideloop_engine.serving.request import Request
 
@@ -77,9 +78,12 @@ class Starter:
         allowed = settings.get("allow_local_images")
         return self.images.reader(True if allowed is None else allowed, bounded=False)
 
-    def fingerprint(self) -> str:
-        self._refresh_weights()
-        return self.model().updater.fingerprint()
+    def fingerprint(self) -> Fingerprint:
+        """How a checkpoint knows the model as it is now."""
+        finish = partial(BackgroundTask.result, ending=self._host.loop_thread().engine.ending)
+        self._refresh_weights(finish, is_in_use=lambda: False)
+        fingerprint: Fingerprint = finish(BackgroundTask(self.model().fingerprint, "The weights could not be read."))
+        return fingerprint
 
     def start(self, prepare: Callable[[float], Prepared], reader: Callable[[Mailbox], T]) -> T:
         """`prepare` gets the time of the call, from which a timeout counts."""
@@ -102,7 +106,7 @@ class Starter:
         mailbox.streamed = streamed
         try:
             finish = partial(BackgroundTask.result, deadline=started + timeout, ending=engine.ending)
-            self._refresh_weights(finish)
+            self._refresh_weights(finish, is_in_use=lambda: engine.has_open_requests)
             mailbox.adapter = requests.find_adapter(self.model(), given.get("lora"), finish)
         except OverdueError:  # it then times out without having run
             return Prepared(mailbox, timeout, is_overdue=True)
@@ -119,9 +123,9 @@ class Starter:
         refresh = partial(weights.refresh, was_trained=True)
         BackgroundTask(refresh, NOT_UPDATED).result(ending=self._host.loop_thread().engine.ending)
 
-    def _refresh_weights(self, finish: Callable[[BackgroundTask[Any]], Any] = BackgroundTask.result) -> None:
+    def _refresh_weights(self, finish: Callable[[BackgroundTask[Any]], Any], is_in_use: Callable[[], bool]) -> None:
         weights = self.model().updater
-        if weights.is_stale():
+        if weights.is_stale(is_in_use):
             finish(BackgroundTask(weights.refresh, NOT_UPDATED))
 
     def _launch(self, prepared: Prepared, started: float, reader: Callable[[Mailbox], T]) -> T:

@@ -10,10 +10,8 @@ from sideloop_kernels.cpu.matrix import Matrix
 
 from ...checkpoints.computed import ArrayTensor, JoinedTensor
 from ...checkpoints.embeddings import Sketch
-from ...checkpoints.files import ModelFiles
 from ...checkpoints.gguf.choosing import full_name
 from ...checkpoints.tensors import Readable
-from ...errors import LoadError
 from ...families import bodies, layers, spec
 from ...families.lengths import Lengths
 from ...families.spec import ModelSpec
@@ -28,6 +26,7 @@ from ..summary import Identity, Profile, Summary, TowerFiles, Vision
 from . import keys
 from .codec import Codec, UnstorableError
 from .entry import Draft, Entry, Label
+from .stamps import FileStamps, short_digest
 from .store import WEIGHTS, Store
 
 _SPEC_PARTS = [
@@ -45,41 +44,23 @@ _CODEC = Codec(
 
 
 class ModelCache:
-    """Make it before any of the model's files is read, so that an edit during the load shows."""
+    """No entry is used before every byte of it has been checked."""
 
-    def __init__(self, files: ModelFiles, tokenizer_files: ModelFiles | None, options: LoadOptions) -> None:
-        self._files, self._tokenizer_files, self._store = files, tokenizer_files, Store()
+    def __init__(self, stamps: FileStamps, options: LoadOptions) -> None:
+        files, tokenizer_files = stamps.files, stamps.tokenizer_files
+        self._stamps, self._store = stamps, Store()
         self._model, self._precision = full_name(files), options.quantization or options.dtype
         choices = files.chosen, options.revision, options.dtype, options.quantization, options.trust_remote_code
-        self._key = keys.digest(keys.installation(), self._model, choices)
+        self._key = short_digest(keys.installation(), self._model, choices)
         tokenizer = tokenizer_files and full_name(tokenizer_files)
-        variant = keys.digest(tokenizer, options.kv_cache_dtype, options.mm_processor_kwargs)
+        variant = short_digest(tokenizer, options.kv_cache_dtype, options.mm_processor_kwargs)
         self._weights_name, self._summary_name = f"{self._key}.{WEIGHTS}", f"{self._key}.{variant}.summary"
         self._has_summary = options.tokenizer is None or tokenizer_files is not None
-        self._stamps = self._take_stamps()
         self.obstacle: str | None = None  # why an entry was not written
 
-    def _take_stamps(self) -> list[keys.Stamps]:
-        """Those of the weights first."""
-        try:
-            return [
-                keys.weight_stamps(self._files),
-                *map(keys.text_stamps, filter(None, (self._files, self._tokenizer_files))),
-            ]
-        except (LoadError, OSError):  # the load will say what is wrong with them
-            return []
-
-    def _is_unchanged(self) -> bool:
-        """Apart from the weights that have been downloaded."""
-        now = self._take_stamps()
-        if not now or not self._stamps or None in now[0].values():
-            return False
-        self._stamps[0] = {name: stamp or now[0].get(name) for name, stamp in self._stamps[0].items()}
-        return now == self._stamps
-
     def _label(self, name: str) -> Label:
-        stamps = self._stamps[:1] if name == self._weights_name else self._stamps
-        return Label(self._model, self._precision, keys.digest(keys.software(), stamps))
+        texts = None if name == self._weights_name else self._stamps.texts
+        return Label(self._model, self._precision, short_digest(keys.software(), self._stamps.weights, texts))
 
     def _find(self, name: str) -> Entry | None:
         entry = self._store.open(name)
@@ -90,17 +71,27 @@ class ModelCache:
         if (entry := self._find(name)) is None or entry.num_bytes > hardware.obtainable_memory():
             return None
         self._store.touch(name)
-        if name == self._weights_name:
-            entry.bring_in(check_cancelled)
-        return entry.read(_CODEC)
+        return self._checked_content(name, entry, check_cancelled)
 
-    def _write(self, name: str, value: object, check_cancelled: Callable[[], None]) -> None:
+    def _checked_content(self, name: str, entry: Entry, check_cancelled: Callable[[], None]) -> Any:
+        """None if the entry is damaged. It is then removed, so that this load writes it again."""
+        if entry.is_sound(check_cancelled):
+            return entry.read(_CODEC)
+        entry.close()
+        self._store.remove([self._store.folder / name])
+        return None
+
+    def _write(self, name: str, value: object, check_cancelled: Callable[[], None]) -> bool:
         try:
-            if not self._is_unchanged():
+            if self._stamps.have_changed():
                 raise UnstorableError("its files changed while they were read")
+            if not self._stamps.are_conclusive:
+                raise UnstorableError("its files were written too recently to tell a later edit by their times")
             self._store.write(name, Draft(_CODEC, self._label(name), value), check_cancelled)
         except (OSError, UnstorableError) as error:
             self.obstacle = str(error)
+            return False
+        return True
 
     def summary(self) -> Summary | None:
         found: Summary | None = self._read(self._summary_name, lambda: None) if self._has_summary else None
@@ -121,16 +112,18 @@ class ModelCache:
         self, pack: Callable[[], PackedWeights[Matrix]], spec: ModelSpec, check_cancelled: Callable[[], None]
     ) -> tuple[PackedWeights[Matrix], bool]:
         """The weights, and whether they are mapped. Even their packer maps them, to share the pages with others."""
-        self._is_unchanged()  # stamps the weights that have just been downloaded
+        self._stamps.note_downloads()
         if found := self.weights(check_cancelled):
             return found[1], True
-        with self._store.taking_turns(self._key, self._files.name, check_cancelled):
+        with self._store.taking_turns(self._key, self._stamps.files.name, check_cancelled):
             if found := self.weights(check_cancelled):
                 return found[1], True
             weights = pack()
-            self._write(self._weights_name, (spec, weights), check_cancelled)
-            if (entry := self._find(self._weights_name)) is None:
+            is_written = self._write(self._weights_name, (spec, weights), check_cancelled)
+            if not is_written or (entry := self._find(self._weights_name)) is None:
                 return weights, False
         del weights  # first, so that the model is never resident twice
-        entry.bring_in(check_cancelled)
-        return entry.read(_CODEC)[1], True
+        if found := self._checked_content(self._weights_name, entry, check_cancelled):
+            return found[1], True
+        self.obstacle = "its entry was damaged as soon as it was written"
+        return pack(), False

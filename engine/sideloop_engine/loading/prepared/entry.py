@@ -1,4 +1,7 @@
-"""One file of the cache: arrays, the JSON that refers to them, a label, and a trailer that vouches for the two."""
+"""One file of the cache: arrays, the JSON that refers to them, a label, a trailer, and a digest of all that.
+
+The trailer has a checksum of its own for the JSON and the label, so that listing the cache reads no weights.
+"""
 
 from __future__ import annotations
 
@@ -9,18 +12,18 @@ import os
 import struct
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...system import digests
 from .codec import Codec
 
 _TRAILER = struct.Struct("<QQQI")  # the bytes of the arrays, the JSON and the label, and a checksum of the last two
 _ALIGNMENT = 64
-_STRIDE = 2**23  # whole huge pages, so that the system can cache and map the file in those
 
 
 class Label(NamedTuple):
@@ -39,6 +42,7 @@ class Draft:
         tail = text + (label_text := json.dumps(label).encode())
         trailer = _TRAILER.pack(self.size, len(text), len(label_text), zlib.crc32(tail))
         self._add(np.frombuffer(tail + trailer, np.uint8))
+        self.size += digests.DIGEST_BYTES
 
     def _add(self, piece: NDArray[np.uint8]) -> None:
         self._pieces.append(piece)
@@ -50,17 +54,33 @@ class Draft:
         self._add(np.zeros(-self.size % _ALIGNMENT, np.uint8))
         return offset
 
-    def write(self, file: BinaryIO, check_cancelled: Callable[[], None]) -> None:
-        stretch, filled = np.empty(_STRIDE, np.uint8), 0
+    def _stretches(self) -> Iterator[NDArray[np.uint8]]:
+        """The content, cut where `Entry.is_sound` cuts it. Each stretch overwrites the one before.
+
+        They are whole huge pages, so that the system can cache and map the file in those.
+        """
+        stretch = np.empty(digests.PIECE_BYTES, np.uint8)
+        filled = 0
         for piece in self._pieces:
-            while count := min(len(piece), _STRIDE - filled):
-                stretch[filled : filled + count], piece = piece[:count], piece[count:]
-                if not (filled := (filled + count) % _STRIDE):
-                    check_cancelled()
-                    file.write(stretch.data)
-        file.write(stretch[:filled].data)
+            while count := min(len(piece), len(stretch) - filled):
+                stretch[filled : filled + count] = piece[:count]
+                piece = piece[count:]
+                filled += count
+                if filled == len(stretch):
+                    yield stretch
+                    filled = 0
+        if filled:
+            yield stretch[:filled]
+
+    def write(self, file: BinaryIO, check_cancelled: Callable[[], None]) -> None:
+        written = []
+        for stretch in self._stretches():
+            check_cancelled()
+            written.append(digests.of_piece(stretch))
+            file.write(stretch.data)
+        file.write(digests.joined(written))
         file.flush()
-        os.fsync(file.fileno())  # or a power cut could leave the trailer without the arrays
+        os.fsync(file.fileno())  # a full disk may show only now
 
 
 class Entry:
@@ -70,21 +90,24 @@ class Entry:
         with path.open("rb") as file:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self.num_bytes = len(self._map)
-        end = self.num_bytes - _TRAILER.size
-        start, text_length, label_length, checksum = _TRAILER.unpack(self._map[max(end, 0) :].rjust(_TRAILER.size))
+        if (end := self.num_bytes - digests.DIGEST_BYTES - _TRAILER.size) < 0:
+            raise ValueError(f"{path} is cut short")
+        start, text_length, label_length, checksum = _TRAILER.unpack_from(self._map, end)
         if start + text_length + label_length != end or zlib.crc32(tail := self._map[start:end]) != checksum:
             raise ValueError(f"{path} is cut short or damaged")
         self._text, self.label = tail[:text_length], Label(*json.loads(tail[text_length:]))
 
+    def close(self) -> None:
+        """For one that was never read. Windows removes no file that is mapped."""
+        self._map.close()
+
     def read(self, codec: Codec) -> Any:
         return codec.decode(self._text, np.frombuffer(self._map, np.uint8))
 
-    def bring_in(self, check_cancelled: Callable[[], None]) -> None:
-        """Touch every page, so that no step waits for the disk."""
+    def is_sound(self, check_cancelled: Callable[[], None]) -> bool:
+        """Whether every byte is as it was written. It brings in each page too, so no step waits for the disk."""
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
                 self._map.madvise(mmap.MADV_HUGEPAGE)
-        content = np.frombuffer(self._map, np.uint8)
-        for start in range(0, len(content), 8 * _STRIDE):
-            check_cancelled()
-            content[start : start + 8 * _STRIDE : mmap.PAGESIZE].max()
+        content = memoryview(self._map)[: -digests.DIGEST_BYTES]
+        return digests.of_buffers([content], check_cancelled) == [self._map[-digests.DIGEST_BYTES :]]

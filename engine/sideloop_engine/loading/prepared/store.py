@@ -21,8 +21,9 @@ from ...system.progress import notify
 from .entry import Draft, Entry
 
 MOST_BYTES = 20 * 2**30
-WEIGHTS = "weights"
-_OUR_NAMES = re.compile(r"([0-9a-f]{24})\.(weights|lock|[0-9a-f]{24}\.(summary|part))")  # the folder may hold others'
+WEIGHTS, DIGEST = "weights", "digest"
+# The folder may hold other programs' files too.
+_OUR_NAMES = re.compile(r"([0-9a-f]{24})\.(weights|digest|lock|[0-9a-f]{24}\.(summary|part))")
 _PATIENCE_SECONDS = 60  # for another process that prepares the same model, since it may be suspended
 
 
@@ -31,6 +32,11 @@ class Stored(NamedTuple):
     paths: list[Path]
     num_bytes: int
     last_used: float
+
+    @property
+    def is_only_digest(self) -> bool:
+        """It is no prepared model, but a few bytes that remember the digest of a model's files."""
+        return {path.suffix for path in self.paths} - {".lock"} == {f".{DIGEST}"}
 
 
 class Store:
@@ -80,6 +86,8 @@ class Store:
         for path in paths:
             with contextlib.suppress(OSError):
                 size = path.stat().st_size
+                if os.name == "nt":  # which removes no read-only file
+                    path.chmod(0o600)
                 path.unlink()
                 freed += size
         return freed
@@ -91,7 +99,8 @@ class Store:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         self._make_room(key, name, draft.size)
         try:
-            with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            # Read-only, since writing over a mapped entry would kill each process that uses it.
+            with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, 0o400)) as file:
                 draft.write(file, check_cancelled)
             partial.replace(self.folder / name)
         finally:

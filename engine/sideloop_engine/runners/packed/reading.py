@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sideloop_kernels.cpu import rounding
 
+from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.nesting import quantization_of
 from ...checkpoints.tensors import Readable
 from ...errors import LoadError, UnsupportedError
 from ...families.bodies import Experts
-from ...families.layers import Stack
+from ...families.layers import Parameter, Stack
 from ...families.spec import LayerEmbeddings, ModelSpec
 from ...families.wrappers import unwrapped
-from ...modules.source import Source
+from ...modules.source import FileSource, Source
 from ...protocol.options import LoadOptions
 from ...system.progress import cancellable_bar
 from .. import compiling
+from . import int4
 from .packing import Packer
 from .ropes import rope_table
-from .weights import M, Matrices, PackedRows, PackedWeights, Pieces
+from .weights import M, Matrices, PackedRows, PackedWeights, Pieces, gain_of
 
 
 def _vocabulary_matrices(packer: Packer[M], spec: ModelSpec) -> dict[Stack, Pieces[M]]:
@@ -66,6 +70,33 @@ def _progress(
         yield shown.update
 
 
+def _outdated_roundings(
+    spec: ModelSpec, checkpoint: Checkpoint, earlier: PackedWeights[M], parameters: dict[Parameter, NDArray[np.float32]]
+) -> list[str]:
+    """The int4 matrices that an update leaves alone, although it changes the norm whose gains guided their rounding."""
+    before = int4.importances(spec, earlier.gain)
+    after = int4.importances(spec, partial(gain_of, parameters))
+    names = [f"{layer}.weight" for layer in after if not np.array_equal(after[layer], before[layer])]
+    return [name for name in names if name in earlier.tensors and checkpoint.tensors.get(name) is earlier.tensors[name]]
+
+
+def _unrounded(
+    source: FileSource, spec: ModelSpec, names: list[str], check_cancelled: Callable[[], None]
+) -> dict[str, Readable]:
+    """Only the files still have these tensors as they were."""
+    if not names:
+        return {}
+    assert source.reopen is not None
+    try:
+        stored = source.reopen(check_cancelled).checkpoint(spec, {}).tensors
+    except LoadError as error:
+        raise LoadError(
+            f"The state dict changes a norm, so int4 must round the layers after it again, such as {names[0]}. {error} "
+            "Add those layers' weights to the state dict, or pass the whole model."
+        ) from None
+    return {name: stored[name] for name in names}
+
+
 def read_weights(
     source: Source,
     spec: ModelSpec,
@@ -78,6 +109,9 @@ def read_weights(
         checkpoint = source.checkpoint(spec, earlier.tensors if earlier else {})
         with _progress(spec, options.quantization == "int4" and not earlier, check_cancelled) as advance:
             packer = Packer(checkpoint, spec, options, advance, maker)
+            if earlier and options.quantization == "int4" and isinstance(source, FileSource):
+                outdated = _outdated_roundings(spec, checkpoint, earlier, packer.parameters)
+                checkpoint.tensors.update(_unrounded(source, spec, outdated, check_cancelled))
             routers = {each.routing for each in spec.find(Experts)}  # small, and a close call changes a whole expert
             stacks = [*spec.stacks, *((each.table,) for each in spec.find(LayerEmbeddings))]
             matrices = {stack: packer.matrices([stack], exact=stack in routers) for stack in stacks}
