@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -226,3 +227,16 @@ def test_version_1_rows_that_ran_past_the_end_of_their_turn_are_redone(tiny, pat
     write_version_1(path, tiny, ["Hi"] * 2, params, [tiny.generate("Hi", own, ignore_eos=True) for own in params])
     results, computed = run(tiny, ["Hi"] * 2, params)
     assert ([output.token_ids for output in results], computed) == ([[70] * 3, [EOS]], [1])
+
+
+def test_a_version_1_row_that_breaks_its_schema_is_a_failure(tiny, path, run):
+    schema = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    unchecked = tiny.generate("Hi", json_schema=schema)
+    unchecked.outputs[0].schema_error = None
+    settings = SimpleNamespace(given=lambda: {"json_schema": repr(schema)})
+    write_version_1(path, tiny, ["Hi"], [settings], [unchecked])
+    for _ in ("as it is taken over", "afterwards"):
+        (output,), computed = run(tiny, json_schema=schema)
+        assert (output.text, computed) == ("[1, 1]", [])
+        with pytest.raises(sideloop.InvalidOutputError, match="uniqueItems"):
+            _ = output.parsed

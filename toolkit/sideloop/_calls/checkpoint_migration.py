@@ -20,6 +20,7 @@ from .row_keys import RowKeys
 
 if TYPE_CHECKING:
     from sideloop_engine.loading.loader import LoadedModel
+    from sideloop_engine.serving.request import Request
 
 
 def _version_1_fingerprint(model: LoadedModel, check_cancelled: Callable[[], None]) -> str:
@@ -55,9 +56,14 @@ class Version1Rows:
     def next_key(self, prompt: object, settings: Mapping[str, Any]) -> str:
         return self._keys.next_key(prompt, settings)
 
-    def find(self, key: str, settings: Mapping[str, Any]) -> Iterator[RequestOutput]:
-        """The newest first, and without the replies that ran on past the end of their turn, as some once did."""
+    def find(self, key: str, settings: Mapping[str, Any], request: Callable[[], Request]) -> Iterator[RequestOutput]:
+        """The newest first. Version 1 holds replies that ran past the end of their turn, or that break their schema."""
         ends = () if "labels" in settings or settings.get("ignore_eos") else self._eos_token_ids
         for output, _ in outputs_of(self._file.read(key)[::-1] if self._is_owner else []):
-            if all(set(completion.token_ids[:-1]).isdisjoint(ends) for completion in output.outputs):
+            is_usable = True
+            for completion in output.outputs:
+                faults = request().faults(completion.raw_text, completion.finish_reason)
+                completion.schema_error = faults.answer
+                is_usable &= not faults.call and set(completion.token_ids[:-1]).isdisjoint(ends)
+            if is_usable:
                 yield output

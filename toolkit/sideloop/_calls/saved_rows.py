@@ -29,7 +29,7 @@ class Claim(NamedTuple):
     position: int
     limits: dict[str, int | None]  # what decides how long its reply may get
     is_models_own: Callable[[], bool]  # false once the weights are not those that the key names
-    find_in_version_1: Callable[[], Iterator[RequestOutput]]
+    find_in_version_1: Callable[[Callable[[], Request]], Iterator[RequestOutput]]
 
 
 class SavedRows:
@@ -69,7 +69,7 @@ class SavedRows:
             position,
             {"max_tokens": settings.get("max_tokens"), "max_model_len": model.rules.context_length},
             partial(model.updater.has_kept_to, self._fingerprint.edition),
-            partial(earlier.find, earlier.next_key(prompt, content), content) if earlier else lambda: iter(()),
+            partial(earlier.find, earlier.next_key(prompt, content), content) if earlier else lambda _: iter(()),
         )
         wait(lambda: cancelled.is_set() or self._file.claim(key, self), [cancelled.listeners, self._file.claim_ended])
         return None if cancelled.is_set() else claim
@@ -92,7 +92,7 @@ class SavedRows:
                 yield output
         if any(record.get("limits") == claim.limits for _, record in saved):
             return  # so any row of version 1 has been taken over already
-        for output in claim.find_in_version_1():
+        for output in claim.find_in_version_1(request):
             if _suits(output, request(), request().stopping.thinking_tokens):
                 self._append(claim, request(), output)
                 yield output
