@@ -25,6 +25,7 @@ def _worker(arguments: argparse.Namespace) -> None:
 
 def add_commands(commands: Commands) -> None:
     summary = "be one stage of a pipeline whose driver is on another host"
-    worker = add_command(commands, "worker", _worker, summary, example="sideloop worker 10.0.0.5:29600 --stage 1")
+    example = "SIDELOOP_PIPELINE_SECRET=<the secret that the driver prints> sideloop worker 10.0.0.5:29600 --stage 1"
+    worker = add_command(commands, "worker", _worker, summary, example=example)
     worker.add_argument("address", metavar="HOST:PORT", help="the driver's pipeline_address")
     add_flags(worker, "worker options", _WORKER_FLAGS)

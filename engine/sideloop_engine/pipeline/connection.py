@@ -10,11 +10,8 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
 from typing import NoReturn
 
-from ..errors import LoadError
-from ..protocol.options import parse_address
 from . import wire
 from .wire import Message
 
@@ -34,8 +31,7 @@ class DriverConnection:
     def __init__(self, connection: socket.socket) -> None:
         self.host: str = connection.getsockname()[0]
         self.receiving = False  # the main thread waits for the stage before
-        self.joining = False  # or for all the others
-        self.foresee: Callable[[Message], Message] = lambda order: order  # on the reading thread, so it must not block
+        self.joining = False  # or to be linked up with its neighbours
         self._connection, self._sending, self._busy = connection, threading.Lock(), threading.Event()
         self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
         for target in (self._read, self._beat):
@@ -59,7 +55,7 @@ class DriverConnection:
                 for message in messages:
                     if message["kind"] == "refused":
                         leave(1, f"The driver refused this worker: {message['reason']}.")
-                    self._orders.put(self.foresee(message))
+                    self._orders.put(message)
                 if not messages and time.monotonic() > heard + _BEAT_SECONDS:  # a large message on a slow link
                     self.send({"kind": "alive"})
                     heard = time.monotonic()
@@ -73,18 +69,3 @@ class DriverConnection:
         while self._busy.wait():
             time.sleep(_BEAT_SECONDS)
             self.send({"kind": "alive", "receiving": self.receiving, "joining": self.joining})
-
-
-def connect(address: str, seconds: float) -> socket.socket:
-    target, deadline = parse_address("The driver's address", address), time.monotonic() + seconds
-    while True:
-        try:
-            connection = socket.create_connection(target, timeout=5)
-        except OSError as error:
-            if time.monotonic() >= deadline:
-                raise LoadError(f"No driver answered at {address} within {seconds:g} seconds: {error}") from None
-            time.sleep(0.2)
-        else:
-            connection.settimeout(None)
-            wire.tune(connection)
-            return connection

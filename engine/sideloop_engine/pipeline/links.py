@@ -47,16 +47,14 @@ class LocalWorker:
 class Link:
     """One stage's connection. Every request gets one reply, in order."""
 
-    def __init__(
-        self, connection: socket.socket, unframer: wire.Unframer, name: str, local: LocalWorker | None
-    ) -> None:
+    def __init__(self, connection: socket.socket, name: str, local: LocalWorker | None) -> None:
         self.connection, self.name, self.local = connection, name, local
         self.replies: deque[Message] = deque()
         self.num_asked = self.num_answered = 0
         self.silence = 0.0
         self.waits_for_input = False
         self.unsent: deque[memoryview] = deque()
-        self._unframer, unframer.limit = unframer, math.inf
+        self._unframer = wire.Unframer(math.inf)
 
     def send(self, message: Message, *, answered: bool = True) -> None:
         self.num_asked += answered
@@ -150,7 +148,7 @@ class Links:
         if message["kind"] != "alive":
             link.replies.append(message)
             link.num_answered += 1
-        # Waiting for activations that the stage before has already sent, or for the group, is no sign of health.
+        # Waiting for activations that the stage before has already sent, or to be linked up, is no sign of health.
         link.waits_for_input = bool(message.get("joining")) or (
             bool(message.get("receiving")) and self.links[number - 1].num_answered > link.num_answered
         )

@@ -95,8 +95,9 @@ def _join_up(links: Links, order: Message, options: LoadOptions, check_cancelled
             )
     for text in dict.fromkeys(text for stage in stages for text in stage["warnings"]):
         warnings.warn(text, RuntimeWarning, stacklevel=1)
-    backend = "nccl" if all(stage["device"].startswith("cuda") for stage in stages) else "gloo"
-    ask(lambda number: {"kind": "connect", "store": stages[0]["store"], "backend": backend})
+    on_gpus = all(stage["device"].startswith("cuda") for stage in stages)
+    next_addresses = [*(stage["address"] for stage in stages[1:]), None]
+    ask(lambda number: {"kind": "connect", "next_address": next_addresses[number], "nccl": on_gpus})
 
     sizes = min((Sizes(**stage["sizes"]) for stage in stages), key=lambda sizes: sizes.context_length)
     runner = PipelineRunner(links, stages, options.stage_timeout)

@@ -7,7 +7,6 @@ import os
 import threading
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any, cast
 
 import psutil
@@ -24,13 +23,13 @@ from ..protocol.options import LoadOptions
 from ..protocol.stage import Stage
 from ..runners.base import StageRunner
 from ..system import hardware
-from . import codec, group
+from . import codec, neighbours
 from .connection import DriverConnection
 from .wire import Message
 
 
 def serve(
-    driver: DriverConnection, order: Message, device: str, num_threads: int | None, trust_remote_code: bool
+    driver: DriverConnection, secret: str, order: Message, device: str, num_threads: int | None, trust_remote_code: bool
 ) -> None:
     stage, options = Stage(*order["stage"]), LoadOptions(**order["options"])
     if options.trust_remote_code and not trust_remote_code:
@@ -47,18 +46,23 @@ def serve(
         placement = _load(order, options, stage)
     runner = cast(StageRunner, placement.runner)
     runner.start(_spawn)
-    store = group.host_store(driver.host) if stage.is_first else None
-    report = _describe(placement, runner) | {"store": [driver.host, store.port] if store else None}
+    gate = neighbours.open_gate(driver.host, stage, secret)
+    report = _describe(placement, runner) | {"address": gate and f"[{gate.host}]:{gate.port}"}
     driver.send(report | {"warnings": [str(w.message) for w in caught if w.category is RuntimeWarning]})
 
     order = driver.next_order()
+    driver.joining = True
+    sockets = neighbours.link_up(gate, order["next_address"], stage, secret)
     if runner.device.startswith("cuda"):
         torch.cuda.set_device(runner.device)
+    peers: neighbours.Neighbours
+    if order["nccl"]:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", _interface_of(driver.host))
-    store = store or group.join_store(*order["store"])
-    peers = group.Group(store, stage, order["backend"], driver.host, torch.device(runner.device))
-    peers.join()
-    driver.foresee = partial(_foresee, runner.takes, peers)
+        nccl = cast(Any, torch.distributed).ProcessGroupNCCL
+        peers = neighbours.GroupNeighbours(sockets, stage, nccl, torch.device(runner.device))
+    else:
+        peers = neighbours.SocketNeighbours(sockets)
+    driver.joining = False
     driver.send({"kind": "connected"})
     _obey(driver, runner, peers)
 
@@ -113,24 +117,7 @@ def _describe(placement: Placement, runner: StageRunner) -> Message:
     }
 
 
-def _foresee(takes: torch.Tensor | None, peers: group.Group, order: Message) -> Message:
-    """Start an order's work in the group as soon as it arrives, and add the wait for that work.
-
-    gloo sends nothing until it is asked to, so activations would otherwise not travel while this stage computes.
-    The driver leaves or joins the group only when it has had every plan's reply.
-    """
-    match order["kind"]:
-        case "plan" if takes is not None:
-            shape = [codec.count_rows(order["chunks"]), *takes.shape]
-            order["wait"] = peers.ahead(partial(peers.receive, shape, takes.dtype))
-        case "leave_group":
-            order["wait"] = peers.ahead(peers.leave)
-        case "join_group":
-            order["wait"] = peers.ahead(peers.join)
-    return order
-
-
-def _obey(driver: DriverConnection, runner: StageRunner, peers: group.Group) -> None:
+def _obey(driver: DriverConnection, runner: StageRunner, peers: neighbours.Neighbours) -> None:
     adapters: dict[str, Adapter] = {}
     while True:
         order = driver.next_order()
@@ -142,25 +129,23 @@ def _obey(driver: DriverConnection, runner: StageRunner, peers: group.Group) -> 
                 adapters[order["name"]] = Adapter(bytes.fromhex(order["name"]), packed)
             case "forget_adapter":
                 del adapters[order["name"]]
-            case "leave_group":
-                order["wait"]()
-            case "join_group":
-                driver.joining = True
-                order["wait"]()
-                driver.joining = False
             case "sleep":
                 runner.sleep()
                 driver.send({"kind": "done"})
 
 
 def _run(
-    driver: DriverConnection, runner: StageRunner, peers: group.Group, order: Message, adapters: dict[str, Adapter]
+    driver: DriverConnection,
+    runner: StageRunner,
+    peers: neighbours.Neighbours,
+    order: Message,
+    adapters: dict[str, Adapter],
 ) -> Message:
     plan = codec.unpack_plan(order["chunks"], order.get("samples"), adapters)
     rows, incoming, reply = codec.count_rows(order["chunks"]), None, cast(Message, {"kind": "done"})
     if runner.takes is not None:
         driver.receiving = True
-        incoming = order["wait"]()
+        incoming = peers.receive([rows, *runner.takes.shape], runner.takes.dtype)
         driver.receiving = False
     try:
         results, outgoing = runner.run_stage(plan, incoming)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import socket
 import weakref
@@ -17,8 +16,6 @@ from . import codec
 from .links import Links
 from .wire import Message
 
-_LINGER_SECONDS = 1.0  # so that requests in a row do not each pay for a new process group
-
 
 class PipelineRunner(RunnerDefaults):
     shares_weights, interior = False, None
@@ -32,15 +29,12 @@ class PipelineRunner(RunnerDefaults):
         self.adaptable = {path: (shape[0], shape[1]) for s in stages for path, shape in s["adaptable"].items()}
         self.stages, self._links, self._patience, self._process_id = stages, links, patience, os.getpid()
         self._shipped: dict[str, weakref.ref[Adapter]] = {}  # the adapters that the stages hold
-        self._in_group = True
-        self._leaving: asyncio.TimerHandle | None = None
 
     def start(self, spawn: Spawn) -> None:
         if os.getpid() != self._process_id:
             raise RunnerDiedError("a pipeline's stages belong to the process that loaded it. Load after the fork")
 
     def execute(self, plan: Plan) -> Awaitable[Sequence[ChunkResult]]:
-        self._join_group()
         self._ship_adapters(plan)
         message = {"kind": "plan", "chunks": codec.pack_plan(plan)}
         for link in self._links.links[:-1]:
@@ -62,18 +56,6 @@ class PipelineRunner(RunnerDefaults):
         for link in self._links.links:
             link.send(message, answered=False)
 
-    def _join_group(self) -> None:
-        if self._leaving is not None:
-            self._leaving.cancel()
-            self._leaving = None
-        if not self._in_group:
-            self._in_group = True
-            self._tell_all({"kind": "join_group"})
-
-    def _leave_group(self) -> None:
-        self._in_group = False
-        self._tell_all({"kind": "leave_group"})
-
     def _ship_adapters(self, plan: Plan) -> None:
         for name in [name for name, reference in self._shipped.items() if reference() is None]:
             del self._shipped[name]
@@ -92,8 +74,6 @@ class PipelineRunner(RunnerDefaults):
 
     def alarms(self) -> list[socket.socket]:
         self._links.check()
-        if self._leaving is None:
-            self._leaving = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._leave_group)
         return [link.connection for link in self._links.links]
 
     def sleep(self) -> None:

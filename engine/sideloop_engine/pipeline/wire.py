@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import socket
 import struct
+import time
 from collections.abc import Iterator
 from typing import Any
 
-PROTOCOL = 4
-TOKEN_VARIABLE = "SIDELOOP_WORKER_TOKEN"
+PROTOCOL = 5
 _SIZES = struct.Struct("<QQ")  # of the JSON, and of the bytes after it
 _SILENCE_SECONDS = 20
 
@@ -32,7 +32,7 @@ def frame(message: Message) -> bytes:
 
 class Unframer:
     def __init__(self, limit: float) -> None:
-        self.limit = limit  # on a message's size
+        self._limit = limit  # on a message's size
         self._buffer = bytearray()
 
     def feed(self, received: bytes) -> Iterator[Message]:
@@ -41,7 +41,7 @@ class Unframer:
         buffer += received
         while len(buffer) >= _SIZES.size:
             text_size, blob_size = _SIZES.unpack_from(buffer)
-            if text_size + blob_size > self.limit:
+            if text_size + blob_size > self._limit:
                 raise ValueError("the message is too large")
             start = _SIZES.size + text_size
             if len(buffer) < start + blob_size:
@@ -60,8 +60,18 @@ class Unframer:
             yield message
 
 
-def listen(host: str, port: int) -> socket.socket:
-    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+def receive(connection: socket.socket, limit: float, deadline: float | None = None) -> Message:
+    """One short message. It is read a byte at a time, so that whatever follows is left for the next reader."""
+    unframer = Unframer(limit)
+    while True:
+        if deadline is not None:
+            if (seconds_left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError("timed out")
+            connection.settimeout(seconds_left)
+        if not (received := connection.recv(1)):
+            raise ConnectionError("the connection was closed")
+        for message in unframer.feed(received):
+            return message
 
 
 def tune(connection: socket.socket) -> None:

@@ -10,29 +10,46 @@ import time
 from typing import NoReturn
 
 from ..errors import LoadError
-from . import wire
-from .connection import DriverConnection, connect, leave
+from . import handshake
+from .connection import DriverConnection, leave
+
+_LOCAL_WAIT_SECONDS = 10
 
 
 def run(
-    address: str, stage: int | None, device: str, num_threads: int | None, trust_remote_code: bool, wait: float
+    address: str,
+    secret: str | None,
+    stage: int | None,
+    device: str,
+    num_threads: int | None,
+    trust_remote_code: bool,
+    wait: float,
+    *,
+    is_local: bool = False,
 ) -> NoReturn:
-    driver, rank = DriverConnection(connect(address, wait)), os.environ.get("RANK", "")
-    hello = {"kind": "hello", "protocol": wire.PROTOCOL, "stage": stage, "token": os.environ.get(wire.TOKEN_VARIABLE)}
+    if (secret := handshake.given_secret(secret)) is None:
+        raise LoadError(
+            f"A worker needs the pipeline's secret. Set {handshake.SECRET_VARIABLE} as in the command that the "
+            "driver prints, or to the same value for the driver and every worker."
+        )
+    rank = os.environ.get("RANK", "")
+    hello = {"stage": stage, "rank": int(rank) if rank.isdecimal() else None, "is_local": is_local}
+    driver = DriverConnection(handshake.connect(address, handshake.DRIVER, secret, wait, hello))
     try:
-        driver.send(hello | {"rank": int(rank) if rank.isdecimal() else None})
-        _serve(driver, device, num_threads, trust_remote_code)
+        _serve(driver, secret, device, num_threads, trust_remote_code)
     except BaseException:  # if the caller caught it and lived on, the connection would go on saying that we are alive
         leave(130, "The worker was interrupted.")
     leave(1)
 
 
-def _serve(driver: DriverConnection, device: str, num_threads: int | None, trust_remote_code: bool) -> None:
+def _serve(
+    driver: DriverConnection, secret: str, device: str, num_threads: int | None, trust_remote_code: bool
+) -> None:
     order = driver.next_order()
     try:
         from .orders import serve
 
-        serve(driver, order, device, num_threads, trust_remote_code)
+        serve(driver, secret, order, device, num_threads, trust_remote_code)
     except Exception as error:
         reason = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
         with contextlib.suppress(OSError):
@@ -46,4 +63,6 @@ def run_local() -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(os, "setpgid"):
         os.setpgid(0, 0)  # the system also wakes and ends such a group if its parent dies while it is stopped
-    run(sys.argv[1], int(sys.argv[2]), sys.argv[3], None, True, 0)
+    address, stage, device = sys.argv[1:]
+    secret = os.fsdecode(sys.stdin.buffer.read())
+    run(address, secret, int(stage), device, None, True, _LOCAL_WAIT_SECONDS, is_local=True)

@@ -2,10 +2,10 @@
 
 import concurrent.futures
 import contextlib
-import datetime
 import os
-import pickle
+import re
 import secrets
+import shlex
 import shutil
 import signal
 import socket
@@ -13,7 +13,6 @@ import subprocess
 import sys
 import textwrap
 import time
-from functools import partial
 
 import numpy as np
 import psutil
@@ -22,10 +21,10 @@ import torch
 
 import sideloop
 import sweep
-from sideloop_engine.pipeline import group, wire
-from sideloop_engine.pipeline.orders import _foresee
+from sideloop_engine.pipeline.handshake import SECRET_VARIABLE
 from sideloop_engine.protocol.options import parse_address
 from sideloop_engine.protocol.stage import Stage
+from sideloop_engine.system.progress import watched
 from support import (
     DEADLINE,
     ENDLESS,
@@ -126,8 +125,8 @@ def test_every_feature_gives_what_one_stage_gives(family, settings, stages, name
     assert sorted(path for report in reports for path in report["adaptable"]) == sorted(single.adaptable)
     assert max(report["weight_bytes"] for report in reports) < 0.7 * single.weight_bytes
     workers = workers_of(staged)
-    listening = {c.laddr.ip for p in workers for c in p.net_connections() if c.status == psutil.CONN_LISTEN}
-    assert listening == {"127.0.0.1"}
+    connections = [connection for worker in workers for connection in worker.net_connections()]
+    assert {(c.laddr.ip, c.status) for c in connections} == {("127.0.0.1", psutil.CONN_ESTABLISHED)}  # none listens
     assert not torch.distributed.is_initialized()
     staged.close()
     assert all(map(is_gone, workers))
@@ -186,19 +185,9 @@ def test_an_idle_pipeline_lies_still_and_does_not_time_out_and_a_frozen_worker_d
 
 @posix
 @pytest.mark.slow
-def test_stages_wait_for_a_slow_driver_to_regroup_and_one_that_froze_while_idle_is_named(
-    tiny_folder, load, monkeypatch
-):
+def test_a_stage_that_froze_while_idle_is_named(tiny_folder, load):
     staged = load(tiny_folder, pipeline_parallel_size=2, stage_timeout=2)
-    runner = runner_of(staged)
-    last = runner._links.links[-1]
-    send = last.send
-    monkeypatch.setattr(last, "send", lambda m, **k: (time.sleep(4 * (m["kind"] == "join_group")), send(m, **k)))
-    eventually(lambda: not runner._in_group)
     assert staged.generate("Hi", max_tokens=3).finished
-    monkeypatch.setattr(last, "send", send)
-    eventually(lambda: not runner._in_group)
-    time.sleep(0.5)
     workers_of(staged)[1].suspend()
     with pytest.raises(sideloop.EngineError, match=r"stage 1 .* frozen"):
         staged.generate("Hi")
@@ -287,34 +276,52 @@ def test_every_layer_goes_to_exactly_one_stage():
                 assert [layer for share in shares for layer in share] == list(range(layers))
 
 
-def test_activations_travel_as_soon_as_their_plan_arrives():
-    store, cpu = group.host_store("127.0.0.1"), torch.device("cpu")
-    stores = [store, group.join_store("127.0.0.1", store.port)]
-    first, last = (group.Group(stores[number], Stage(number, 2), "gloo", "127.0.0.1", cpu) for number in range(2))
-    foresee = partial(_foresee, torch.empty(4), last)
-    sent = [torch.rand(rows, 4) for rows in (3, 1)]
-    orders = [foresee({"kind": "join_group"}), *(foresee({"kind": "plan", "chunks": [[[0] * len(x)]]}) for x in sent)]
-    first.join()
-    for tensor in sent:
-        first.send(tensor)
-    for _ in sent:  # while the last stage has not yet turned to any of its orders
-        first._sends.popleft()[0].wait(datetime.timedelta(seconds=DEADLINE))
-    torch.testing.assert_close([order["wait"]() for order in orders[1:]], sent, rtol=0, atol=0)
-    for peers in (first, last):
-        peers.leave()
-
-
 def free_address():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-@pytest.mark.slow
-def test_workers_join_by_torchrun_and_strangers_are_turned_away(tiny, tiny_folder, tmp_path):
-    class MakesAFolder:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
+@pytest.fixture
+def shared_secret(monkeypatch):
+    monkeypatch.setenv(SECRET_VARIABLE, secret := secrets.token_hex(16))
+    return secret
 
+
+@posix
+def test_only_the_printed_command_joins(tiny, tiny_folder, capsys, monkeypatch):
+    monkeypatch.delenv(SECRET_VARIABLE, raising=False)
+    address, printed, steps = free_address(), [], []
+
+    def drive():
+        with watched(steps.append):
+            return sideloop.load(tiny_folder, pipeline_parallel_size=2, pipeline_address=address, local_stages=1)
+
+    def invitation():
+        printed.append(capsys.readouterr().err)
+        return re.search(rf"start each with: ({SECRET_VARIABLE}=(\w+) sideloop worker {address})\n", "".join(printed))
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as stack:
+        loading = pool.submit(drive)
+        eventually(invitation)
+        command, secret = invitation().groups()
+        silent = stack.enter_context(socket.create_connection(parse_address("", address), DEADLINE))
+        with pytest.raises(sideloop.LoadError, match=f"needs the pipeline's secret. Set {SECRET_VARIABLE}"):
+            sideloop.run_worker(address)
+        with pytest.raises(sideloop.LoadError, match="the secret is wrong"):
+            sideloop.run_worker(address, secret=secret[::-1])
+        worker = subprocess.Popen(["sh", "-c", command.replace("sideloop", f"exec {shlex.join(CLI)}")])
+        stack.callback(worker.kill)
+        with loading.result(4 * DEADLINE) as staged:
+            assert_same(*(h.generate("Hi", **SCORED) for h in (staged, tiny)), exact=True)
+            (local,) = workers_of(staged)
+            assert secret not in str([local.cmdline(), local.environ(), steps])
+            assert any("stages to join" in step.text for step in steps if step)
+            assert silent.recv(1) == b""
+        assert worker.wait(DEADLINE) == 0
+
+
+@pytest.mark.slow
+def test_workers_join_by_torchrun_with_a_secret_set_beforehand(tiny, tiny_folder, shared_secret, capsys):
     address, port = free_address(), free_address().rpartition(":")[2]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
@@ -323,11 +330,6 @@ def test_workers_join_by_torchrun_and_strangers_are_turned_away(tiny, tiny_folde
             [*CLI, "worker", address, "--stage", "7"], capture_output=True, text=True, timeout=DEADLINE
         )
         assert (done.returncode, "stage 7 is not free" in done.stderr) == (1, True)
-        pickled = pickle.dumps(MakesAFolder())
-        for content in (b"GET / HTTP/1.1\r\n\r\n", wire._SIZES.pack(len(pickled), 0) + pickled):
-            with socket.create_connection(parse_address("", address), DEADLINE) as stranger:
-                stranger.sendall(content)
-                assert stranger.recv(1) == b""
         with subprocess.Popen(
             [*torchrun, f"--master-port={port}", "-m", "sideloop_apps", "worker", address]
         ) as launcher:
@@ -337,13 +339,14 @@ def test_workers_join_by_torchrun_and_strangers_are_turned_away(tiny, tiny_folde
                 assert launcher.wait(DEADLINE) == 0
             finally:
                 launcher.terminate()
-    assert not (tmp_path / "ran").exists()
+    printed = capsys.readouterr().err
+    assert (f"sideloop worker {address}" in printed, shared_secret in printed) == (True, False)
 
 
 @posix
 @pytest.mark.parametrize("caller", ["a thread that outlives the main one", "a prompt that catches interrupts"])
 @pytest.mark.slow
-def test_run_worker_takes_its_process_along(caller, tiny_folder, caplog):
+def test_run_worker_takes_its_process_along(caller, tiny_folder, shared_secret, caplog):
     address, interrupted = free_address(), "interrupts" in caller
     code = """
 import signal, sys, threading, time, sideloop
@@ -363,7 +366,7 @@ except KeyboardInterrupt:
                 tiny_folder, pipeline_parallel_size=2, pipeline_address=address, local_stages=1
             ) as staged:
                 worker.stdin.close()
-                eventually(lambda: not runner_of(staged)._in_group)
+                time.sleep(1)  # for the worker's main thread to end
                 assert staged.generate("Hi", max_tokens=3).finished
                 if interrupted:
                     worker.send_signal(signal.SIGINT)
@@ -401,7 +404,7 @@ def two_hosts():
 
 
 @pytest.mark.slow
-def test_two_hosts_and_a_link_that_is_cut_in_mid_reply(tiny, tiny_folder, two_hosts):
+def test_two_hosts_and_a_link_that_is_cut_in_mid_reply(tiny, tiny_folder, two_hosts, shared_secret):
     near, far, cut = two_hosts
     code = f"""
         import os, sideloop
