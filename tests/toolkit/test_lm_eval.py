@@ -263,7 +263,7 @@ def test_the_request_cache_keeps_what_ended_before_a_failure(short_folder, load,
     good = [(f"{seed}. {words(3, seed)} ", "dog") for seed in range(8)]
     with pytest.raises(ValueError, match="adds 0"):
         cached.loglikelihood(asking(*good, ("🙂", "")))
-    assert len(cached.dbdict) >= 6  # two may have been running
+    assert len(cached.dbdict) >= 1 + 6  # the model's own entry; two requests may have been running
     calls = {
         "loglikelihood": asking(*good),
         "loglikelihood_rolling": asking((words(99),)),
@@ -273,6 +273,25 @@ def test_the_request_cache_keeps_what_ended_before_a_failure(short_folder, load,
     handle.close()
     assert {name: getattr(cached, name)(requests) for name, requests in calls.items()} == direct
     cached.dbdict.close()
+
+
+def test_the_request_cache_serves_only_the_model_that_filled_it(tiny_folder, tiny, tmp_path, load):
+    from lm_eval.api.model import CachingLM
+
+    path, adapter = str(tmp_path / "cache.db"), tmp_path / "adapter"
+    adapt(tiny_folder, adapter)
+    other = load(save_model(tmp_path / "other", spread=0.3, max_position_embeddings=2**17))
+    for handle in (tiny, load(tiny_folder)):
+        CachingLM(ours(handle), path).dbdict.close()
+    changes = [
+        {"lora": adapter},
+        {"steer": sideloop.Steering([1.0] * 48, 0)},
+        {"max_length": 9},
+        {"add_bos_token": False},
+    ]
+    for model in (ours(other), *(ours(tiny, **change) for change in changes)):
+        with pytest.raises(sideloop.InvalidRequestError, match="use_cache"):
+            CachingLM(model, path)
 
 
 def test_an_adapter_and_steering(tiny_folder, tiny, tmp_path):

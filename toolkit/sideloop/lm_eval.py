@@ -25,6 +25,7 @@ from sideloop_engine.text.prompt import Prompt
 
 from ._calls.batch import progress_bar
 from ._calls.feeding import run_all
+from ._calls.requests import find_adapter, inside_of
 from ._calls.rows import BATCH_PRIORITY
 from ._calls.settings import QueueSettings, Settings, check_settings
 from ._calls.starting import starter_of
@@ -59,6 +60,7 @@ _CHOICES_PER_REQUEST = 16  # they take turns, so a context with thousands of cho
 _TRANSFORMERS_TOP_K = 50  # for a model that names none
 _WHEN_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _RENAMED = {"repetition_penalty": "repetition_penalty", "min_new_tokens": "min_tokens"}
+_OWNER_KEY = "sideloop model"  # in a `use_cache` file, whose other keys are hashes of requests
 _ONLY_ONE = ("num_beams", "num_return_sequences")
 _OPTIONS = (
     "max_length",
@@ -139,6 +141,28 @@ class Model(TemplateLM):  # type: ignore[misc]
         """For the `config` of the results."""
         settings = {name: str(value) for name, value in self._settings.items() if name in ("lora", "steer")}
         return {"model": self.handle.model_name, "runner": self.handle.runner, "max_length": self.max_length} | settings
+
+    def set_cache_hook(self, cache_hook: Any) -> None:
+        """Tie a `use_cache` file to this model, since lm-eval keys it by the requests alone.
+
+        Raises `InvalidRequestError` if the file has the results of other weights or options.
+        """
+        if cache_hook.dbdict is not None:
+            identity = self._identity()
+            if cache_hook.dbdict.setdefault(_OWNER_KEY, identity) != identity:
+                raise InvalidRequestError(
+                    f"The use_cache file {cache_hook.dbdict.filename!r} has the results of other weights, or of "
+                    "another adapter, steering or options. Give use_cache another path, or delete that file."
+                )
+        super().set_cache_hook(cache_hook)
+
+    def _identity(self) -> str:
+        """A digest of all that decides a result, besides the request."""
+        weights, model = self._starter.fingerprint(), self._starter.model()
+        adapter, inside = find_adapter(model, self._settings.get("lora")), inside_of(model, self._settings)
+        options = self.max_length, self.tok_encode("a"), self._prefix, self.think_end_token
+        parts = weights, adapter and adapter.identity, inside and inside.cache_key, options
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:
