@@ -35,11 +35,13 @@ def test_run_reads_a_windows_text_file_from_standard_input(tiny, tiny_folder):
     assert done.stdout.decode() == tiny.generate("café\nbar", max_tokens=9).text + "\n"
 
 
-def test_run_fails_if_the_reply_breaks_its_schema(tiny_folder, capsys):
+def test_run_fails_if_its_json_breaks_the_schema_or_is_cut_short(tiny_folder, capsys):
     schema = '{"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": true}'
     assert cli.main(["run", "Hi", "-m", str(tiny_folder), "--json-schema", schema]) == 1
     printed = capsys.readouterr()
     assert (printed.out, "uniqueItems" in printed.err) == ("[1, 1]\n", True)
+    assert cli.main(["run", "Hi", "-m", str(tiny_folder), "--json-schema", schema, "--max-tokens", "2"]) == 1
+    assert "incomplete" in capsys.readouterr().err
 
 
 def test_an_error_is_one_line(tmp_path):

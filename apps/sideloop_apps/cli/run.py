@@ -120,8 +120,7 @@ def _reply(arguments: argparse.Namespace, prompt: str) -> None:
         (completion,) = stream.result().outputs
     if completion.finish_reason == "abort":
         raise KeyboardInterrupt  # which show_reply has held back
-    if completion.schema_error:
-        raise sideloop.InvalidOutputError(completion.schema_error)
+    _ = completion.parsed  # raises for JSON that was cut short or breaks its schema, which a pipe must not take as good
     if completion.finish_reason == "length" and arguments.max_tokens is None:
         print("sideloop: the reply was cut short, since the context is full. See --max-model-len.", file=sys.stderr)
 

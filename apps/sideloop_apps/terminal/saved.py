@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import json
+import os
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -36,4 +39,17 @@ def write_chat(path: Path, conversation: sideloop.Conversation) -> None:
     if not all(isinstance(message["content"], str) for message in conversation.messages):
         raise sideloop.InvalidRequestError("A chat with images cannot be saved.")
     saved = {"messages": conversation.messages, "settings": conversation.settings}
-    path.write_bytes(f"{json.dumps(saved, indent=2, ensure_ascii=False)}\n".encode(errors="backslashreplace"))
+    _write_whole(path, f"{json.dumps(saved, indent=2, ensure_ascii=False)}\n".encode(errors="backslashreplace"))
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    """A write that fails, as on a full disk, leaves an earlier save as it was."""
+    if not path.is_file():
+        path.write_bytes(content)
+        return
+    target = path.resolve()
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        draft = Path(folder, target.name)
+        draft.write_bytes(content)
+        shutil.copymode(target, draft)
+        os.replace(draft, target)
