@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import sideloop
 import sweep
+from sideloop._calls.saved_rows import SavedRows
 from sideloop_engine.adapters import extraction
 from support import DEADLINE, ENDLESS, SMOL, Gate, assert_matches_transformers, reference_model
 from tiny import edit_json, save_model
@@ -226,6 +227,20 @@ def test_a_checkpoint_goes_by_the_adapters_content(base, tmp_path, load):
     for seed, expected in [(0, 8), (0, 0), (1, 8)]:
         handle.load_lora("a", adapt(base, seed=seed))
         assert tokens_generated() == expected
+
+
+def test_a_row_runs_on_the_adapter_that_its_key_names(base, tmp_path, load, monkeypatch):
+    def run():
+        (output,) = handle.batch([PROMPT], checkpoint=tmp_path / "rows", progress=False, lora="a", **SCORED).results()
+        return output
+
+    handle, first, second = load(base), adapt(base, seed=0), adapt(base, seed=1)
+    handle.load_lora("a", first)
+    with monkeypatch.context() as patch:  # the name moves on between the making of the key and the row's start
+        patch.setattr(SavedRows, "find", lambda *_: (handle.load_lora("a", second), ())[1])
+        run()
+    handle.load_lora("a", first)
+    assert_matches_transformers(first, run())
 
 
 @pytest.mark.parametrize("runner", ["native"])

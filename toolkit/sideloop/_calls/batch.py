@@ -309,6 +309,7 @@ class Batch:
         try:
             prompt, settings = self._maker.with_pictures(starter, prompt), self._maker.settings(params)
             if self._checkpoint is not None:
+                settings = self._maker.with_adapter(starter, settings)
                 if (claim := self._checkpoint.claim(starter, position, prompt, settings, self._cancelled)) is None:
                     return
                 make_request = partial(self._maker.request, prompt, starter.model(), "", settings)

@@ -160,6 +160,8 @@ def find_adapter(
     model: LoadedModel, lora: object, finish: Callable[[BackgroundTask[Any]], Any] = BackgroundTask.result
 ) -> Adapter | None:
     """The adapter that `lora=` selects. One in a folder or on the Hub is loaded if need be."""
+    if isinstance(lora, Adapter):  # a batch has found it already
+        return lora
     if lora is None:
         return model.default_adapter or model.updater.own_adapter
     if obstacle := model.updater.why_no_base:

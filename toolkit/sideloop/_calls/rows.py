@@ -78,6 +78,11 @@ class RowMaker:
     def settings(self, params: object) -> dict[str, Any]:
         return check_settings(params, self._settings)
 
+    def with_adapter(self, starter: Starter, settings: dict[str, Any]) -> dict[str, Any]:
+        """With the adapter itself, so that a row runs on the one that its key names, even if another takes its name."""
+        lora = settings.get("lora")
+        return settings | {"lora": requests.find_adapter(starter.model(), lora)} if lora else settings
+
     def request(self, prompt: object, model: LoadedModel, request_id: str, settings: Mapping[str, Any]) -> Request:
         """A row's request, not yet started. Its `stopping` has the limits that the row runs with."""
         if self._labels:
