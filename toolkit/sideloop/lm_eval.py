@@ -158,7 +158,7 @@ class Model(TemplateLM):  # type: ignore[misc]
 
     def _identity(self) -> str:
         """A digest of all that decides a result, besides the request."""
-        weights, model = self._starter.fingerprint(), self._starter.model()
+        weights, model = self._starter.fingerprint().model, self._starter.model()
         adapter, inside = find_adapter(model, self._settings.get("lora")), inside_of(model, self._settings)
         options = self.max_length, self.tok_encode("a"), self._prefix, self.think_end_token
         parts = weights, adapter and adapter.identity, inside and inside.cache_key, options
