@@ -95,14 +95,15 @@ def test_two_deliberate_loads_share_nothing(kernel, cells):
     "use",
     [
         "handle",
-        "{'nested': [(handle, 1)]}",
         "handle.generate",
         "stream = handle.stream('Hi', max_tokens=2); stream.result(); stream",
-        "handle.conversation()",
+        "handle.conversation(system='Be brief.')",
+        "handle.conversation().generate",
         "batch = handle.batch(['Hi', None], max_tokens=2); batch.results(True); batch",
         "handle.generate(None)",
         "await handle.agenerate(None)",
-        "def fail(model): 1 / 0\nfail(handle)",
+        "handle.conversation().generate('Hi', max_tokens=-1)",
+        "try: handle.generate(None)\nexcept Exception: 1 / 0",
     ],
 )
 def test_a_model_that_only_the_history_holds_is_freed(kernel, use):
@@ -121,7 +122,7 @@ def test_a_model_that_only_the_history_holds_is_freed(kernel, use):
 @pytest.mark.parametrize(
     ("keep", "reach"),
     [
-        ("kept = [handle]; kept", "kept[0]"),
+        ("kept = [handle]", "kept[0]"),
         ("chat = handle.conversation(); chat", "chat.handle"),
         ("kept = (lambda h: lambda: h)(handle)", "kept()"),
     ],
@@ -135,12 +136,91 @@ def test_a_handle_that_the_user_holds_stays_with_its_history(kernel, keep, reach
     assert_engines(kernel, 0)
 
 
+@pytest.mark.parametrize(
+    ("cell", "is_whole"),
+    [
+        ("{'accuracy': 0.93, 'model': handle}", "{}['accuracy'] == 0.93"),
+        ("(0.93, handle)", "{}[1].generate('Hi', max_tokens=1).finished"),
+        ("(chat := handle.conversation()).generate('Hi', max_tokens=2); chat", "len({}.messages) == 2"),
+        ("handle.stream('Hi', max_tokens=2)", "{}.result().finished"),
+        ("handle.submit('Hi', max_tokens=2)", "{}.result().finished"),
+        ("handle.batch(['Hi'], max_tokens=2)", "{}.results()[0].finished"),
+    ],
+)
+def test_an_output_with_results_outlives_its_handles_variable(kernel, cell, is_whole):
+    kernel.run("handle = sideloop.load(MODEL)\nhandle")
+    kernel.run(cell)
+    number = kernel.run("print(max(Out))")
+    kernel.run("chat = None; handle = sideloop.load(MODEL, max_num_seqs=3)")
+    kernel.run("'next'")
+    for name in (f"Out[{number}]", f"_{number}", "__"):
+        assert kernel.run(f"print({is_whole.format(name)})") == "True"
+
+
+def test_the_users_own_underscore_is_a_variable(kernel):
+    kernel.run("handle = sideloop.load(MODEL)\nhandle")
+    kernel.run("_ = 'mine'; del handle")
+    assert_engines(kernel, 0)
+    assert kernel.run("print(_)") == "mine"
+
+
+def test_the_last_error_keeps_the_users_frames(kernel):
+    kernel.run("handle = sideloop.load(MODEL)\ndef evaluate():\n scores = [0.93]\n handle.generate(None)")
+    assert kernel.finish(kernel.start("evaluate()"))
+    kernel.run("handle = sideloop.load(MODEL, max_num_seqs=3)")
+    assert_engines(kernel, 1)
+    innermost = "import sys, traceback; print(list(traceback.walk_tb(sys.last_traceback))[-1][0].f_locals['scores'])"
+    assert kernel.run(innermost) == "[0.93]"
+    assert kernel.run("print(type(sys.last_value).__name__)") == "InvalidRequestError"
+
+
+def test_an_interrupted_call_does_not_keep_the_old_model(kernel):
+    kernel.run("handle = sideloop.load(MODEL); old = weakref.ref(handle)")
+    cell = kernel.start("""
+        def stall(tokens, logits, said=[]):
+            if not said:
+                said.append(print("running", flush=True))
+            threading.Event().wait(0.05)
+            return logits
+        handle.generate("Hi", ignore_eos=True, logits_processors=[stall])
+    """)
+    kernel.wait_for_text(cell, "running")
+    kernel.manager.interrupt_kernel()
+    assert kernel.finish(cell) == "KeyboardInterrupt"
+    kernel.run("handle = sideloop.load(MODEL, max_num_seqs=3)")
+    assert kernel.run("print(old())") == "None"
+    assert_engines(kernel, 1)
+
+
+@pytest.mark.parametrize(
+    ("cell", "stream"),
+    [("handle.stream('Hi', {})", "{}"), ("sideloop.notebook.compare('Hi', handle, {})", "[*{}.streams.values()][0]")],
+)
+def test_running_a_cell_again_stops_its_stream_and_keeps_the_text(kernel, cell, stream):
+    kernel.run("handle = sideloop.load(MODEL); slow = lambda tokens, logits: threading.Event().wait(0.05) or logits")
+    run_cell(kernel, cell.format("ignore_eos=True, allowed_token_ids=[70], logits_processors=[slow]"), "a")
+    stream = stream.format(f"Out[{kernel.run('print(max(Out))')}]")
+    text = kernel.run(f"print({stream}.read())")
+    run_cell(kernel, "pass", "a")
+    assert kernel.run(f"print({stream}.result().finish_reason, {stream}.text)").startswith(f"abort {text}")
+
+
+def test_running_a_cell_again_keeps_a_chat_that_has_turns(kernel):
+    kernel.run("handle = sideloop.load(MODEL)")
+    run_cell(kernel, "sideloop.notebook.ChatWidget(handle, max_tokens=2)", "a")
+    kernel.run("_.send('Hi').result();")
+    for _ in range(2):
+        run_cell(kernel, "sideloop.notebook.ChatWidget(handle, max_tokens=2)", "a")
+    run_cell(kernel, "pass", "a")
+    assert kernel.run("print([len(chat.conversation.messages) for chat in Out.values()])") == "[2]"
+
+
 def test_the_next_cell_can_still_take_the_output_or_debug_the_error(kernel):
     kernel.run("sideloop.load(MODEL)")
     assert kernel.run("handle = _; print(handle.closed); del handle") == "False"
     assert_engines(kernel, 0)
-    assert kernel.finish(kernel.start("def fail():\n local = sideloop.load(MODEL)\n 1 / 0\nfail()"))
-    assert "local" in kernel.run("import sys; print(list(sys.last_traceback.tb_next.tb_next.tb_frame.f_locals))")
+    assert kernel.finish(kernel.start("sideloop.load(MODEL).generate(None)"))
+    assert "self" in kernel.run("import sys; print(list(sys.last_traceback.tb_next.tb_next.tb_frame.f_locals))")
     assert_engines(kernel, 0)
 
 

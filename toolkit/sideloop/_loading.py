@@ -14,7 +14,6 @@ from sideloop_engine.protocol.settings import summary
 from . import _output_history, _rerun
 from ._bridge.background import BackgroundTask, CheckCancelled, run_apart
 from ._bridge.off_loop import import_backends
-from ._calls.starting import starter_of
 from ._handle import Handle
 
 if TYPE_CHECKING:
@@ -63,7 +62,7 @@ class _Load:
 
     def finish(self, model: LoadedModel) -> Handle:
         handle = Handle(model)
-        _output_history.watch(handle, starter_of(handle))
+        _output_history.watch(handle)
         if self._identity is not None:
             _rerun.handles[self._identity] = handle
         return handle

@@ -1,36 +1,36 @@
-"""Making IPython forget the outputs and the traceback that are all that keeps a model loaded.
+"""Freeing a model that only IPython's history still holds, without losing anything of the user's.
 
-Nothing is closed here. IPython's references are only dropped, so a handle that anything else holds goes on working.
+Two things are given up. One is an output that is just a way to reach the model: its handle, a method of that, or a
+conversation with no turns. The other is our own frames at the end of the last traceback. Any other output or frame
+stays, and so does a model that it holds. Nothing is closed, so a handle that anything else holds goes on working.
 """
 
 from __future__ import annotations
 
-import builtins
 import gc
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from types import CodeType, ModuleType
+from collections.abc import Iterable, Iterator
+from traceback import walk_tb
+from types import FrameType, MethodType
 from typing import Any
 
-from ._bridge.history import Slot, clear, is_output, last_result, output_slots, present
+from ._bridge.history import is_output, last_result, output_slots, replace_output
 from ._bridge.threads import current_shell, on_main_thread
+from ._calls.conversation import Conversation
+from ._handle import Handle
 
-_MAX_OBJECTS = 5000  # for each output. What lies beyond counts as the user's, so the limit can only keep a model
+_OUR_PACKAGES = ("sideloop", "sideloop_engine")
 
-Graph = dict[int, list[int]]  # what each object refers to, by id
-
-# Each model's owner, which keeps its engine running, and its handle.
-_watched: weakref.WeakKeyDictionary[object, weakref.ref[Any]] = weakref.WeakKeyDictionary()
-_plain_outputs: dict[int, int] = {}  # the ids of outputs that lead to no model, by number: each is searched once
-_last_collected: object = None
+_watched: weakref.WeakSet[Handle] = weakref.WeakSet()
+_last_collected: object = None  # the handles and the error at the time of the last collection
 
 
-def watch(handle: object, owner: object) -> None:
-    """From now on, check after each cell whether only the history holds `owner`."""
+def watch(handle: Handle) -> None:
+    """From now on, check after each cell whether only the history holds it."""
     if (shell := current_shell()) is not None:
-        _watched[owner] = weakref.ref(handle)
+        _watched.add(handle)
         if _after_cell not in shell.events.callbacks["post_run_cell"]:
             shell.events.register("post_run_cell", _after_cell)
 
@@ -41,101 +41,113 @@ def _after_cell(result: Any) -> None:
 
 
 def release(spared: Iterable[object] = ()) -> None:
+    """Free each model that only the history holds. The outputs and errors in `spared` stay as they are."""
     global _last_collected
     shell = current_shell()
-    if shell is None or not on_main_thread() or not (suspects := _without_a_variable(shell)):
+    if shell is None or not on_main_thread() or not (unnamed := _without_a_variable(shell)):
         return
-    # Garbage looks like a holder, and an old traceback is garbage. Collecting is slow, so it takes a change.
-    if _last_collected != (state := (suspects, id(getattr(sys, "last_value", None)))):
+    spared_ids = set(map(id, spared))
+    was_shortened = _shorten_tracebacks(shell, unnamed, spared_ids)
+    # Garbage looks like a holder, and old frames are garbage. Collecting is slow, so it waits for a change.
+    state = (unnamed, id(getattr(sys, "last_value", None)))
+    if was_shortened or state != _last_collected:
         _last_collected = state
         gc.collect()
-    outputs, traceback = output_slots(shell), _traceback_slots(shell)
-    needless = _sole_holders(shell, [*outputs, *traceback], suspects, set(map(id, spared)))
-    dropped = [(space, key) for space, key in outputs if id(space[key]) in needless]
-    if any(id(space[key]) in needless for space, key in traceback):
-        dropped += traceback
-    if dropped:
-        clear(dropped)
+    if _drop_outputs(shell, unnamed, spared_ids):
         gc.collect()
 
 
 def _without_a_variable(shell: Any) -> set[int]:
-    """The ids of the open models' owners that are worth a search. Usually there are none."""
-    handles = {id(owner): reference() for owner, reference in list(_watched.items())}
-    wanted = set(map(id, handles.values()))
-    named = {
-        id(value) for name, value in shell.user_ns.copy().items() if id(value) in wanted and not is_output(shell, name)
-    }
-    return {owner for owner, handle in handles.items() if handle is None or not (handle.closed or id(handle) in named)}
+    """The ids of the open handles that no variable names. Usually there are none."""
+    open_handles = {id(handle) for handle in list(_watched) if not handle.closed}
+    variables = shell.user_ns.copy().items()
+    return open_handles - {id(value) for name, value in variables if not is_output(shell, name)}
 
 
-def _traceback_slots(shell: Any) -> list[Slot]:
-    in_sys = [(vars(sys), name) for name in ("last_type", "last_value", "last_traceback", "last_exc")]
-    return present([*in_sys, (vars(shell.InteractiveTB), "tb"), (last_result(shell), "error_in_exec")])
+def _handle_id(value: Any) -> int | None:
+    """The id of the handle that a value stands for, if it holds nothing else that would be missed."""
+    if type(value) is MethodType:
+        value = value.__self__
+    if type(value) is Conversation and is_unused(value):
+        value = value.handle
+    return id(value) if type(value) is Handle else None
 
 
-def _sole_holders(shell: Any, slots: list[Slot], owners: set[int], spared: set[int]) -> set[int]:
-    """The ids of what leads from the slots to an owner that nothing else leads to.
+def is_unused(conversation: Conversation) -> bool:
+    """Whether it has no turn, finished or running."""
+    # In this order, since reading `messages` is what moves a finished turn into them.
+    is_idle = conversation._turn is None  # noqa: SLF001
+    return is_idle and all(message.get("role") == "system" for message in conversation.messages)
 
-    As in Python's own collector, an object has another holder if its count exceeds the references that were found.
-    """
-    objects, graph = _explore(shell, slots, owners)
-    found = Counter(child for children in graph.values() for child in children)
-    found.update(id(space[key]) for space, key in slots)
-    objects[0] = object()  # nothing holds this, so its count is what counting itself adds
+
+def _drop_outputs(shell: Any, handle_ids: set[int], spared_ids: set[int]) -> bool:
+    """Drop the outputs that stand for a handle, if that frees it. True if any were dropped."""
+    outputs = [space[key] for space, key in output_slots(shell) if _handle_id(space[key]) in handle_ids]
+    known_references = Counter(map(id, outputs))
+    objects = {id(output): output for output in outputs}
+    del outputs
+    _add_what_they_wrap(objects, known_references)
+    # As in Python's own collector, an object has another holder if its count exceeds the references that are known.
+    objects[0] = object()  # nothing holds this, so its count is what the counting itself adds
     counts = {number: sys.getrefcount(objects[number]) for number in objects}
-    held = _reached(graph, [n for n in graph if n in spared or counts[n] - counts[0] > found[n]])
-    parents: Graph = {}
-    for parent, children in graph.items():
-        for child in children:
-            parents.setdefault(child, []).append(parent)
-    return _reached(parents, (owners & graph.keys()) - held)
+    held = {
+        _handle_id(objects[number])
+        for number in objects
+        if number in spared_ids or counts[number] - counts[0] > known_references[number]
+    }
+    needless = [value for value in objects.values() if _handle_id(value) in handle_ids - held]
+    for value in needless:
+        replace_output(shell, value, None)
+    return bool(needless)
 
 
-def _explore(shell: Any, slots: list[Slot], owners: set[int]) -> tuple[dict[int, object], Graph]:
-    """The part of the heap that lies between the slots and the owners."""
-    from traitlets.config import Configurable
-
-    # These belong to the session, and lead to everything.
-    session = (type, ModuleType, CodeType, Configurable)
-    namespaces = [vars(builtins), shell.last_execution_result, shell.InteractiveTB, *[space for space, _ in slots]]
-    ends, all_owners = set(map(id, namespaces)), set(map(id, list(_watched)))
-
-    def is_followed(value: Any) -> bool:
-        if not gc.is_tracked(value) or id(value) in ends or issubclass(type(value), session):
-            return False
-        if type(value) in (dict, list, tuple, set) and len(value) > _MAX_OBJECTS:
-            return False
-        return type(value) is not dict or "__builtins__" not in value
-
-    numbered = shell.history_manager.output_hist
-    plain = {id(value) for number, value in numbered.items() if _plain_outputs.get(number) == id(value)}
-    objects: dict[int, object] = {}
-    graph: Graph = {}
-    for root in {id(space[key]): space[key] for space, key in slots if id(space[key]) not in plain}.values():
-        queue, seen, edges = [root] * is_followed(root), {id(root)}, Graph()
-        for value in queue:  # breadth first, as it grows
-            children = [] if id(value) in all_owners else list(filter(is_followed, gc.get_referents(value)))
-            edges[id(value)] = list(map(id, children))
-            for child in children:
-                if id(child) not in seen and len(seen) < _MAX_OBJECTS:
-                    seen.add(id(child))
-                    queue.append(child)
-        if not seen & all_owners:
-            plain.add(id(root))
-        elif seen & owners:
-            objects |= {id(value): value for value in queue}
-            graph |= edges
-    _plain_outputs.clear()
-    _plain_outputs.update({number: id(value) for number, value in numbered.items() if id(value) in plain})
-    return objects, graph
-
-
-def _reached(graph: Mapping[int, list[int]], starts: Iterable[int]) -> set[int]:
-    reached = set(starts)
-    pending = list(reached)
+def _add_what_they_wrap(objects: dict[int, Any], known_references: Counter[int]) -> None:
+    """Add each method's object and each conversation's handle, and count that reference."""
+    pending = [value for value in objects.values() if type(value) is not Handle]
     while pending:
-        new = set(graph.get(pending.pop(), ())) - reached
-        reached |= new
-        pending += new
-    return reached
+        wrapper = pending.pop()
+        inner = wrapper.__self__ if type(wrapper) is MethodType else wrapper.handle
+        known_references[id(inner)] += 1
+        if id(inner) not in objects and type(inner) is not Handle:
+            pending.append(inner)
+        objects[id(inner)] = inner
+
+
+def _shorten_tracebacks(shell: Any, handle_ids: set[int], spared_ids: set[int]) -> bool:
+    """Take our own frames out of the last error's traceback, if they hold one of the handles. True if so."""
+    was_shortened = False
+    for last_error in (getattr(sys, "last_value", None), last_result(shell).get("error_in_exec")):
+        errors = [] if id(last_error) in spared_ids else list(_with_causes(last_error))
+        our_frames = [frame for error in errors for frame, _ in walk_tb(error.__traceback__) if _is_ours(frame)]
+        if any(_handle_id(value) in handle_ids for frame in our_frames for value in frame.f_locals.values()):
+            for error in errors:
+                was_shortened |= _end_before_our_frames(error, shell)
+    return was_shortened
+
+
+def _with_causes(last_error: BaseException | None) -> Iterator[BaseException]:
+    pending = [last_error]
+    seen = set()
+    while pending:
+        if (error := pending.pop()) is not None and id(error) not in seen:
+            seen.add(id(error))
+            pending += [error.__cause__, error.__context__]
+            yield error
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _OUR_PACKAGES
+
+
+def _end_before_our_frames(error: BaseException, shell: Any) -> bool:
+    """False if the traceback has none of ours, or goes on to a function of the notebook's, such as a tool."""
+    previous, entry = None, error.__traceback__
+    while entry is not None and not _is_ours(entry.tb_frame):
+        previous, entry = entry, entry.tb_next
+    if entry is None or any(frame.f_globals is shell.user_global_ns for frame, _ in walk_tb(entry)):
+        return False
+    if previous is None:
+        error.__traceback__ = None
+    else:
+        previous.tb_next = None
+    return True

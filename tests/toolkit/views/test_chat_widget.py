@@ -109,7 +109,7 @@ def test_running_its_cell_again_stops_the_reply(lab):
     lab.run("for _ in range(500): time.sleep(0.01 * handle.stats().running)\nassert not handle.stats().running")
 
 
-def test_a_chat_whose_cell_has_run_again_lives_only_if_the_user_holds_it(lab, tiny_folder):
+def test_a_chat_whose_cell_has_run_again_lives_only_if_the_user_or_the_history_holds_it(lab, tiny_folder):
     lab.run(f"import gc, weakref\nother = sideloop.load({str(tiny_folder)!r})\nalive = weakref.ref(other)")
     cell = lab.run("kept = sideloop.notebook.ChatWidget(other, max_tokens=3, allowed_token_ids=[70])\nkept")
     cell.run("del other")
@@ -117,6 +117,8 @@ def test_a_chat_whose_cell_has_run_again_lives_only_if_the_user_holds_it(lab, ti
     chat.ask("Hi")
     expect(chat.root).to_contain_text("3 tokens")
     cell.run("del kept")
+    lab.run("assert len(Out[max(Out)].conversation.messages) == 2")  # its turns stay in the history
+    lab.run("sideloop._bridge.history.replace_output(get_ipython(), Out[max(Out)], None)")
     lab.run("gc.collect(); gc.collect()\nassert alive() is None")
 
 

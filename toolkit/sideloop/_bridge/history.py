@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 from typing import Any
 
 _OUTPUT_NAME = re.compile(r"_{1,3}|_\d+")
@@ -17,10 +16,6 @@ def is_output(shell: Any, name: object) -> bool:
     return bool(_OUTPUT_NAME.fullmatch(str(name))) and shell.user_ns_hidden.get(name, shell) is shell.user_ns[name]
 
 
-def present(slots: Iterable[Slot]) -> list[Slot]:
-    return [(space, key) for space, key in slots if space.get(key) is not None]
-
-
 def last_result(shell: Any) -> dict[str, Any]:
     return getattr(shell.last_execution_result, "__dict__", {})
 
@@ -28,26 +23,24 @@ def last_result(shell: Any) -> dict[str, Any]:
 def output_slots(shell: Any) -> list[Slot]:
     names = [name for name in list(shell.user_ns_hidden) if _OUTPUT_NAME.fullmatch(name)]
     numbered = shell.history_manager.output_hist
-    return present(
-        [
-            *[(shell.user_ns, name) for name in names if name in shell.user_ns and is_output(shell, name)],
-            *[(shell.user_ns_hidden, name) for name in names],
-            *[(numbered, number) for number in numbered],
-            *[(vars(shell.displayhook), name) for name in _RECENT],
-            (last_result(shell), "result"),
-        ]
-    )
+    slots = [
+        *[(shell.user_ns, name) for name in names if name in shell.user_ns and is_output(shell, name)],
+        *[(shell.user_ns_hidden, name) for name in names],
+        *[(numbered, number) for number in numbered],
+        *[(vars(shell.displayhook), name) for name in _RECENT],
+        (last_result(shell), "result"),
+    ]
+    return [(space, key) for space, key in slots if space.get(key) is not None]
 
 
-def clear(slots: Iterable[Slot]) -> None:
-    for space, key in slots:
-        if key in _RECENT:
+def replace_output(shell: Any, output: object, replacement: object) -> None:
+    """Wherever the history has that very object, put the replacement, or with None forget it."""
+    for space, key in output_slots(shell):
+        if space[key] is not output:
+            continue
+        if replacement is not None or key == "result":
+            space[key] = replacement
+        elif key in _RECENT:
             space[key] = ""  # as in a new session
-        elif key in ("result", "error_in_exec", "tb"):
-            space[key] = None
         else:
             del space[key]
-
-
-def forget_output(shell: Any, value: object) -> None:
-    clear([(space, key) for space, key in output_slots(shell) if space[key] is value])

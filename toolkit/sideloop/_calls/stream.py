@@ -6,7 +6,7 @@ from typing import Any
 
 from sideloop_engine.outputs import RequestOutput
 
-from .._bridge.stream import MailboxStream
+from .._bridge.stream import MailboxStream, mailbox_of
 from .._views.showing import in_kernel, widget
 from .._views.stream_scene import StreamScene
 from .branches import find_branch
@@ -26,8 +26,19 @@ class Stream(MailboxStream):
     def _ipython_display_(self) -> None:
         StreamScene({"": self}, find_branch).display(self)
 
+    def _for_history_(self) -> Stream:
+        mailbox = mailbox_of(self)
+        return self if mailbox.ending.is_set() else _PassiveStream(mailbox)
+
     def _display_(self) -> Any:
         return widget(StreamScene({"": self}, find_branch))
+
+
+class _PassiveStream(Stream):
+    """Another reader of a request, whose being held or dropped has no effect on it."""
+
+    def __del__(self) -> None:
+        pass
 
 
 def _display_tokens(output: RequestOutput) -> None:

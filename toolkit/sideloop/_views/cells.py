@@ -1,6 +1,8 @@
 """Closing a cell's views when it runs again or is deleted.
 
-Nothing is cancelled here. The view and IPython's output history let go, so a stream stops only if nobody else holds it.
+Nothing is cancelled here, and no result is lost. The view lets go, and IPython's output history gets what the subject's
+`_for_history_()` returns: something with the same results that keeps no work running, or None if there are no results.
+So a stream stops only if nobody else holds it.
 """
 
 from __future__ import annotations
@@ -8,7 +10,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from .._bridge.history import forget_output
+from .._bridge.history import replace_output
 from .._bridge.threads import current_shell
 
 _views: dict[str, list[tuple[weakref.ref[Any], weakref.ref[Any] | None]]] = {}  # with their subjects, by cell id
@@ -33,6 +35,6 @@ def _before_cell(info: Any) -> None:
     for cell_id in [metadata.get("cellId", ""), *metadata.get("deletedCells", ())]:
         for view_reference, subject_reference in _views.pop(cell_id, ()):
             if (view := view_reference()) is not None:
-                if subject_reference and (subject := subject_reference()) is not None and view.holds_work:
-                    forget_output(current_shell(), subject)
+                if subject_reference and (subject := subject_reference()) is not None:
+                    replace_output(current_shell(), subject, subject._for_history_())
                 view.dismiss()

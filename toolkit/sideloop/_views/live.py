@@ -47,10 +47,6 @@ class LiveView(View):
         self._saved_at = 0.0
         self._draw()
 
-    @property
-    def holds_work(self) -> bool:
-        return self.scene is not None
-
     def start(self) -> LiveView:
         """Follow the scene from a thread of its own."""
         if self.scene is not None:

@@ -23,6 +23,7 @@ from .._chat.history import turn_of
 from .._chat.records import Turn
 from .._chat.session import Session
 from .._handle import Handle
+from .._output_history import is_unused
 from .._views import cells
 from ._chat_view import ChatView
 
@@ -90,11 +91,12 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
         self._showings.append(showing := _Showing(self, self._showings))
         cells.on_rerun(showing, self)
 
+    def _for_history_(self) -> ChatWidget | None:
+        return None if is_unused(self.conversation) else self
+
 
 class _Showing:
-    """A chat in one cell's output. When the last goes, the reply stops, and only the user can keep the chat alive."""
-
-    holds_work = True
+    """A chat in one cell's output. When the last goes, the reply stops, and ipywidgets lets go of the chat."""
 
     def __init__(self, chat: ChatWidget, showings: list[_Showing]) -> None:
         self._chat, self._showings = weakref.ref(chat), showings

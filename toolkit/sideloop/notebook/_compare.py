@@ -32,6 +32,10 @@ class Comparison:
     def _ipython_display_(self) -> None:
         StreamScene(self.streams, find_branch).display(self)
 
+    def _for_history_(self) -> Comparison:
+        streams = {label: stream._for_history_() for label, stream in self.streams.items()}
+        return self if streams == self.streams else Comparison(streams)
+
     def _display_(self) -> Any:
         return widget(StreamScene(self.streams, find_branch))
 
