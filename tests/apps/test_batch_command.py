@@ -13,7 +13,9 @@ import pytest
 import sideloop
 from sideloop_apps import cli
 from sideloop_apps.cli import batch
+from sideloop_apps.cli.flags import load_model
 from support import DEADLINE, eventually, force
+from tiny import save_model
 
 TICKETS = "id,title,text\n007,Printer,It {smokes}\n008,Bill,Twice\n"
 TEMPLATE = ("--template", r"{title}\n\n{text}")
@@ -42,7 +44,7 @@ def command(tiny_folder, tmp_path, monkeypatch, capsys):
 def replying(monkeypatch):
     def replying(text):
         def scripted(arguments):
-            handle = sideloop.load(arguments.model)
+            handle = load_model(arguments)
             force(handle, handle.tokenizer.encode(text, add_special_tokens=False))
             return handle
 
@@ -100,6 +102,52 @@ def test_a_row_fails_alone_and_only_it_is_done_again(command, replying, tmp_path
     assert "Resuming" in command(*TEMPLATE, "-o", "out.csv")
     assert [row["text_2"] for row in records("out.csv")] == ["first", "first", "second"]
     assert sorted(os.listdir()) == ["in.csv", "out.csv"]
+
+
+@pytest.mark.parametrize("limit", [(), ("--max-tokens", 500)])
+def test_a_reply_that_the_context_cuts_fails_and_keeps_its_text(command, replying, tiny, tmp_path, limit):
+    (tmp_path / "in.csv").write_text("text\nHi\n" + "§" * 20 + "\n")
+    prompt_length = len(tiny.generate("§" * 20, max_tokens=1).prompt_token_ids)
+    arguments = ["--template", "{text}", "-o", "out.csv", *limit, "--max-model-len"]
+    replying("§" * 8)
+    said = command(*arguments, prompt_length + 4, status=1)
+    assert "1 failed" in said and "row 2: The reply was cut after 4 tokens by the end of the context" in said
+    whole, cut = records("out.csv")
+    assert (whole["text_2"], whole["error"]) == ("§" * 8, "")
+    assert cut["text_2"] == "§" * 2 and "raise --max-model-len" in cut["error"]
+    assert "1 failed" in command(*arguments, prompt_length + 4, status=1)  # the saved row is no success either
+    replying("new")
+    command(*arguments, prompt_length + 20)
+    assert [row["text_2"] for row in records("out.csv")] == ["§" * 8, "new"]
+
+
+def test_a_reply_that_the_default_limit_cuts_fails_and_only_it_is_done_again(command, replying, tmp_path):
+    model = save_model(tmp_path / "long", max_position_embeddings=4096)
+    arguments = ["--template", "{text}", "-o", "out.csv", "-m", model]
+    (tmp_path / "in.csv").write_text("text\nShort\n")
+    replying("first")
+    command(*arguments, "--checkpoint", "out.csv.checkpoint")
+    (tmp_path / "in.csv").write_text("text\nShort\nLong\n")
+    replying("§" * 1030)
+    said = command(*arguments, status=1)
+    assert "1 failed" in said and "after 2,048 tokens by a batch's default limit. Give a larger --max-tokens" in said
+    cut = records("out.csv")[1]
+    assert (cut["text_2"], cut["finish_reason"]) == ("§" * 1024, "length") and "--max-tokens" in cut["error"]
+    replying("second")
+    assert "0 failed" in command(*arguments, "--max-tokens", 3000)
+    assert [row["text_2"] for row in records("out.csv")] == ["first", "second"]
+
+
+def test_a_reply_that_the_users_own_limit_cuts_is_no_failure(command, replying):
+    replying("§" * 8)
+    assert "0 failed" in command(*TEMPLATE, "-o", "out.csv", *SHORT)
+    assert [(row["finish_reason"], row["error"]) for row in records("out.csv")] == [("length", "")] * 2
+
+
+def test_a_new_output_is_as_private_as_the_input(command):
+    os.chmod("in.csv", 0o600)
+    command(*TEMPLATE, "-o", "out.csv", *SHORT)
+    assert os.stat("out.csv").st_mode & 0o777 == 0o600
 
 
 def test_an_engine_that_stops_between_rows_is_no_success(command, monkeypatch):

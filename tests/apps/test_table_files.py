@@ -5,6 +5,8 @@ import datetime
 import decimal
 import json
 import os
+import random
+import re
 import zipfile
 
 import openpyxl
@@ -83,8 +85,112 @@ def test_a_file_of_one_column_may_have_a_title(read):
     assert contents(read("Report\n\ntitle\nok\ntitle\n")) == (["title"], [("ok",), ("title",)])
 
 
-def test_tabs_without_quoting(read):
-    assert contents(read('id\ttitle\n1\t"Hi" he said\n', "in.tsv", quote=""))[1] == [("1", '"Hi" he said')]
+REVIEWS = ['"Best TV ever', "Fine", "Too dim", 'Mine is 27"', "Loud"]
+LAYOUTS = {
+    "last": lambda number, text: [number, text],
+    "first": lambda number, text: [text, number],
+    "between": lambda number, text: [number, text, "x"],
+    "alone": lambda number, text: [text],
+}
+NAMES = [("in.tsv", "\t"), ("in.txt", "\t"), ("in.csv", ","), ("in.csv", ";"), ("in.txt", "|")]
+
+
+def laid_out(texts, layout):
+    return [tuple(LAYOUTS[layout](str(number), text)) for number, text in [("id", "title"), *enumerate(texts)]]
+
+
+def unquoted(rows, delimiter, line_end="\n"):
+    return "".join(delimiter.join(row) + line_end for row in rows)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("name", "delimiter"), NAMES)
+def test_stray_quotes_that_would_swallow_rows_stop_the_reading(read, name, delimiter, layout):
+    rows = laid_out(REVIEWS, layout)
+    content = "Reviews\r\n\r\n" + unquoted(rows, delimiter, "\r\n")
+    with pytest.raises(InvalidRequestError, match=r"line 4, .* closes on line 7, .* 4 rows.* --quote ''"):
+        read(content, name)
+    assert contents(read(content, name, quote=""))[1] == rows[1:]
+    assert len(read(content, name, quote='"')) == 2
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'id,title\n1,"Best\n2,27"\n',
+        'id,title\n1,"Best, really\n\n2,Fine, thanks\n3,27"\n',
+        'id,title\n1,"a, b"\n2,"Best\n3,Fine\n4,27"\n',
+        'id,title,body\n1,"Best,a\n2,b,27"\n',
+        'id,title,body\n1,"Best,27"\n',
+        'id,title,body\n0,Short\n1,"Best\n2,Fine,b\n3,27"\n',
+        'id,title\n1,"Best\n2,an "" empty pair\n3,27"\n',
+    ],
+)
+@pytest.mark.parametrize(("name", "delimiter"), [("in.csv", ","), ("in.tsv", "\t")])
+def test_other_stray_pairs_stop_it_too(read, content, name, delimiter):
+    with pytest.raises(InvalidRequestError, match="would join what look like"):
+        read(content.replace(", ", "; ").replace(",", delimiter).replace("; ", ", "), name)
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Hi" he said', "b"],
+        ['"Hi" "there"', "b"],
+        ['"Never closed', "b"],
+        ['"Great product"', "ok", "fine"],
+        ['"Well, yes"', "Well, no"],
+        ['"Great"', 'A 27" screen'],
+        [*REVIEWS, 'A 27" screen'],
+    ],
+)
+@pytest.mark.parametrize("name", ["in.tsv", "in.txt"])
+def test_tabs_without_quoting_keep_every_character(read, name, texts):
+    rows = laid_out(texts, "between")
+    assert contents(read(unquoted(rows, "\t"), name))[1] == rows[1:]
+
+
+def test_commas_without_quoting_keep_every_character(read):
+    rows = laid_out([*REVIEWS, '"Great"', 'A 27" screen'], "last")
+    assert contents(read(unquoted(rows, ",")))[1] == rows[1:]
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ('id\ttitle\n1\t"Well, yes"\n2\tNo\n', ["Well, yes", "No"]),  # Excel
+        ('"id"\t"title"\n1\t"Yes"\n', ["Yes"]),  # R
+        ('id\ttitle\n1\t"Yes"\n2\t\n3\t"No"\n', ["Yes", None, "No"]),  # PostgreSQL's FORCE_QUOTE
+        ('id\ttitle\n1\t""\n2\tNo\n', [None, "No"]),  # Polars
+        ('id\ttitle\n1\t"a\nb"\n2\t27" wide\n', ["a\nb", '27" wide']),  # pasted from Excel
+    ],
+)
+def test_tabs_with_quoting_lose_only_their_quotes(read, content, texts):
+    assert read(content, "in.tsv").column("title").cells() == texts
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("name", "delimiter"), [("in.csv", ","), ("in.tsv", "\t")])
+def test_real_cells_of_several_lines_are_read(read, tmp_path, name, delimiter, layout):
+    texts = ["12 Main St\nSpringfield, IL", "Hi,\n\nIt broke.\nThanks, Ann", "def f():\n\tg()\n\treturn 1"]
+    for text in [*texts, "step 1\nstep 2", 'He said\n"no"', '"Best TV ever\nMine is 27"']:
+        header, *rows = laid_out([text, "ok"], layout)
+        pandas.DataFrame(rows, columns=header).to_csv(tmp_path / name, sep=delimiter, index=False)
+        assert contents(read(None, name))[1] == rows
+
+
+def test_a_real_cell_that_looks_like_rows_is_read_among_others_of_several_lines(read):
+    content = 'title,stars\n"Paid 1,000\nfor 2,000 pixels\nNever again",1\n"Good\nThanks",5\n'
+    assert read(content).column("stars").cells() == ["1", "5"]
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("out.csv", ","), ("out.tsv", "\t")])
+def test_our_own_output_is_read_back_whatever_its_cells_look_like(read, tmp_path, name, delimiter):
+    choose = random.Random(0)
+    made_up = ["a" + "".join(choose.choices(['"', "\n", "b", ", ", delimiter], k=8)) for _ in range(20)]
+    for text in [f"a\n2{delimiter}b\n3{delimiter}c", *made_up]:
+        Output(tmp_path / name).write(Table([Column("id", ["1", "2"]), Column("title", [text, "ok"])]))
+        assert contents(read(None, name))[1] == [("1", text), ("2", "ok")]
 
 
 @pytest.mark.parametrize(
@@ -101,6 +207,8 @@ def test_tabs_without_quoting(read):
         ("Report\nid,title\n1,a\n2,b, c\n", {}, "row 2, which starts with '2', has more cells"),
         ('id,title\n1,"a\n2,b\n', {}, "quote that is never closed"),
         ('title\n"a\nb\n', {}, "quote that is never closed"),
+        ('id,title\n1,"a" "b"\n', {}, "line 2, .* text after a closing one"),
+        ('id\ttitle\n1\t"a\nb"\n2\t"c" "d"\n', {"name": "in.tsv"}, "line 4, .* text after a closing one"),
         ("id,title\r\n1,a\n2,b\r\n", {}, "mix of Windows and Unix line ends"),
         ("\n", {}, "it is empty"),
         (None, {}, "No such file"),
@@ -120,7 +228,8 @@ def test_a_bad_file_is_refused_with_its_cause(read, content, options, message):
 @pytest.mark.parametrize("ending", ["csv", "tsv", "jsonl", "parquet", "xlsx"])
 def test_text_comes_back_as_it_was(read, tmp_path, ending):
     texts = ["007", " a ", "=1+1", "a\r\nb", "\x1b[0m\t", "_x0041_", "<r>&</r>", "#N/A", "👩‍🔬\u2028", '"', "-"]
-    Output(tmp_path / f"out.{ending}").write(Table([Column("=id", texts[::-1]), Column("title", texts)]))
+    columns = [Column("=id", texts[::-1], is_from_csv=True), Column("title", texts, is_from_csv=True)]
+    Output(tmp_path / f"out.{ending}").write(Table(columns))
     assert contents(read(None, f"out.{ending}")) == (["=id", "title"], list(zip(texts[::-1], texts, strict=True)))
 
 
@@ -199,9 +308,7 @@ def test_several_sheets_that_fit_need_a_choice(read, tmp_path):
 
 def test_what_the_model_wrote_stays_text_in_a_spreadsheet(tmp_path):
     texts = ["=1+1", "+A1", "- item", "@SUM(A1)", " =1", "\tx", "-1", "a=b"]
-    table = Table(
-        [Column("in", texts), Column("out", texts, is_generated=True), Column("n", [-1] * 8, is_generated=True)]
-    )
+    table = Table([Column("in", texts, is_from_csv=True), Column("out", texts), Column("n", [-1] * 8)])
     for name in ("out.csv", "out.xlsx"):
         Output(tmp_path / name).write(table)
     with open(tmp_path / "out.csv", newline="") as file:
@@ -210,6 +317,76 @@ def test_what_the_model_wrote_stays_text_in_a_spreadsheet(tmp_path):
     assert [(cell.value, cell.data_type) for cell in cells] == [(text, "s") for text in texts]
     with zipfile.ZipFile(tmp_path / "out.xlsx") as book:
         assert b"<f>" not in book.read("xl/worksheets/sheet1.xml")
+
+
+def written(table, path):
+    Output(path).write(table)
+    with open(path, encoding="utf-8", newline="") as file:
+        return list(csv.reader(file, delimiter="\t" if path.suffix == ".tsv" else ","))
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out.tsv"])
+@pytest.mark.parametrize("name", ["in.jsonl", "in.parquet", "in.xlsx"])
+def test_text_from_a_format_with_types_does_not_become_a_formula(read, tmp_path, name, output):
+    risky = ["=1+1", "+A1", "-A1", "@A1", " =1", "\0=1", "\ufeff=1", "\uff1d1", "-1+A1"]
+    harmless = ["a=b", "-1", "+4.5", "-1e-5", "-1,000.5", "-5%", "-"]
+    Output(tmp_path / name).write(Table([Column("title", risky + harmless), Column("=A1", [-1.5e-7] * 16)]))
+    header, *rows = written(read(None, name), tmp_path / output)
+    assert header == ["title", "'=A1"]
+    assert rows == [[text, "-1.5e-07"] for text in [*(f"'{text}" for text in risky), *harmless]]
+
+
+def test_other_types_do_not_become_formulas_and_numbers_stay_numbers(read, tmp_path):
+    row = {"title": ["=1"], "object": {"a": "=1"}, "bytes": b"\xf8\x0d\x7e", "sum": decimal.Decimal("-1.10"), "n": -7}
+    table = pa.Table.from_pylist([row]).append_column("kind", pa.array(["=1"]).dictionary_encode())
+    pq.write_table(table, tmp_path / "in.parquet")
+    expected = ['["=1"]', '{"a": "=1"}', "'+A1+", "-1.10", "-7", "'=1"]
+    assert written(read(None, "in.parquet"), tmp_path / "out.csv")[1] == expected
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("in.csv", ","), ("in.tsv", "\t")])
+def test_a_cell_from_a_csv_file_passes_unchanged(read, tmp_path, name, delimiter):
+    rows = [["title", "=A1"], ["- item", "=1+1"]]
+    assert written(read(unquoted(rows, delimiter), name), tmp_path / "out.csv") == rows
+
+
+def save_formula(path, saved, asks_for_calculation):
+    """A workbook whose cell B2 has a formula, with `saved` as the XML of its type and value."""
+    save_workbook(path, Data=[["title", "twice"], [0, "=A2*2"]])
+    with zipfile.ZipFile(path) as book:
+        parts = {name: book.read(name).decode() for name in book.namelist()}
+    with zipfile.ZipFile(path, "w") as book:
+        for name, xml in parts.items():
+            xml = re.sub('<c r="B2">.*?</c>', f'<c r="B2" {saved}</c>', xml)
+            book.writestr(name, xml if asks_for_calculation else xml.replace('fullCalcOnLoad="1"', ""))
+
+
+@pytest.mark.parametrize("saved", ["><f>A2*2</f><v/>", "><f>A2*2</f><v>0</v>"], ids=["openpyxl", "XlsxWriter"])
+def test_a_formula_with_no_saved_value_is_not_taken_for_a_blank_or_zero(read, tmp_path, saved):
+    save_formula(tmp_path / "in.xlsx", saved, asks_for_calculation=True)
+    with pytest.raises(InvalidRequestError, match=r"'twice' has formulas with no saved value, .* save it again"):
+        read(None, "in.xlsx", wanted=["twice"])
+    table = read(None, "in.xlsx")
+    assert "'twice' has formulas with no saved value" in table.notes[0]
+    assert written(table, tmp_path / "out.csv")[1] == ["0", "'=A2*2"]
+    Output(tmp_path / "out.parquet").write(table)
+    assert pq.read_table(tmp_path / "out.parquet").to_pylist() == [{"title": 0, "twice": "=A2*2"}]
+
+
+@pytest.mark.parametrize(("saved", "value"), [("><f>A2*2</f><v>0</v>", 0), ('t="str"><f>""</f><v></v>', None)])
+def test_a_formula_that_was_calculated_gives_its_value(read, tmp_path, saved, value):
+    save_formula(tmp_path / "in.xlsx", saved, asks_for_calculation=False)
+    assert contents(read(None, "in.xlsx", wanted=["twice"]))[1] == [(0, value)]
+
+
+def test_rows_above_the_header_are_told(read):
+    assert read("Tickets\nMay\n" + CLEAN).notes == ["leaving out 2 rows above the header, starting with 'Tickets'."]
+
+
+def test_a_workbook_of_several_sheets_is_not_replaced(tmp_path):
+    save_workbook(tmp_path / "out.xlsx", Sheet1=[["a"]], Charts=[["b"]])
+    with pytest.raises(InvalidRequestError, match="'Sheet1', 'Charts', and the output would replace them all"):
+        Output(tmp_path / "out.xlsx")
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ _ROW_FLAGS: Flags = {
     "system": (str, "a system prompt"),
     "raw": (bool, "continue the text, without the chat template"),
     **{name: flag for name, flag in REPLY_SETTINGS.items() if name not in ("json_schema", "choices")},
+    "max_tokens": (int, "the longest reply (default: 2,048, and a row that reaches it counts as failed)"),
     "timeout": (float, "seconds for each row"),
 }
 _MARKUP = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|([{}])")
@@ -115,7 +116,7 @@ def _batch(arguments: argparse.Namespace) -> None:
     from .. import tables
 
     source, target = arguments.input, arguments.output
-    template, settings, output = _template(arguments), _settings(arguments), tables.Output(target)
+    template, settings, output = _template(arguments), _settings(arguments), tables.Output(target, source)
     checkpoint = arguments.checkpoint or Path(f"{target}.checkpoint")
     _check_distinct({"input": source, "output": target, "checkpoint": checkpoint})
     fields = _fields(template)
@@ -123,8 +124,8 @@ def _batch(arguments: argparse.Namespace) -> None:
     table = tables.read_table(source, reading)
     cells = tables.prompt_cells(table, fields)
     output.rehearse(table)
-    if table.num_title_rows:
-        _say(f"{source}: leaving out {_rows(table.num_title_rows)} above the header.")
+    for note in table.notes:
+        _say(f"{source}: {note}")
 
     with load_model(arguments) as handle:
         is_resumed, shows_bar = checkpoint.exists(), sys.stderr.isatty()
@@ -132,19 +133,22 @@ def _batch(arguments: argparse.Namespace) -> None:
             _say(f"Resuming from {checkpoint}. A row is done again if its prompt, the model or a setting has changed.")
         batch = handle.batch(cells, template=template, checkpoint=checkpoint, progress=shows_bar, **settings)
         try:
-            output.write(tables.with_answers(table, batch))
+            cut = tables.cut_replies(batch, settings.get("max_tokens"), handle.max_model_len)
+            output.write(tables.with_answers(table, batch, cut))
         except BaseException:
             batch.cancel()
             print(file=sys.stderr, end="\n" * shows_bar)
             _say(f"Stopped. The rows so far are in {checkpoint}: run the command again, or give that as --checkpoint.")
             raise
 
-    errors = batch.errors
+    errors = dict(sorted((batch.errors | cut).items()))
     if not errors and arguments.checkpoint is None:
         checkpoint.unlink(missing_ok=True)
     _say(f"Wrote {_rows(len(table))} to {target}, with {', '.join(batch.columns)}. {len(errors):,} failed.")
     for position, error in itertools.islice(errors.items(), _FAILURES_SHOWN):
         _say(f"row {position + 1:,}: {error}")
+    if cut:
+        _say(f"Cut short by a limit that you did not set: {_rows(len(cut))}.")
     if errors:
         raise sideloop.SideloopError(
             f"{len(errors):,} of {_rows(len(table))} failed, and the column {batch.columns[-1]!r} says why. "
@@ -178,7 +182,7 @@ def add_commands(commands: Commands) -> None:
     reading = parser.add_argument_group("input options")
     reading.add_argument("--encoding", type=_encoding, metavar="NAME", help="such as cp1252 (default: UTF-8)")
     reading.add_argument("--delimiter", type=_character, metavar="C", help="such as ';' or tab (default: detected)")
-    reading.add_argument("--quote", type=_character, metavar="C", help="'' if nothing is quoted (default: \")")
+    reading.add_argument("--quote", type=_character, metavar="C", help="'' if nothing is quoted (default: detected)")
     reading.add_argument("--sheet", metavar="NAME", help="of a workbook (default: the one with the template's columns)")
     add_flags(parser, "reply options", _ROW_FLAGS, repeat_lists=True)
     add_flags(parser, "model options", LOAD_FLAGS)

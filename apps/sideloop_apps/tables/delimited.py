@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import csv
+import dataclasses
+import numbers
 import re
 import tempfile
 import uuid
@@ -12,23 +14,38 @@ from typing import Any
 import duckdb
 
 from . import grid
+from .quotes import Quotes
 from .table import Reading, Table, TableError
 from .values import as_text
 
 _OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
+# A spreadsheet may skip spaces, NULs and a byte-order mark, and in East Asia takes the full-width signs too.
+_FORMULA = re.compile(r"[\s\0\ufeff]*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
+_HARMLESS = re.compile(r"[+-]([0-9]+([.,][0-9]+)*|\.[0-9]+)([eE][+-]?[0-9]+)?%?|-+|\++")  # a number, or only signs
 _QUOTE_ADVICE = (
     "Look for a quote that is never closed, or text after a closing one. If nothing is quoted, give --quote ''."
 )
 
 
-def _rows(text: str, reading: Reading, delimiter: str | None) -> list[tuple[str | None, ...]]:
+def _with_quote(text: str, reading: Reading, usual_delimiter: str) -> Reading:
+    """Settle whether quotes enclose cells. If they may have swallowed rows, or would lose text, raise."""
+    if '"' not in text or reading.quote not in (None, '"'):
+        return reading
+    quotes = Quotes(text, reading.delimiter or usual_delimiter + ",;|\t".replace(usual_delimiter, ""), reading.wanted)
+    if reading.quote is None:
+        if quotes.are_text():
+            return dataclasses.replace(reading, delimiter=quotes.delimiter, quote="")
+        quotes.check_unambiguous()
+    quotes.check_closed()
+    return reading
+
+
+def _rows(text: str, reading: Reading) -> list[tuple[str | None, ...]]:
     """Padded with None to the longest. An empty cell is ""."""
     quote = '"' if reading.quote is None else reading.quote
     options: dict[str, Any] = {"quotechar": quote, "escapechar": quote, "comment": "", "na_values": uuid.uuid4().hex}
-    if delimiter:
-        options["sep"] = delimiter
+    if reading.delimiter:
+        options["sep"] = reading.delimiter
     elif grid.num_named(re.split(r'[,;|\t"\r]', text.partition("\n")[0]), reading.wanted):
         options["skiprows"] = 0  # no title, so the delimiter must suit the first line and not just the text below
     # A copy, since DuckDB downloads an extension for most encodings, and takes a name such as a[1].csv for a pattern.
@@ -52,8 +69,11 @@ def _rows(text: str, reading: Reading, delimiter: str | None) -> list[tuple[str 
             ) from None
 
 
-def read(path: Path, reading: Reading, delimiter: str | None = None) -> Table:
-    rows = [*filter(grid.is_filled, _rows(reading.text(path), reading, reading.delimiter or delimiter))]
+def read(path: Path, reading: Reading, delimiter: str | None = None, usual_delimiter: str = ",") -> Table:
+    """`delimiter` is the one that the file's name fixes. `usual_delimiter` is assumed where the header has none."""
+    text = reading.text(path)
+    reading = dataclasses.replace(reading, delimiter=reading.delimiter or delimiter)
+    rows = [*filter(grid.is_filled, _rows(text, _with_quote(text, reading, usual_delimiter)))]
     if not rows:
         return Table([])
     header = grid.header_position(rows, reading.wanted)
@@ -70,19 +90,31 @@ def read(path: Path, reading: Reading, delimiter: str | None = None) -> Table:
                 f"row {number:,}, which starts with {(row[0] or '')[:60]!r}, has more cells than the header's "
                 f"{len(names)}. Put quotes around text that holds the delimiter, or give the right --delimiter."
             )
-    return grid.to_table(rows, header)
+    table = grid.to_table(rows, header)
+    columns = [dataclasses.replace(column, is_from_csv=True) for column in table.columns]
+    return dataclasses.replace(table, columns=columns)
 
 
-def _cell(value: Any, is_generated: bool) -> str | None:
-    """CSV has no types, so only an apostrophe keeps a spreadsheet from running what the model wrote."""
-    if is_generated and isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
-        value = "'" + value
-    return as_text(value)
+def _cell(value: Any, is_from_csv: bool) -> str | None:
+    """CSV has no types, so only an apostrophe keeps a spreadsheet from running text as a formula."""
+    text = as_text(value)
+    if text is None or is_from_csv or isinstance(value, numbers.Number):
+        return text
+    return f"'{text}" if _FORMULA.match(text) and not _HARMLESS.fullmatch(text) else text
+
+
+def _may_look_like_rows(table: Table, delimiter: str) -> bool:
+    """Whether some cell has both line breaks and delimiters, other than the commas of prose."""
+    between_cells = re.compile("\t" if delimiter == "\t" else f"{re.escape(delimiter)}(?! )")
+    texts = (value for row in table.rows() for value in row if isinstance(value, str))
+    return any(("\n" in text or "\r" in text) and between_cells.search(text) for text in texts)
 
 
 def write(path: Path, table: Table, delimiter: str = ",") -> None:
-    are_generated = [column.is_generated for column in table.columns]
+    are_from_csv = [column.is_from_csv for column in table.columns]
+    # Quoted headings tell `read` that the quotes around such a cell are not stray ones.
+    header_quoting: Any = csv.QUOTE_ALL if _may_look_like_rows(table, delimiter) else csv.QUOTE_MINIMAL
     with open(path, "w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, delimiter=delimiter)
-        writer.writerow(as_text(column.heading) for column in table.columns)
-        writer.writerows(map(_cell, row, are_generated) for row in table.rows())
+        headings = [_cell(column.heading, column.is_from_csv) for column in table.columns]
+        csv.writer(file, delimiter=delimiter, quoting=header_quoting).writerow(headings)
+        csv.writer(file, delimiter=delimiter).writerows(map(_cell, row, are_from_csv) for row in table.rows())

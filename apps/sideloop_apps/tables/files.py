@@ -30,7 +30,8 @@ _DELIMITED = ("encoding", "delimiter", "quote")
 _FORMATS = {
     ".csv": _Format(delimited.read, delimited.write, _DELIMITED),
     ".tsv": _Format(partial(delimited.read, delimiter="\t"), partial(delimited.write, delimiter="\t"), _DELIMITED),
-    ".txt": _Format(delimited.read, None, _DELIMITED),  # what Excel calls its tab-separated files
+    # Excel's name for its tab-separated files
+    ".txt": _Format(partial(delimited.read, usual_delimiter="\t"), None, _DELIMITED),
     ".jsonl": _Format(json_lines.read, json_lines.write, ("encoding",)),
     ".ndjson": _Format(json_lines.read, json_lines.write, ("encoding",)),
     ".parquet": _Format(parquet.read, parquet.write),
@@ -64,10 +65,14 @@ def read_table(path: Path, reading: Reading) -> Table:
 
 
 class Output:
-    """A file to be written. If `path` is a link, that stays, and its target is replaced."""
+    """A file to be written. If `path` is a link, that stays, and its target is replaced.
 
-    def __init__(self, path: Path) -> None:
+    An earlier file keeps its permissions. A new one gives others no more access than they have to `source`.
+    """
+
+    def __init__(self, path: Path, source: Path | None = None) -> None:
         self._path, self._target = path, Path(os.path.realpath(path))
+        self._source = source
         with _naming(path):
             if (kind := _FORMATS.get(path.suffix.lower())) is None or kind.write is None:
                 endings = ", ".join(ending for ending, kind in _FORMATS.items() if kind.write)
@@ -76,6 +81,8 @@ class Output:
                 raise TableError(f"there is no folder {self._target.parent}.")
             if self._target.exists() and not (self._target.is_file() and os.access(self._target, os.W_OK)):
                 raise TableError("it exists, and is not a file that may be written.")
+            if kind.write is excel.write:
+                excel.check_replaceable(self._target)
         self._write = kind.write
 
     def rehearse(self, table: Table) -> None:
@@ -96,7 +103,8 @@ class Output:
         with _naming(self._path):
             for killed in folder.glob(f".{glob.escape(name)}.[0-9]*.draft"):
                 killed.unlink(missing_ok=True)
-            draft.touch(exist_ok=False)
+            source_mode = 0o666 if self._source is None else self._source.stat().st_mode
+            draft.touch(mode=0o600 | (source_mode & 0o066), exist_ok=False)
             try:
                 with contextlib.suppress(OSError):  # there is no earlier output, or the disk has no modes
                     shutil.copymode(self._target, draft)

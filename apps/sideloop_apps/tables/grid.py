@@ -53,4 +53,10 @@ def to_table(rows: Sequence[Row], header: int, formats: Sequence[dict[int, str]]
         if heading.strip() or is_filled(values):
             by_row = {number: row[i] for number, row in enumerate(formats[header + 1 :]) if i in row}
             columns.append(Column(heading, values, by_row))
-    return Table(columns, num_title_rows=header)
+    return Table(columns, notes=[_left_out(rows[:header])] if header else [])
+
+
+def _left_out(title_rows: Sequence[Row]) -> str:
+    count = len(title_rows)
+    first = next(as_text(cell) or "" for cell in title_rows[0] if not is_blank(cell))
+    return f"leaving out {count} row{'s' * (count != 1)} above the header, starting with {first[:60]!r}."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -41,9 +41,35 @@ def prompt_cells(table: Table, fields: Sequence[str]) -> pa.Table:
     return pa.table({as_text(name): values for name, values in columns.items()})
 
 
-def with_answers(table: Table, batch: sideloop.Batch) -> Table:
-    for _ in batch.as_completed():  # raises if the engine stops, where `to_frame` would only fill in errors
-        pass
+def cut_replies(batch: sideloop.Batch, max_tokens: int | None, context_length: int) -> dict[int, Exception]:
+    """Wait for the batch, and return an error for each row whose reply was cut by a limit that the user did not set.
+
+    `max_tokens` is the user's own limit, if any. Raises if the engine stops.
+    """
+    errors: dict[int, Exception] = {}
+    for position, output in batch.as_completed():
+        if not isinstance(output, sideloop.RequestOutput) or output.finish_reason != "length":
+            continue
+        # A table's row keeps its tokens only if it was cut by another limit than max_tokens.
+        if (length := len(output.token_ids)) in (0, max_tokens):
+            continue
+        if len(output.prompt_token_ids) + length >= context_length:
+            cause = (
+                f"the end of the context, which holds {context_length:,}. Shorten the prompt, or raise --max-model-len"
+            )
+        else:
+            cause = "a batch's default limit. Give a larger --max-tokens"
+        errors[position] = sideloop.IncompleteOutputError(f"The reply was cut after {length:,} tokens by {cause}.")
+    return errors
+
+
+def with_answers(table: Table, batch: sideloop.Batch, cut: Mapping[int, Exception]) -> Table:
+    """A row in `cut` keeps its text, and has that error beside it."""
     frame = batch.to_frame()
-    answers = [Column(name, frame[name], is_generated=True) for name in batch.columns]
-    return dataclasses.replace(table, columns=[*table.columns, *answers])
+    *answer_names, error_name = batch.columns
+    errors = frame[error_name].to_pylist()
+    for position, error in cut.items():
+        errors[position] = f"{type(error).__name__}: {error}"
+    answers = [Column(name, frame[name]) for name in answer_names]
+    error_column = Column(error_name, pa.chunked_array([errors], frame[error_name].type))
+    return dataclasses.replace(table, columns=[*table.columns, *answers, error_column])

@@ -50,7 +50,7 @@ class Column:
     heading: str  # as the file has it, so it may be blank or repeat
     values: list[Any] | pa.ChunkedArray  # a list where the format has no type for a column, and may mix them
     number_formats: Mapping[int, str] = field(default_factory=dict)  # Excel's, by row
-    is_generated: bool = False
+    is_from_csv: bool = False  # or from TSV. Only then was text such as =A1 a formula already
 
     def cells(self, start: int = 0, stop: int | None = None) -> list[Any]:
         part = self.values[start:stop]
@@ -64,7 +64,7 @@ class Column:
 @dataclass(frozen=True)
 class Table:
     columns: Sequence[Column]
-    num_title_rows: int = 0  # those above the header, which were left out
+    notes: Sequence[str] = ()  # what the user should know about the reading. Each follows the file's name
     pandas_metadata: bytes | None = None  # from Parquet: the index, and pandas' own types
 
     def __len__(self) -> int:

@@ -358,7 +358,9 @@ class Batch:
     def _record(self, position: int, outcome: Outcome) -> None:
         if (error := error_of(outcome, self._job)) is not None:
             self._errors[position] = error
-        self._completed.append((position, outcome if self._job is None else without_tokens(outcome)))
+        if self._job is not None:
+            outcome = without_tokens(outcome, self._maker.settings(None).get("max_tokens"))
+        self._completed.append((position, outcome))
         self._row_recorded.notify()
         with contextlib.suppress(Exception):  # a display error must not stop the batch
             self._bar.update()

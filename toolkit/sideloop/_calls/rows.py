@@ -147,9 +147,14 @@ def error_of(outcome: Outcome, job: TableJob | None) -> Exception | None:
     return outcome if isinstance(outcome, Exception) else None
 
 
-def without_tokens(outcome: Outcome) -> Outcome:
-    """Prompts and token ids are most of a finished row's memory. Logprobs that were asked for keep theirs."""
+def without_tokens(outcome: Outcome, max_tokens: int | None) -> Outcome:
+    """Prompts and token ids are most of a finished row's memory. Logprobs that were asked for keep theirs.
+
+    So does a reply that was cut by another limit than `max_tokens`, since its tokens tell which limit that was.
+    """
     if not isinstance(outcome, RequestOutput):
+        return outcome
+    if any(c.finish_reason == "length" and len(c.token_ids) != max_tokens for c in outcome.outputs):
         return outcome
     outputs = [dataclasses.replace(c, token_ids=c.token_ids if c.logprobs else []) for c in outcome.outputs]
     prompt_token_ids = outcome.prompt_token_ids if outcome.prompt_logprobs else []
