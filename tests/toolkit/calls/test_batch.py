@@ -229,6 +229,12 @@ def test_another_process_is_refused_until_it_is_killed_and_nothing_saved_is_redo
     assert texts(results) == texts(tiny.batch(prompts, **SHORT).results())
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs permission bits")
+def test_only_its_owner_can_read_a_new_checkpoint(tiny, tmp_path):
+    work_for(tiny, ["A"], tmp_path / "run")
+    assert (tmp_path / "run").stat().st_mode & 0o077 == 0
+
+
 def saved_keys(path):
     return [json.loads(line)["key"] for line in path.read_text().splitlines()[1:]]
 

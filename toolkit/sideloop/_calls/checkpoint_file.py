@@ -13,6 +13,7 @@ import threading
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -60,10 +61,10 @@ class CheckpointFile:
 
     @classmethod
     def open(cls, path: Path, user: object) -> CheckpointFile:
-        """It stays open until each user has called `leave`."""
+        """It stays open until each user has called `leave`. A new one is private, since it will hold prompts."""
         try:
             with _opening, contextlib.ExitStack() as unless_kept:
-                file = unless_kept.enter_context(FileIO(path, "a+"))
+                file = unless_kept.enter_context(FileIO(path, "a+", opener=partial(os.open, mode=0o600)))
                 status = os.fstat(file.fileno())
                 if (identity := (status.st_dev, status.st_ino)) not in _open_files:
                     _open_files[identity] = cls(path, file, identity)
