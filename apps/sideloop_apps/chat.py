@@ -6,6 +6,7 @@ import os
 import sys
 import time
 import webbrowser
+from typing import Any
 
 import sideloop
 from sideloop.gradio import Loading, chat_interface
@@ -19,13 +20,20 @@ def _has_screen() -> bool:
 
 
 def serve(
-    loading: Loading, host: str, port: int | None, logins: list[tuple[str, str]] | None, *, open_browser: bool
+    loading: Loading,
+    host: str,
+    port: int | None,
+    logins: list[tuple[str, str]] | None,
+    *,
+    open_browser: bool,
+    **options: Any,
 ) -> None:
+    """`options` are `chat_interface`'s."""
     import gradio
 
     # System fonts, because the default theme fetches its own from a third party.
     theme = gradio.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
-    page = chat_interface(loading)
+    page = chat_interface(loading, **options)
     _, url, _ = page.launch(
         server_name=host,
         server_port=port,

@@ -11,9 +11,9 @@ import threading
 
 import grpc
 import pytest
-from werkzeug.serving import make_server
 
 import sideloop
+from sideloop.hosting import Access, Caller
 from sideloop_apps.services import fastapi_app, flask_app, grpc_server, wire
 from sideloop_apps.services.grpc_client import messages, services
 from support import DEADLINE, ENDLESS, SMOL, Gate, eventually, in_threads, is_idle, running_app, serving, slow
@@ -48,7 +48,7 @@ def web(request, tiny_folder, load):
     """A running server's handle and port."""
     if request.param == "flask":
         handle = load(tiny_folder, **OPTIONS)
-        server = make_server("127.0.0.1", 0, flask_app.create_app(handle), threaded=True)
+        server = flask_app.create_server(handle, "127.0.0.1", 0)
         thread = threading.Thread(target=server.serve_forever, args=[0.01])
         thread.start()
         yield handle, server.port
@@ -103,7 +103,7 @@ def test_only_a_direct_client_on_loopback_may_name_a_folder(web, tiny_folder, tm
     handle.load_lora("loaded", tmp_path)
     expected = handle.generate("Hi", max_tokens=9, lora="loaded").text
     assert text_from(port, "/generate", "Hi", max_tokens=9, lora=str(tmp_path)) == expected
-    for headers in ({"X-Forwarded-For": "127.0.0.1"}, {"Forwarded": "for=a"}, {"Origin": "https://example.com"}):
+    for headers in ({"X-Forwarded-For": "127.0.0.1"}, {"Forwarded": "for=a"}, {"Host": "192.0.2.1"}):
 
         def ask(lora, headers=headers):
             return answer(port, "/generate", {"prompt": "Hi", "max_tokens": 9, "lora": lora}, headers)
@@ -125,14 +125,15 @@ def test_only_a_direct_client_on_loopback_may_name_a_folder(web, tiny_folder, tm
     ],
 )
 def test_who_is_local(peer, host, is_local):
-    assert wire.is_local(peer, [("Host", host)]) == is_local
+    assert wire.is_local(Caller(peer, {"host": host})) == is_local
+    assert not wire.is_local(Caller(peer, {"host": host, "origin": "https://example.com"}))
 
 
 def test_only_a_local_client_gets_hidden_states(tiny):
     body = b'{"prompt": "Hi", "max_tokens": 1, "hidden_states": [0]}'
-    assert list(wire.start(tiny, body, is_local=True).result().hidden_states) == [0]
+    assert list(tiny.generate(**wire.read_request(tiny, body, Caller("127.0.0.1"), Access())).hidden_states) == [0]
     with pytest.raises(sideloop.InvalidRequestError, match="hidden_states is only for"):
-        wire.start(tiny, body, is_local=False)
+        wire.read_request(tiny, body, Caller("192.0.2.1"), Access())
 
 
 @pytest.mark.parametrize("error", [ValueError, TypeError])

@@ -134,7 +134,7 @@ def test_a_dropped_future_runs_on_and_a_slow_callback_holds_up_nobody(tiny):
 
 
 def test_public_names():
-    assert {*sideloop.__all__, "compat", "gradio", "lm_eval", "models", "notebook", "ray", "trl"} >= {
+    assert {*sideloop.__all__, "compat", "gradio", "hosting", "lm_eval", "models", "notebook", "ray", "trl"} >= {
         name for name in vars(sideloop) if not name.startswith("_")
     }
     assert set(sideloop.__all__) == {

@@ -19,6 +19,7 @@ from sideloop_engine.text.messages import normalize_messages
 from ._bridge.off_loop import off_the_loop
 from ._calls.conversation import Conversation
 from ._calls.starting import starter_of
+from ._chat.guarding import GuardedPage, admit, current_request
 from ._chat.loading import Loading
 from ._chat.service import ChatService
 from ._handle import Handle
@@ -26,6 +27,7 @@ from ._views.escaping import escape, unescape
 from ._views.gradio_content import decode_history, read_content
 from ._views.gradio_page import built_apart, show_own_front_end, tab_is_gone
 from ._views.growing import GrowingMarkdown
+from .hosting import Access, RefusedError
 
 if TYPE_CHECKING:
     from collections.abc import AsyncGenerator
@@ -79,19 +81,20 @@ def to_messages(history: History, message: Any = None) -> list[dict[str, Any]]:
 
 
 async def _outputs(
-    handle: Handle, message: Any, history: History, settings: Mapping[str, Any]
+    handle: Handle, access: Access, message: Any, history: History, settings: Mapping[str, Any]
 ) -> AsyncGenerator[RequestOutput]:
     # Async, because Gradio's Stop cancels an async generator at once, and closes a sync one late.
-    def read_page() -> tuple[Conversation, Any]:
+    def read_page(cache_salt: str | None) -> tuple[Conversation, Any]:
         reader, earlier, content = starter_of(handle).images.reader(), to_messages(history), read_content(message)
         asked = normalize_messages([{"role": "user", "content": content}], None, reader)[0]["content"]
         decode_history(earlier, reader)
-        rest = dict(settings)
+        rest = {**settings, "cache_salt": cache_salt}
         # No warning of dropped messages, since the page tells of them.
         return Conversation(handle, rest.pop("system", None), earlier, rest, on_drop=lambda _: None), asked
 
     try:
-        conversation, asked = await off_the_loop(read_page)  # decoding photos would hold up every other user
+        cache_salt = await admit(access, current_request(), settings.get("cache_salt"))
+        conversation, asked = await off_the_loop(partial(read_page, cache_salt))  # decoding photos holds up the loop
         with await conversation.astream(asked) as stream:
             while True:
                 # Yielding on a clock, even while queued, is what lets Gradio notice a closed tab.
@@ -113,12 +116,23 @@ def _shown(error: SideloopError) -> gr.Error:
     return gr.Error(str(error).replace("&", "&amp;").replace("<", "&lt;"), print_exception=False)
 
 
-def chat_fn(handle: Handle, **defaults: Any) -> Callable[[Any, History], AsyncIterator[str]]:
-    """A function for `gr.ChatInterface`. Pass that `concurrency_limit=None`, or it serves one user at a time."""
+def chat_fn(
+    handle: Handle,
+    *,
+    allowed_hosts: str | Sequence[str] | None = None,
+    allowed_origins: str | Sequence[str] | None = None,
+    share_prefix_cache: bool = False,
+    **defaults: Any,
+) -> Callable[[Any, History], AsyncIterator[str]]:
+    """A function for `gr.ChatInterface`. Pass that `concurrency_limit=None`, or it serves one user at a time.
+
+    It takes `chat_interface`'s arguments, and raises as that does.
+    """
+    access = Access(allowed_hosts, allowed_origins, share_prefix_cache)
     handle.conversation(**defaults)  # a bad keyword fails here, and not at the first message
 
     async def chat(message: Any, history: History) -> AsyncIterator[str]:
-        async with aclosing(_outputs(handle, message, history, defaults)) as outputs:
+        async with aclosing(_outputs(handle, access, message, history, defaults)) as outputs:
             markdown = _ReplyMarkdown()
             async for output in outputs:
                 yield markdown.of(output, final=output.finished)
@@ -126,12 +140,33 @@ def chat_fn(handle: Handle, **defaults: Any) -> Callable[[Any, History], AsyncIt
     return chat
 
 
-def chat_interface(handle: Handle | Loading, *, system: str = "", **defaults: Any) -> gr.ChatInterface:
-    """A complete chat page. Call its `launch()`, which in a notebook shows it inline."""
-    return built_apart(partial(_page, ChatService(handle, system, defaults), system, defaults))
+def chat_interface(
+    handle: Handle | Loading,
+    *,
+    system: str = "",
+    allowed_hosts: str | Sequence[str] | None = None,
+    allowed_origins: str | Sequence[str] | None = None,
+    share_prefix_cache: bool = False,
+    **defaults: Any,
+) -> gr.ChatInterface:
+    """A complete chat page. Call its `launch()`, which in a notebook shows it inline.
+
+    Args:
+        handle: The model, or a `Loading` that stands in for it.
+        system: The system prompt with which a chat starts.
+        allowed_hosts: As for `sideloop.hosting.Access`, like the next two: names to answer besides the local ones.
+        allowed_origins: Other web pages that may call this one's server.
+        share_prefix_cache: Let users with different logins or addresses reuse each other's prompts.
+        **defaults: Keywords of `handle.conversation`, for every reply.
+
+    Raises:
+        SideloopError: If a keyword is unknown, or a value is wrong.
+    """
+    access = Access(allowed_hosts, allowed_origins, share_prefix_cache)
+    return built_apart(partial(_page, ChatService(handle, system, defaults), access, system, defaults))
 
 
-def _page(service: ChatService, system: str, defaults: Mapping[str, Any]) -> gr.ChatInterface:
+def _page(service: ChatService, access: Access, system: str, defaults: Mapping[str, Any]) -> gr.ChatInterface:
     start = service.known.start if service.known else {}
 
     async def chat(
@@ -149,7 +184,7 @@ def _page(service: ChatService, system: str, defaults: Mapping[str, Any]) -> gr.
         chosen = {"temperature": temperature, "top_p": top_p, "max_tokens": max_tokens and round(max_tokens)}
         prompt, changed = controls.settings({"system": system or "", **chosen})
         settings = {**defaults, **changed, "system": prompt}
-        async with aclosing(_outputs(controls.handle, message, history, settings)) as outputs:
+        async with aclosing(_outputs(controls.handle, access, message, history, settings)) as outputs:
             markdown = _ReplyMarkdown()
             async for output in outputs:
                 yield markdown.of(output, final=output.finished), output.summary()
@@ -161,8 +196,18 @@ def _page(service: ChatService, system: str, defaults: Mapping[str, Any]) -> gr.
         box = gr.MultimodalTextbox(file_types=["image", ".heic", ".heif"], file_count="multiple", render=False)
     numbers = {"temperature": "Temperature", "top_p": "Top-p", "max_tokens": "Longest reply, in tokens"}
     figures = gr.Markdown(visible=False, render=False)
-    page = gr.ChatInterface(
+
+    async def answer(method: str, argument: Any, request: Any) -> dict[str, Any]:
+        try:
+            cache_salt = await admit(access, request, defaults.get("cache_salt"))
+        except RefusedError as refusal:
+            # The page shows a greeting's error where it would show a failed load's.
+            return {"loading": {"model": "", "error": str(refusal)}} if method == "hello" else {"error": str(refusal)}
+        return await service.answer(method, argument, cache_salt)
+
+    page = GuardedPage(
         chat,
+        access=access,
         multimodal=takes_images,
         textbox=box,
         additional_inputs=[
@@ -178,6 +223,6 @@ def _page(service: ChatService, system: str, defaults: Mapping[str, Any]) -> gr.
     )
     with page:
         figures.render()  # type: ignore[no-untyped-call]
-    show_own_front_end(page, service.answer)
+    show_own_front_end(page, answer)
     page.queue(default_concurrency_limit=None)
     return page

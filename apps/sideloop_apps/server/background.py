@@ -11,6 +11,7 @@ import uvicorn
 from fastapi import FastAPI
 
 import sideloop
+from sideloop.hosting import TimedProtocol
 
 from .app import create_app
 
@@ -38,7 +39,12 @@ class Server:
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
         # Logging and the loop policy are the user's, so neither uvicorn's configuration nor its `run` is used.
         config = uvicorn.Config(
-            app, log_config=None, lifespan="off", ws="none", timeout_graceful_shutdown=_GRACE_SECONDS
+            app,
+            http=TimedProtocol,
+            log_config=None,
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=_GRACE_SECONDS,
         )
         self._server = _Uvicorn(config)
         self._thread = threading.Thread(target=self._run, args=[listener], name="sideloop-server", daemon=True)
@@ -72,6 +78,7 @@ class Server:
 def start(handle: sideloop.Handle, host: str = "127.0.0.1", port: int = 0, **options: Any) -> Server:
     """Serve in the background, by default on a free port. Clients may connect at once. `options` are `create_app`'s."""
     app = create_app(handle, **options)
+    app.state.access.add_own_name(host)
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:

@@ -73,7 +73,7 @@ def add_routes(app: FastAPI, core: Core) -> None:
         settings = body.settings() | {"logprobs": (body.top_logprobs or 0) if body.logprobs else None}
         if body.max_completion_tokens is not None:
             settings["max_tokens"] = body.max_completion_tokens
-        run = await core.chat(body.model, body.turn(body.messages), settings)
+        run = await core.chat(request, body.model, body.turn(body.messages), settings)
         make = partial(ChatChoice, bool(body.stream), body.top_logprobs or 0)
         return await run.respond(request, _Writer(run, body, make), body.stream)
 
@@ -90,5 +90,5 @@ def add_routes(app: FastAPI, core: Core) -> None:
         if body.echo:  # its first use would stall the loop
             await core.with_tokenizer(lambda tokenizer: None)
         make = partial(TextChoice, bool(body.echo), only_prompt, lambda tokens: core.handle.tokenizer.decode(tokens))
-        run = await core.complete(body.model, prompts, settings)
+        run = await core.complete(request, body.model, prompts, settings)
         return await run.respond(request, _Writer(run, body, make), body.stream)

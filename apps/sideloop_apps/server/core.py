@@ -8,10 +8,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import anyio.to_thread
+from fastapi import Request
 
 import sideloop
+from sideloop.hosting import Access
 
 from .errors import NotFoundError
+from .guard import caller_of
 from .metrics import Metrics
 from .run import Run
 from .turn import Turn
@@ -21,8 +24,9 @@ _log = logging.getLogger("sideloop.server")
 
 
 class Core:
-    def __init__(self, handle: sideloop.Handle, names: list[str]) -> None:
+    def __init__(self, handle: sideloop.Handle, names: list[str], access: Access) -> None:
         self.handle, self.names, self.metrics = handle, names, Metrics(handle)
+        self._access = access
         self._logged: set[str] = set()
 
     def select(self, model: str | None) -> tuple[str, str | None]:
@@ -34,17 +38,20 @@ class Core:
             raise NotFoundError(message, "model", "model_not_found")
         return model or self.names[0], None
 
-    async def complete(self, model: str | None, prompts: list[Any], settings: dict[str, Any]) -> Run:
-        return Run(self.select(model)[0], await self._start(model, prompts, settings), self.metrics)
+    def cache_salt(self, request: Request, chosen: str | None) -> str | None:
+        return self._access.cache_salt(caller_of(request.scope), chosen)
 
-    async def chat(self, model: str | None, turn: Turn, settings: dict[str, Any]) -> Run:
+    async def complete(self, request: Request, model: str | None, prompts: list[Any], settings: dict[str, Any]) -> Run:
+        return Run(self.select(model)[0], await self._start(request, model, prompts, settings), self.metrics)
+
+    async def chat(self, request: Request, model: str | None, turn: Turn, settings: dict[str, Any]) -> Run:
         name = self.select(model)[0]
-        streams = await self._start(model, [turn.messages], settings | self._prompt_settings(turn))
+        streams = await self._start(request, model, [turn.messages], settings | self._prompt_settings(turn))
         return Run(name, streams, self.metrics, turn.one_call)
 
-    async def prompt_tokens(self, model: str | None, turn: Turn) -> list[int]:
+    async def prompt_tokens(self, request: Request, model: str | None, turn: Turn) -> list[int]:
         """Exactly what `chat` would give the model, pictures included: a request that is cancelled as it starts."""
-        (stream,) = await self._start(model, [turn.messages], self._prompt_settings(turn) | {"max_tokens": 1})
+        (stream,) = await self._start(request, model, [turn.messages], self._prompt_settings(turn) | {"max_tokens": 1})
         stream.cancel()
         return stream.snapshot().prompt_token_ids
 
@@ -52,9 +59,12 @@ class Core:
         """Off the loop, since its first use takes seconds."""
         return await anyio.to_thread.run_sync(lambda: work(self.handle.tokenizer))
 
-    async def _start(self, model: str | None, prompts: list[Any], settings: dict[str, Any]) -> list[sideloop.Stream]:
+    async def _start(
+        self, request: Request, model: str | None, prompts: list[Any], settings: dict[str, Any]
+    ) -> list[sideloop.Stream]:
         """One refusal stops them all."""
         settings = settings | {"lora": self.select(model)[1], "allow_local_images": False}
+        settings["cache_salt"] = self.cache_salt(request, settings.get("cache_salt"))
         if self.handle.closed:
             raise sideloop.ClosedError("The engine has stopped.")
         with contextlib.ExitStack() as undo:

@@ -103,7 +103,7 @@ _BOUNDED = {
 }
 _SPELLED_OTHERWISE = ("logprobs", "prompt_logprobs", "json_schema", "regex", "choices", "grammar")
 # Each has the name and the meaning of one of the handle's keywords.
-_KEYWORDS: dict[str, Any] = {"priority": (int | None, None)} | {
+_KEYWORDS: dict[str, Any] = {"priority": (int | None, None), "cache_salt": (str | None, None)} | {
     name: (_BOUNDED.get(field.kind, field.kind) | None, None)
     for name, field in sideloop.SAMPLING_FIELDS.items()
     if field.kind and name not in _SPELLED_OTHERWISE

@@ -1,47 +1,45 @@
-"""What a request must pass before its body is read."""
+"""The API keys, on top of what every server checks before it reads a body."""
 
 from __future__ import annotations
 
 import secrets
 
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.responses import Response
+from starlette.types import ASGIApp, Scope
 
-from ..services import wire
+from sideloop.hosting import Access, Caller, Guard, RefusedError
+
 from .errors import Failure, route_path
 
 _OPEN_PATHS = ("/health", "/metrics")
+_VERIFIED_KEY = "sideloop.api_key"  # in a request's scope
 
 
-class Guard:
-    """The API key, and the limit on a body's size."""
+def caller_of(scope: Scope) -> Caller:
+    """The sender of a request that has passed the guard. Its login is its key, if the server has keys."""
+    return Caller.from_asgi(scope, scope.get(_VERIFIED_KEY))
 
-    def __init__(self, app: ASGIApp, api_key: str | None, max_body_bytes: int) -> None:
-        self._app, self._api_key, self._max_body_bytes = app, api_key, max_body_bytes
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and not self._is_allowed(scope):
-            advice = "Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
-            refusal = Failure(401, f"The API key is missing or wrong. {advice}")
-            await refusal.response(scope, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
-            return
-        size = 0
+class KeyGuard(Guard):
+    def __init__(self, app: ASGIApp, access: Access, max_body_bytes: int, api_keys: list[str]) -> None:
+        super().__init__(app, access, max_body_bytes)
+        self._api_keys = api_keys
 
-        async def receive_within_limit() -> Message:
-            nonlocal size
-            message = await receive()
-            size += len(message.get("body", b""))
-            if size > self._max_body_bytes:
-                raise HTTPException(413, str(wire.BodyTooLargeError(self._max_body_bytes)))
-            return message
+    def check(self, scope: Scope) -> None:
+        self.access.check(Caller.from_asgi(scope), needs_login=bool(self._api_keys))
+        if self._api_keys and route_path(scope) not in _OPEN_PATHS:
+            scope[_VERIFIED_KEY] = self._verified_key(Headers(scope=scope))
 
-        await self._app(scope, receive_within_limit, send)
+    def describe(self, scope: Scope, refusal: RefusedError) -> Response:
+        headers = {"WWW-Authenticate": "Bearer"} if refusal.status == 401 else None
+        return Failure(refusal.status, str(refusal)).response(scope, headers)
 
-    def _is_allowed(self, scope: Scope) -> bool:
-        if self._api_key is None or route_path(scope) in _OPEN_PATHS:
-            return True
-        headers = Headers(scope=scope)
+    def _verified_key(self, headers: Headers) -> str:
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        return any(secrets.compare_digest(key.encode("latin-1"), self._api_key.encode()) for key in offered)
+        for offered in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            for key in self._api_keys:
+                if secrets.compare_digest(offered.encode("latin-1"), key.encode()):
+                    return key
+        advice = "Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+        raise RefusedError(f"The API key is missing or wrong. {advice}", 401)

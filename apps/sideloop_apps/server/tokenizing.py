@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 
 import sideloop
 
@@ -33,7 +33,7 @@ def _describe(tokenizer: Any) -> dict[str, Any]:
 
 def add_routes(app: FastAPI, core: Core) -> None:
     @app.post("/tokenize")
-    async def tokenize(body: Tokenize) -> Response:
+    async def tokenize(body: Tokenize, request: Request) -> Response:
         core.select(body.model)
         if (body.prompt is None) == (body.messages is None):
             raise sideloop.InvalidRequestError("Pass exactly one of prompt and messages.")
@@ -44,7 +44,7 @@ def add_routes(app: FastAPI, core: Core) -> None:
         elif body.add_special_tokens:
             raise sideloop.InvalidRequestError("With messages, the template adds them. Drop add_special_tokens.")
         else:
-            tokens = await core.prompt_tokens(body.model, body.turn(body.messages))
+            tokens = await core.prompt_tokens(request, body.model, body.turn(body.messages))
         names = None
         if body.return_token_strs:
             names = await core.with_tokenizer(lambda tokenizer: tokenizer.convert_ids_to_tokens(tokens))

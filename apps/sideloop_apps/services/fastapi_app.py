@@ -5,37 +5,50 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
 import anyio.to_thread
 import uvicorn
 from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
-from starlette.requests import ClientDisconnect
 
 import sideloop
+from sideloop.hosting import Access, Caller, Guard, TimedProtocol
 
 from . import wire
 
 
-def create_app(model: str = sideloop.DEFAULT_MODEL, **options: Any) -> FastAPI:
+def create_app(
+    model: str = sideloop.DEFAULT_MODEL,
+    *,
+    allowed_hosts: str | Sequence[str] | None = None,
+    allowed_origins: str | Sequence[str] | None = None,
+    share_prefix_cache: bool = False,
+    **options: Any,
+) -> FastAPI:
+    """The service as an app. `options` are `sideloop.load`'s, and the other keywords `sideloop.hosting.Access`'s."""
+
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         async with await sideloop.aload(model, **options) as app.state.handle:
             yield
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
+    access = app.state.access = Access(allowed_hosts, allowed_origins, share_prefix_cache)
+    app.add_middleware(Guard, access, wire.MAX_BODY_BYTES)
+    allow_origins(app, access)
 
     @app.post("/generate")
     async def generate(request: Request) -> Response:
-        stream = await _start(app.state.handle, request)
+        stream = await _start(app.state.handle, request, access)
         with tied_to_client(request, stream.cancel):
             return Response(json.dumps((await stream).to_dict()), media_type="application/json")
 
     @app.post("/stream")
     async def stream_events(request: Request) -> Response:
-        stream = await _start(app.state.handle, request)  # a bad request fails before any event
+        stream = await _start(app.state.handle, request, access)  # a bad request fails before any event
 
         async def events() -> AsyncIterator[str]:
             with tied_to_client(request, stream.cancel):
@@ -56,22 +69,16 @@ def create_app(model: str = sideloop.DEFAULT_MODEL, **options: Any) -> FastAPI:
     return app
 
 
-async def _start(handle: sideloop.Handle, request: Request) -> sideloop.Stream:
-    is_local = wire.is_local(request.client.host if request.client else None, request.headers.items())
-    fields = await anyio.to_thread.run_sync(wire.read_request, handle, await _read_body(request), is_local)
+async def _start(handle: sideloop.Handle, request: Request, access: Access) -> sideloop.Stream:
+    caller = Caller.from_asgi(request.scope)
+    fields = await anyio.to_thread.run_sync(wire.read_request, handle, await request.body(), caller, access)
     return await handle.astream(**fields)
 
 
-async def _read_body(request: Request) -> bytes:
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > wire.MAX_BODY_BYTES:
-                raise wire.BodyTooLargeError
-    except ClientDisconnect:
-        raise sideloop.InvalidRequestError("The client left before it had sent the whole body.") from None
-    return bytes(body)
+def allow_origins(app: FastAPI, access: Access) -> None:
+    """Call it after adding the guard, so that it lies outside that: a browser's preflight has no key."""
+    if origins := access.allowed_origins:
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
 
 
 @contextlib.contextmanager
@@ -102,7 +109,8 @@ def run_until_stopped(app: FastAPI, host: str, port: int, get_handle: Callable[[
             await get_handle().aclose()  # first, since uvicorn would wait for every reply to end
             await super().shutdown(sockets)
 
-    server = Server(uvicorn.Config(app, host=host, port=port, timeout_graceful_shutdown=5))
+    app.state.access.add_own_name(host)
+    server = Server(uvicorn.Config(app, host=host, port=port, http=TimedProtocol, timeout_graceful_shutdown=5))
     server.run()
     if not server.started:
         raise SystemExit(1)

@@ -2,32 +2,47 @@
 
 from __future__ import annotations
 
+import io
 import selectors
 import socket
 from collections.abc import Iterator
+from typing import Any
 
 import flask
 from werkzeug.exceptions import RequestEntityTooLarge
-from werkzeug.serving import make_server
+from werkzeug.serving import BaseWSGIServer, WSGIRequestHandler, make_server
 
 import sideloop
+from sideloop.hosting import Access, Caller, TimedReader
 
 from . import wire
 
 _POLL_SECONDS = 0.1
 
 
-def create_app(handle: sideloop.Handle) -> flask.Flask:
+def create_app(handle: sideloop.Handle, **options: Any) -> flask.Flask:
+    """The service as an app. `options` are `sideloop.hosting.Access`'s, such as `allowed_hosts`."""
     app = flask.Flask(__name__)
     app.config["MAX_CONTENT_LENGTH"] = wire.MAX_BODY_BYTES + 1  # so that a chunked body, cut here, reads as too long
+    access = app.extensions["access"] = Access(**options)
+
+    @app.before_request
+    def check() -> None:
+        access.check(Caller.from_wsgi(flask.request.environ))
+
+    @app.after_request
+    def allow_origin(response: flask.Response) -> flask.Response:
+        if flask.request.origin and {"*", flask.request.origin} & set(access.allowed_origins):
+            response.access_control_allow_origin = flask.request.origin
+            response.access_control_allow_headers = flask.request.access_control_request_headers
+        return response
 
     def start() -> sideloop.Stream:
         try:
             body = flask.request.get_data()
         except RequestEntityTooLarge:
             raise wire.BodyTooLargeError from None
-        is_local = wire.is_local(flask.request.remote_addr, flask.request.headers.items())
-        return wire.start(handle, body, is_local)
+        return handle.stream(**wire.read_request(handle, body, Caller.from_wsgi(flask.request.environ), access))
 
     @app.post("/generate")
     def generate() -> flask.Response:
@@ -85,7 +100,21 @@ def _has_hung_up(connection: socket.socket) -> bool:
             return True
 
 
-def serve(handle: sideloop.Handle, host: str, port: int) -> None:
-    server = make_server(host, port, create_app(handle), threaded=True)
+class _TimedHandler(WSGIRequestHandler):
+    def setup(self) -> None:
+        super().setup()
+        self.rfile.close()
+        self.rfile = io.BufferedReader(TimedReader(self.connection))
+
+
+def create_server(handle: sideloop.Handle, host: str, port: int, **options: Any) -> BaseWSGIServer:
+    """Werkzeug's server around `create_app`, which hangs up on clients that stall."""
+    app = create_app(handle, **options)
+    app.extensions["access"].add_own_name(host)
+    return make_server(host, port, app, threaded=True, request_handler=_TimedHandler)
+
+
+def serve(handle: sideloop.Handle, host: str, port: int, **options: Any) -> None:
+    server = create_server(handle, host, port, **options)
     print(f"Serving POST /generate and POST /stream on http://{host}:{server.port}", flush=True)
     server.serve_forever()

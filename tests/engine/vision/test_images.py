@@ -23,6 +23,7 @@ import sideloop
 from chat_page import launched
 from sideloop import compat
 from sideloop.gradio import to_messages
+from sideloop.hosting import Access, Caller
 from sideloop.notebook import ChatWidget
 from sideloop_apps import cli
 from sideloop_apps.server import create_app
@@ -262,11 +263,14 @@ def test_the_server_takes_data_and_listed_urls_and_never_a_path(seer, site, tmp_
 
 
 def test_the_other_services_and_gradio_read_no_path_either(seer, tmp_path):
+    def generate(body):
+        return seer.generate(**wire.read_request(seer, json.dumps(body).encode(), Caller("127.0.0.1"), Access()))
+
     CLEAN.save(path := tmp_path / "private.png")
     body = {"prompt": "Hi", "images": [data_url(CLEAN)], **SHORT}
-    assert wire.start(seer, json.dumps(body).encode()).result().text == seer.generate("Hi", images=path, **SHORT).text
+    assert generate(body).text == seer.generate("Hi", images=path, **SHORT).text
     with pytest.raises(sideloop.InvalidRequestError, match="local files are not read"):
-        wire.start(seer, json.dumps(body | {"images": [str(path)], "allow_local_images": True}).encode())
+        generate(body | {"images": [str(path)], "allow_local_images": True})
     with pytest.raises(sideloop.InvalidRequestError, match="not uploaded"):
         to_messages([], {"text": "Hi", "files": [str(path)]})
 

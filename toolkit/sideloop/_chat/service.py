@@ -80,11 +80,11 @@ class ChatService:
             self.known = await off_the_loop(partial(self._make_controls, outcome))
         return self.known
 
-    async def answer(self, method: str, argument: Any) -> Answer:
+    async def answer(self, method: str, argument: Any, cache_salt: str | None = None) -> Answer:
         methods: dict[str, Callable[[Any], Any]] = {
             "hello": self._hello,
             "attach": self._attach,
-            "ask": self._ask,
+            "ask": partial(self._ask, cache_salt),
             "poll": self._poll,
             "stop": self._stop,
         }
@@ -110,12 +110,12 @@ class ChatService:
         file, handle = _files.validate_python(given), (await self.controls()).handle
         return {"file": await off_the_loop(lambda: read_file(handle, file["name"], _content(file))[0])}
 
-    async def _ask(self, given: Any) -> Answer:
+    async def _ask(self, cache_salt: str | None, given: Any) -> Answer:
         question, controls = await off_the_loop(partial(_questions.validate_python, given)), await self.controls()
         if not question["turns"]:
             raise InvalidRequestError("There is no message to answer.")
         handle, earlier = controls.handle, question["turns"][-1].get("reply", {"rounds": []})["rounds"]
-        read = partial(_read, question, controls)
+        read = partial(_read, question, controls, cache_salt)
         replying = Replying(handle.model_name, handle.max_model_len, read, question.get("branch"), earlier)
         followed = self._replies[reply_id := secrets.token_urlsafe()] = _Followed(replying)
         try:
@@ -172,7 +172,7 @@ def _content(file: File) -> bytes:
         raise InvalidRequestError(f"{file['name']} did not arrive whole. Attach it again.") from None
 
 
-def _read(question: Question, controls: Controls) -> tuple[Conversation, Any, dict[str, Any]]:
+def _read(question: Question, controls: Controls, cache_salt: str | None) -> tuple[Conversation, Any, dict[str, Any]]:
     *earlier, asked = question["turns"]
     handle, (system, settings) = controls.handle, controls.watched(question["settings"])
     reader = starter_of(handle).images.reader()
@@ -193,4 +193,5 @@ def _read(question: Question, controls: Controls) -> tuple[Conversation, Any, di
     if (branch := question.get("branch")) and branch["round"]:
         messages += [{"role": "user", "content": new}, *reply_messages(asked["reply"]["rounds"][: branch["round"]])]
         new = None
-    return Conversation(handle, system, messages, controls.defaults, on_drop=lambda _: None), new, settings
+    defaults = controls.defaults | {"cache_salt": cache_salt}
+    return Conversation(handle, system, messages, defaults, on_drop=lambda _: None), new, settings

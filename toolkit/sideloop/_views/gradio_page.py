@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import contextvars
 import json
+import warnings
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import gradio as gr
@@ -15,6 +18,7 @@ from . import assets
 from .gradio_content import is_upload
 
 _UNREAD_UPDATES = 50  # two seconds of a reply
+_NO_URLS = "This page takes only text and uploads, and fetches no URL."
 
 
 def built_apart(build: Callable[[], gr.ChatInterface]) -> gr.ChatInterface:
@@ -36,21 +40,18 @@ def _outside_any_blocks() -> Iterator[None]:
         Context.root_block, Context.block = outer
 
 
-def show_own_front_end(page: gr.ChatInterface, answer: Callable[[str, Any], Awaitable[dict[str, Any]]]) -> None:
-    """Of the stock interface, only its API stays."""
+def show_own_front_end(page: gr.ChatInterface, answer: Callable[[str, Any, Any], Awaitable[dict[str, Any]]]) -> None:
+    """Of the stock interface, only its API stays. `answer` takes a method, its argument and the HTTP request."""
     for number, event in list(page.fns.items()):
-        if event.api_name == page.api_name:
-            for component in event.inputs:
-                _take_only_uploads(component)
-        else:
+        if event.api_name != page.api_name or not _take_only_uploads(page, event):
             del page.fns[number]
     for child in page.children:
         child.visible = False
 
-    async def call(request: Any) -> dict[str, Any]:
-        method, argument = (request.get("method"), request.get("argument")) if isinstance(request, dict) else ("", None)
+    async def call(sent: Any, request: gr.Request) -> dict[str, Any]:
+        method, argument = (sent.get("method"), sent.get("argument")) if isinstance(sent, dict) else ("", None)
         is_alone = page.is_running and len(page.children) == num_children  # within another Blocks, only that runs
-        return await answer(str(method), argument) | ({"is_alone": is_alone} if method == "hello" else {})
+        return await answer(str(method), argument, request) | ({"is_alone": is_alone} if method == "hello" else {})
 
     styles = json.dumps("\n".join(map(assets.read, ("tokens.css", "chat.css", "page.css"))))
     script = f'import("{assets.module_url("page.js")}").then((page) => page.start(element, server.call, {styles}));'
@@ -59,16 +60,43 @@ def show_own_front_end(page: gr.ChatInterface, answer: Callable[[str, Any], Awai
     num_children = len(page.children)
 
 
-def _take_only_uploads(component: Any) -> None:
-    """Gradio would download a URL that a client names as a file. On the component, so that it holds in any Blocks."""
+def _take_only_uploads(page: gr.ChatInterface, event: Any) -> bool:
+    """Gradio would download a URL that a client names as a file. Stop that, and say whether it worked.
+
+    It takes a private method of Gradio's, so a trial shows whether Gradio still calls that. An event must go if not.
+    """
+    try:
+        for component in event.inputs:
+            _refuse_urls(component)
+        with ThreadPoolExecutor(1) as pool:  # this thread may have a loop running
+            pool.submit(asyncio.run, _try_a_url(page, event)).result()
+    except Exception as error:
+        if isinstance(error, gr.Error) and error.message == _NO_URLS:
+            return True
+    warnings.warn(
+        f"With Gradio {gr.__version__}, sideloop cannot keep the /chat API from fetching URLs that clients name, so "
+        "that API is off. The page itself works. For the API, upgrade sideloop or install an older Gradio.",
+        stacklevel=2,
+    )
+    return False
+
+
+def _refuse_urls(component: Any) -> None:
+    """On the component, so that it holds in any Blocks."""
     move = component.async_move_resource_to_block_cache
 
     async def checked(path: Any) -> Any:
         if not is_upload(path):
-            raise gr.Error("This page takes only text and uploads, and fetches no URL.", print_exception=False)
+            raise gr.Error(_NO_URLS, print_exception=False)
         return await move(path)
 
     component.async_move_resource_to_block_cache = checked
+
+
+async def _try_a_url(page: gr.ChatInterface, event: Any) -> None:
+    """It has no host, so nothing is fetched even if it gets through."""
+    file = {"path": "http:///trial", "meta": {"_type": "gradio.FileData"}}
+    await page.preprocess_data(event, [{"text": "", "files": [file]}] * len(event.inputs), None)
 
 
 def tab_is_gone() -> bool:
