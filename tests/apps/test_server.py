@@ -15,7 +15,7 @@ from test_services import post
 
 import tiny_tools
 from sideloop_apps import cli
-from sideloop_apps.server import bodies, create_app
+from sideloop_apps.server import bodies, create_app, embeddings
 from sideloop_apps.server.messages import body as messages_body
 from sideloop_apps.server.responses import body as responses_body
 from support import DEADLINE, ENDLESS, Gate, eventually, force, inject, is_idle, running_app, serving
@@ -108,6 +108,19 @@ def test_embeddings_response_format_health_and_metrics(tiny, client):
     samples = {sample.name: sample.value for family in families for sample in family.samples}
     assert samples["sideloop_generation_tokens_total"] == tiny.stats().generated_tokens
     assert samples["sideloop_time_to_first_token_seconds_count"] == 2
+
+
+def test_embeddings_take_ids_from_openais_client_only_if_they_are_the_models(tiny, client, monkeypatch):
+    ids, expected = [[5, 6, 7]], tiny.embed([[5, 6, 7]], normalize=True)[0].tolist()
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        client.embeddings.create(model="tiny", input=ids)  # as LangChain sends them, and all in range
+    assert (
+        client.embeddings.create(model="tiny", input=ids, extra_body={"own_token_ids": True}).data[0].embedding
+        == expected
+    )
+    assert httpx.post(f"{client.base_url}embeddings", json={"input": ids}).json()["data"][0]["embedding"] == expected
+    monkeypatch.setattr(embeddings, "_OPENAI_IDS", tiny.tokenizer.encode("Hello, world", add_special_tokens=False))
+    assert client.embeddings.create(model="tiny", input=ids).data[0].embedding == expected
 
 
 def test_tools_there_and_back(serve, connect):

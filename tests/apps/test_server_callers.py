@@ -201,9 +201,9 @@ def test_the_page_answers_through_jupyters_proxy_colabs_and_a_share_link(tiny, m
         assert all("id" in site.ask(headers=headers).json() for headers in (proxied, colab, shared))
 
 
-def call_api(url, text, headers=None, address="127.0.0.1"):
+def call_api(url, text, headers=None, address="127.0.0.1", max_tokens=1):
     with client_at(address, base_url=url + "gradio_api", headers=headers) as client:
-        event = client.post("/call/chat", json={"data": [text, None, "", 0, 1, 1]}).json()["event_id"]
+        event = client.post("/call/chat", json={"data": [text, None, "", 0, 1, max_tokens]}).json()["event_id"]
         return client.get(f"/call/chat/{event}").text
 
 
@@ -333,6 +333,29 @@ def test_the_commands_flags_and_variables(tiny, monkeypatch):
     for empty in ("", [], ["a", ""]):
         with pytest.raises(sideloop.SideloopError, match="api_key is empty"):
             server.create_app(tiny, api_key=empty)
+
+
+def test_no_server_limits_a_reply_that_its_client_did_not(tiny_folder, load):
+    handle, endless = load(tiny_folder, max_model_len=2200), {"ignore_eos": True}
+    room = 2200 - len(handle.generate("Hi", max_tokens=1).prompt_token_ids)
+
+    def length(ask, *arguments, **options):
+        before = handle.stats().generated_tokens
+        ask(*arguments, **options)
+        return handle.stats().generated_tokens - before
+
+    with server.start(handle) as running, client_at(base_url=f"{running.url}/v1") as client:
+        chat = {"messages": [{"role": "user", "content": "Hi"}]}
+        assert length(client.post, "chat/completions", json=chat | endless) == room
+        assert length(client.post, "responses", json={"input": "Hi"} | endless) == room
+        assert length(client.post, "completions", json={"prompt": "Hi"} | endless) == 16
+    assert length(flask_app.create_app(handle).test_client().post, "/generate", json={"prompt": "Hi"} | endless) == room
+    with grpc_address(handle) as address, grpc.insecure_channel(address) as channel:
+        assert (
+            length(services.GenerationStub(channel).Generate, messages.GenerateRequest(prompt="Hi", **endless)) == room
+        )
+    with launched(chat_interface(handle, **endless)) as url:
+        assert length(call_api, url, "Hi", max_tokens=None) == room
 
 
 def wait_for_hang_up(connection):

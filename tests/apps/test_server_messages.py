@@ -36,6 +36,7 @@ def prompt_tokens(message):
 def test_text_and_counts_are_the_handles(tiny, serving, streamed):
     served, system = serving(tiny), "Be brief. " * 9
     expected = tiny.generate(HI, system=system, max_tokens=9)
+    create(served, streamed, system=system, max_tokens=1)  # so that this client has the prompt in the cache
     message = create(served, streamed, system=system, max_tokens=9, metadata={"user_id": "a"})
     assert ([block.text for block in message.content], message.stop_reason) == ([expected.text], "max_tokens")
     assert (message.usage.output_tokens, message.usage.cache_read_input_tokens > 0) == (9, True)

@@ -148,6 +148,8 @@ class Embedding(Body):
     model: str | None = None
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
+    own_token_ids: bool | None = None
+    cache_salt: str | None = None
 
 
 class Tokenize(_ChatPrompt):

@@ -15,14 +15,27 @@ from .core import Core
 from .encoding import dumps
 from .fields import each_prompt
 
+_OPENAI_TEXT, _OPENAI_IDS = "Hello, world", [9906, 11, 1917]  # some open models have the same vocabulary
+_SEND_TEXT = (
+    "Ids from OpenAI's tokenizer mean something else here, so send text: in LangChain, "
+    "OpenAIEmbeddings(check_embedding_ctx_length=False)."
+)
+
 
 def _refuse_foreign_ids(texts: list[Any], tokenizer: Any) -> None:
     highest = max(max(tokens, default=0) for tokens in texts)
     if highest >= len(tokenizer):
         raise sideloop.InvalidRequestError(
-            f"input has the token id {highest}, and this model's tokenizer has {len(tokenizer):,} tokens. Ids from "
-            "OpenAI's tokenizer mean something else here, so send text: in LangChain, "
-            "OpenAIEmbeddings(check_embedding_ctx_length=False)."
+            f"input has the token id {highest}, and this model's tokenizer has {len(tokenizer):,} tokens. {_SEND_TEXT}"
+        )
+
+
+def _refuse_openais_ids(tokenizer: Any) -> None:
+    """Libraries on top of OpenAI's client tokenize for OpenAI's models, and such ids may all be in this one's range."""
+    if tokenizer.encode(_OPENAI_TEXT, add_special_tokens=False) != _OPENAI_IDS:
+        raise sideloop.InvalidRequestError(
+            f"input has token ids, and comes from OpenAI's client. {_SEND_TEXT} "
+            "If the ids are this model's, add extra_body={'own_token_ids': True}."
         )
 
 
@@ -44,7 +57,11 @@ def add_routes(app: FastAPI, core: Core) -> None:
     @app.post("/v1/embeddings")
     async def embeddings(body: Embedding, request: Request) -> Response:
         (model, lora), texts = core.select(body.model), each_prompt(body.input)
-        work = asyncio.ensure_future(core.handle.aembed(texts, normalize=True, lora=lora))
+        has_ids = bool(texts[0]) and not isinstance(texts[0], str)
+        if has_ids and "OpenAI/" in request.headers.get("user-agent", "") and not body.own_token_ids:
+            await core.with_tokenizer(_refuse_openais_ids)
+        cache_salt = core.cache_salt(request, body.cache_salt)
+        work = asyncio.ensure_future(core.handle.aembed(texts, normalize=True, lora=lora, cache_salt=cache_salt))
         with tied_to_client(request, work.cancel):
             await asyncio.wait([work])
         if work.cancelled():

@@ -34,7 +34,7 @@ def create_app(handle: sideloop.Handle, **options: Any) -> flask.Flask:
     def allow_origin(response: flask.Response) -> flask.Response:
         if flask.request.origin and {"*", flask.request.origin} & set(access.allowed_origins):
             response.access_control_allow_origin = flask.request.origin
-            response.access_control_allow_headers = flask.request.access_control_request_headers
+            response.access_control_allow_headers = ["*"]
         return response
 
     def start() -> sideloop.Stream:

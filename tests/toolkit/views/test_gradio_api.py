@@ -2,12 +2,13 @@
 
 import gradio
 import gradio_client
+import httpx
 import pytest
 from playwright.sync_api import expect
 
 from browser import HOSTILE, assert_grows, assert_stayed_text
 from chat_page import chat_page, launched
-from sideloop.gradio import Loading, chat_fn, to_messages
+from sideloop.gradio import Loading, chat_fn, chat_interface, to_messages
 from support import DEADLINE, Gate, eventually, force, is_idle
 from tiny import make_tokenizer, save_model
 from tiny_vision import TinyVision, disc
@@ -21,6 +22,31 @@ def send(page, text):
     box = page.locator("textarea").first
     box.fill(text)
     box.press("Enter")
+
+
+@pytest.mark.parametrize("change", ["renames", "bypasses"])
+def test_the_api_goes_if_gradio_drops_the_method_that_keeps_out_urls(tiny, monkeypatch, change):
+    async def unguarded(data, *arguments, **options):
+        return data
+
+    assert [event.api_name for event in chat_interface(tiny).fns.values()] == ["chat"]
+    if change == "renames":
+        monkeypatch.delattr(gradio.blocks.Block, "async_move_resource_to_block_cache")
+    else:
+        monkeypatch.setattr(gradio.processing_utils, "async_move_files_to_cache", unguarded)
+    with pytest.warns(UserWarning, match="that API is off"):
+        page = chat_interface(tiny)
+    (front_end,) = (block._id for block in page.blocks.values() if isinstance(block, gradio.HTML))
+    with launched(page) as url:
+        assert not httpx.get(f"{url}config").json()["dependencies"]
+        hello = {"component_id": front_end, "fn_name": "call", "session_hash": "one", "data": {"method": "hello"}}
+        assert "about" in httpx.post(f"{url}gradio_api/component_server", json=hello).json()
+
+
+def test_the_pages_server_passes_on_no_remote_file(tiny):
+    with chat_page(tiny) as url:
+        for route in ("file=", "file/"):
+            assert "fetches no URL" in httpx.get(f"{url}gradio_api/{route}{url}favicon.ico").text
 
 
 @pytest.mark.slow

@@ -12,13 +12,13 @@ import textwrap
 import pytest
 from playwright.sync_api import expect
 
-from browser import assert_grows, new_page, snap
+from browser import HOSTILE, assert_grows, assert_stayed_text, new_page, snap
 from support import ROOT, SMOL, eventually, serving
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.version_info < (3, 11), reason="both hosts need Python 3.11")]
 
 # Runs in the server, ahead of the host. It swaps in a small model, reports each handle's unfinished requests, and
-# makes a story endless and slow, so that nothing but a cancel can end one.
+# makes a story endless and slow, so that nothing but a cancel can end one. A file named "reply" dictates the reply.
 PROBE = f"""
     import json, os, runpy, sys, threading, time, sideloop
     from sideloop._calls.starting import Starter
@@ -32,6 +32,8 @@ PROBE = f"""
     def endless(starter, make, given, *rest, **options):
         if os.path.exists("endless"):
             given = dict(given, ignore_eos=True, max_tokens=8000, logits_processors=[slowly])
+        elif os.path.exists("reply"):
+            given = dict(given, choices=[open("reply").read()])
         return prepare(starter, make, given, *rest, **options)
 
     def slowly(tokens, logits):
@@ -63,7 +65,7 @@ def recipe(host, files, options, folder):
     section = (ROOT / "docs/hosts.md").read_text().split(f"\n## {host}\n")[1].split("\n## ")[0]
     for name, code in zip(files, re.findall(r"```python\n(.*?)```", section, re.DOTALL), strict=True):
         (folder / name).write_text(code)
-    words = shlex.split(re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1])
+    words = shlex.split(re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1].replace("\\\n", ""))
     env = os.environ | dict(word.split("=") for word in words if "=" in word)
     env |= {f"XDG_{kind}_HOME": str(folder / kind) for kind in ("CONFIG", "STATE")}
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -71,7 +73,8 @@ def recipe(host, files, options, folder):
     command = [sys.executable, "-c", textwrap.dedent(PROBE), *[w for w in words if "=" not in w], *options, port]
     with serving(command, rf"http://(127\.0\.0\.1|localhost):{port}", folder / "log", cwd=folder, env=env):
         eventually(lambda: is_listening(port), "the port")  # marimo prints its address early
-        yield f"http://127.0.0.1:{port}"
+        query = re.search(r"\?access_token=[\w-]+", (folder / "log").read_text())
+        yield f"http://127.0.0.1:{port}{query[0] if query else ''}"
     assert "Traceback" not in (folder / "log").read_text()
 
 
@@ -98,6 +101,15 @@ def test_streamlit(browser, page, tmp_path):
         send(box(page), "What is the capital of France? a*b*c")
         expect(messages.nth(1)).to_contain_text("Paris")
         expect(messages.first).to_contain_text("a*b*c")
+
+        with new_page(browser) as other:
+            other.goto(url)
+            (tmp_path / "reply").write_text(f"{HOSTILE}\n\nThe end")
+            for count in (1, 2):  # the second time, the first reply is drawn from the history
+                send(box(other), "Hello")
+                expect(other.get_by_text("The end")).to_have_count(count)
+                expect(stop(other)).to_have_count(0)
+                assert_stayed_text(other, other.get_by_test_id("stChatMessageContent").nth(1))
 
         (tmp_path / "endless").touch()
         send(box(page), "Tell me a long story.")
@@ -141,6 +153,12 @@ def test_marimo(browser, page, tmp_path):
         ask(page, "What is the capital of France? a*b*c")
         expect(body).to_contain_text("Paris")
         expect(body).to_contain_text("a*b*c")
+
+        (tmp_path / "reply").write_text(f"{HOSTILE}\n\nThe end")
+        for count in (1, 2):  # the second time, the first reply is drawn from the history
+            ask(page, "Hello")
+            expect(page.get_by_text("The end")).to_have_count(count)
+        assert not [address for address in page.requested if "fetched" in address]
 
         (tmp_path / "endless").touch()
         ask(page, "Tell me a long story.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,9 +14,11 @@ from gradio.context import LocalContext
 from starlette.middleware import Middleware
 from starlette.types import Scope
 
-from ..hosting import Access, Caller, Guard, TimedProtocol
+from .._views.gradio_page import NO_URLS
+from ..hosting import Access, Caller, Guard, RefusedError, TimedProtocol
 
 _MAX_BODY_BYTES = 512 * 2**20  # a question brings all its chat's pictures. Chromium can build no longer string
+_REMOTE_FILE = re.compile(r"/file[=/]\s*https?:", re.IGNORECASE)  # Gradio would fetch it, and pass it on
 
 
 def _check(access: Access, scope: Scope) -> None:
@@ -59,6 +62,8 @@ def current_request() -> Any:
 class _PageGuard(Guard):
     def check(self, scope: Scope) -> None:
         _check(self.access, scope)
+        if _REMOTE_FILE.search(scope["path"]):
+            raise RefusedError(NO_URLS)
 
 
 class GuardedPage(gr.ChatInterface):

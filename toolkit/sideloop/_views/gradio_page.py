@@ -18,7 +18,7 @@ from . import assets
 from .gradio_content import is_upload
 
 _UNREAD_UPDATES = 50  # two seconds of a reply
-_NO_URLS = "This page takes only text and uploads, and fetches no URL."
+NO_URLS = "This page takes only text and uploads, and fetches no URL."
 
 
 def built_apart(build: Callable[[], gr.ChatInterface]) -> gr.ChatInterface:
@@ -71,7 +71,7 @@ def _take_only_uploads(page: gr.ChatInterface, event: Any) -> bool:
         with ThreadPoolExecutor(1) as pool:  # this thread may have a loop running
             pool.submit(asyncio.run, _try_a_url(page, event)).result()
     except Exception as error:
-        if isinstance(error, gr.Error) and error.message == _NO_URLS:
+        if isinstance(error, gr.Error) and error.message == NO_URLS:
             return True
     warnings.warn(
         f"With Gradio {gr.__version__}, sideloop cannot keep the /chat API from fetching URLs that clients name, so "
@@ -87,7 +87,7 @@ def _refuse_urls(component: Any) -> None:
 
     async def checked(path: Any) -> Any:
         if not is_upload(path):
-            raise gr.Error(_NO_URLS, print_exception=False)
+            raise gr.Error(NO_URLS, print_exception=False)
         return await move(path)
 
     component.async_move_resource_to_block_cache = checked
