@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import gradio as gr
 
-from sideloop_engine.errors import SideloopError
+from sideloop_engine.errors import InvalidOutputError, SideloopError
 from sideloop_engine.outputs import RequestOutput
 from sideloop_engine.text.messages import normalize_messages
 
@@ -105,7 +105,9 @@ async def _outputs(
                 if tab_is_gone():
                     return
                 await asyncio.sleep(_UPDATE_SECONDS)
-            yield await stream
+            yield (output := await stream)
+        if schema_error := output.outputs[0].schema_error:
+            raise InvalidOutputError(schema_error)
         if conversation.num_dropped:
             gr.Info(f"The context is full, so the model did not see the oldest {conversation.num_dropped} messages.")
     except SideloopError as error:

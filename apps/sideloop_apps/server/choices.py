@@ -43,18 +43,20 @@ class ChatChoice:
 
     def news(self, update: Update, completion: sideloop.CompletionOutput) -> dict[str, Any] | None:
         events, steps = [event for event in update.events if event.index == completion.index], completion.logprobs or []
-        sent, self._sent = self._sent, (len(steps), completion.finished())
+        # A call that breaks its schema fails the request only at its end, and no client may run it before that.
+        finish_reason = None if completion.tool_calls and not update.output.finished else completion.finish_reason
+        sent, self._sent = self._sent, (len(steps), finish_reason is not None)
         if sent == self._sent and not events:
             return None
         entries = [
             _described(step[token]) | {"top_logprobs": list(map(_described, _likeliest(step, self._top_logprobs)))}
             for token, step in zip(completion.token_ids[sent[0] :], steps[sent[0] :], strict=False)
         ]
-        called = completion.tool_calls and completion.finish_reason == "stop"
+        called = completion.tool_calls and finish_reason == "stop"
         return {
             "delta" if self._streamed else "message": self._message(events),
             "logprobs": None if completion.logprobs is None else {"content": entries},
-            "finish_reason": "tool_calls" if called else completion.finish_reason,
+            "finish_reason": "tool_calls" if called else finish_reason,
             "stop_reason": completion.stop_reason,
         }
 

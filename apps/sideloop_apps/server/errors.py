@@ -64,6 +64,8 @@ class Failure(NamedTuple):
 def describe(error: sideloop.SideloopError) -> Failure:
     if isinstance(error, CodedError):
         return Failure(error.status, str(error), error.param, error.code)
+    if isinstance(error, sideloop.InvalidOutputError):
+        return Failure(500, str(error), code="invalid_output")
     # Settings that rule out every token show only in mid-reply, and are the client's to mend.
     status = 400 if isinstance(error.__cause__, sideloop.InvalidRequestError) else wire.failure(error)[1]
     return Failure(status, str(error))

@@ -13,6 +13,7 @@ from fastapi.responses import StreamingResponse
 
 import sideloop
 
+from ..services import wire
 from ..services.fastapi_app import tied_to_client
 from .encoding import respond
 from .errors import Failure, describe
@@ -77,7 +78,7 @@ class Run:
             stream.cancel()
 
     def _update(self, number: int, output: sideloop.RequestOutput, events: list[sideloop.Event]) -> Update:
-        self._latest[number] = output
+        self._latest[number] = wire.checked(output)
         if output.finished:
             self._metrics.observe(output)
         return Update(number, output, list(filter(self._is_not_a_second_call, events)) if self._one_call else events)

@@ -44,7 +44,7 @@ def create_app(
     async def generate(request: Request) -> Response:
         stream = await _start(app.state.handle, request, access)
         with tied_to_client(request, stream.cancel):
-            return Response(json.dumps((await stream).to_dict()), media_type="application/json")
+            return Response(json.dumps(wire.checked(await stream).to_dict()), media_type="application/json")
 
     @app.post("/stream")
     async def stream_events(request: Request) -> Response:
@@ -55,7 +55,7 @@ def create_app(
                 try:
                     async for text in stream:
                         yield wire.event(text=text)
-                    yield wire.event(finish_reason=(await stream).finish_reason)
+                    yield wire.event(finish_reason=wire.checked(await stream).finish_reason)
                 except sideloop.SideloopError as error:
                     yield wire.event(error=str(error))
 

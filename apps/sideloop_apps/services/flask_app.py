@@ -33,8 +33,8 @@ def create_app(handle: sideloop.Handle, **options: Any) -> flask.Flask:
     @app.after_request
     def allow_origin(response: flask.Response) -> flask.Response:
         if flask.request.origin and {"*", flask.request.origin} & set(access.allowed_origins):
-            response.access_control_allow_origin = flask.request.origin
-            response.access_control_allow_headers = ["*"]
+            response.headers["Access-Control-Allow-Origin"] = flask.request.origin
+            response.headers["Access-Control-Allow-Headers"] = "*"
         return response
 
     def start() -> sideloop.Stream:
@@ -49,7 +49,7 @@ def create_app(handle: sideloop.Handle, **options: Any) -> flask.Flask:
         with start() as stream:
             for _ in _pieces(stream, _connection()):
                 pass
-            return flask.jsonify(stream.result().to_dict())
+            return flask.jsonify(wire.checked(stream.result()).to_dict())
 
     @app.post("/stream")
     def stream_events() -> flask.Response:
@@ -60,7 +60,7 @@ def create_app(handle: sideloop.Handle, **options: Any) -> flask.Flask:
                 for text in _pieces(stream, connection):
                     # Where the socket is out of reach, a failed write is the only sign that the client has gone.
                     yield wire.event(text=text) if text else wire.HEARTBEAT
-                yield wire.event(finish_reason=stream.result().finish_reason)
+                yield wire.event(finish_reason=wire.checked(stream.result()).finish_reason)
             except sideloop.SideloopError as error:
                 yield wire.event(error=str(error))
 

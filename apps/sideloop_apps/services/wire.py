@@ -64,6 +64,14 @@ def is_local(caller: Caller) -> bool:
     return bool((getattr(address, "ipv4_mapped", None) or address).is_loopback)
 
 
+def checked(output: sideloop.RequestOutput) -> sideloop.RequestOutput:
+    """Raises for a reply that breaks its JSON schema, which a client would otherwise take for a good one."""
+    for completion in output.outputs:
+        if completion.schema_error:
+            raise sideloop.InvalidOutputError(completion.schema_error)
+    return output
+
+
 def failure(error: Exception) -> tuple[str, int]:
     """The body and the status that report an error."""
     status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)

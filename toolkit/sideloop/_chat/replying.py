@@ -120,7 +120,7 @@ class Replying:
             status="" if done or last is None else self._status(requests[-1], last),
             figures=last.summary() if last and last.token_ids else "",
             note=self._note(),
-            error=self.error,
+            error=self.error or (last.outputs[0].schema_error if last else None) or "",
             context_used=len(last.prompt_token_ids) + len(last.token_ids) if last else 0,
             model=self._model,
         )

@@ -29,6 +29,8 @@ def _extended(seconds_left: float, num_bytes: int) -> float:
 class TimedProtocol(H11Protocol):
     """HTTP/1.1 for `uvicorn.Config(http=...)`. It closes a connection whose request is 30 seconds overdue."""
 
+    _due: float  # by the loop's clock
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.app_state = {**self.app_state, PEER: self.client}  # uvicorn lets X-Forwarded-For replace a scope's client
