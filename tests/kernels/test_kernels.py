@@ -257,7 +257,7 @@ def test_the_disk_cache_is_reused_and_rebuilds_itself(tmp_path):
     assert start() == "False True 1"
     for path in cache.rglob("*.nbc"):
         path.write_bytes(path.read_bytes()[:100])
-    assert start() == "False True 0"
+    assert start() == "True True 0"
     assert start() == "False True 1"
     with (package / "cpu" / "vectors.py").open("a") as file:  # not the file that defines the kernel
         file.write("# edited\n")

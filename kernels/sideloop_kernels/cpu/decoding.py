@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
 
 from .codings import GROUP, Coding
 from .dots import emit_lookup
+from .emitting import emit_loop, emit_variable
 from .jit import primitive
 from .panels import HALVES, LINE_BYTES, widen_float16
 from .pointers import BYTES, I32, I64, PointerType
@@ -109,11 +110,11 @@ class GroupReader:
     def _keep_header(self, bits: int) -> None:
         b = self._b
         for i, kind in enumerate(self._kinds):
-            kept = cgutils.alloca_once(b, FLOATS)
+            kept = emit_variable(b, FLOATS)
             emit_store(b, kept, self._float(self._floats[i], kind))
             self._floats[i], self._kinds[i] = kept, "float32"
             if bits < 8:
-                places = cgutils.alloca_once(b, _OCTETS, QUADS)
+                places = emit_variable(b, _OCTETS, QUADS)
                 for item in range(0, QUADS, 2):
                     pair = _unfold(b, self._multipliers[i], _PAIR_WORDS, bits, item, LANES)
                     b.store(pair, b.bitcast(b.gep(places, [I64(item)]), _PAIR_WORDS.as_pointer()), align=16)
@@ -173,11 +174,11 @@ def _unpack(_: Any, storage: Any, panel: Any, depth: Any, out: Any) -> Any:
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
         panel, out = b.bitcast(args[1], BYTES), b.bitcast(args[3], BYTES)
-        with cgutils.for_range(b, b.udiv(args[2], I64(GROUP))) as loop:
-            reader = GroupReader(b, HOST, coding, panel, loop.index)
+        with emit_loop(b, b.udiv(args[2], I64(GROUP))) as group:
+            reader = GroupReader(b, HOST, coding, panel, group)
             lines = [*reader.factors(), *(b.bitcast(reader.quad(index), FLOATS) for index in range(QUADS))]
             for index, line in enumerate(lines):
-                emit_store(b, b.gep(_at(b, out, loop.index, len(lines) * LINE_BYTES), [I64(index * LINE_BYTES)]), line)
+                emit_store(b, b.gep(_at(b, out, group, len(lines) * LINE_BYTES), [I64(index * LINE_BYTES)]), line)
 
     floats = PointerType(types.float32)
     return types.void(storage, floats, types.int64, floats), emit

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from .codings import Coding
+from .emitting import declared, emit_variable
 from .pointers import I32
 from .target import Target
 from .vectors import LANES, WORDS, constant
@@ -19,7 +19,7 @@ _HALVES = ir.VectorType(_I16, 16)
 
 def _call(b: Any, name: str, result: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return b.call(cgutils.get_or_insert_function(b.module, signature, f"llvm.{name}"), arguments)
+    return b.call(declared(b, signature, f"llvm.{name}"), arguments)
 
 
 def _as(b: Any, element: Any, vector: Any) -> Any:
@@ -99,7 +99,7 @@ class DotProduct:
         self._b, self._target, self._start, self._added = b, target, start, 0
         self._run, self._total, self._halves = (
             narrow_run(target, coding),
-            *(cgutils.alloca_once(b, WORDS) for _ in "ab"),
+            *(emit_variable(b, WORDS) for _ in "ab"),
         )
         self._is_one_run = self._run == coding.group // 4
         # Undefined, or the last group's sums would seem to be in use, and would keep their registers.

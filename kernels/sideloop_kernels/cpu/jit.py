@@ -1,28 +1,23 @@
-"""Compiling kernels, and keeping the machine code on disk."""
+"""Compiling kernels."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
-import hashlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import llvmlite.binding
 import numba
-from numba.core.caching import FunctionCache
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
-from numba.core.runtime import rtsys
 from numba.extending import intrinsic, overload
+
+from .disk_cache import CacheEntry, Code, short_digest
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Kernels see raw pointers only, so they need no reference counts, and they never raise.
-_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+_OPTIONS = {"error_model": "numpy"}  # kernels never raise
 
 
 def helper(function: Function) -> Function:
@@ -46,38 +41,20 @@ def host_cpu() -> str:
 
 def host_features() -> str:
     """The instruction-set extensions that Numba compiles for, as LLVM's comma-separated flags."""
-    chosen = numba.config.CPU_FEATURES
-    return str(numba.core.codegen.get_host_cpu_features() if chosen is None else chosen)
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:10]
-
-
-@functools.cache
-def _source_digest() -> str:
-    return _digest(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
+    if numba.config.CPU_FEATURES is not None:
+        return str(numba.config.CPU_FEATURES)
+    try:
+        features = llvmlite.binding.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot list them on this system
+        return ""
+    if not numba.config.ENABLE_AVX:
+        features.update({name: False for name in features if name.startswith("avx")})
+    return str(features.flatten())
 
 
 @functools.cache
 def _host_digest() -> str:
-    return _digest(f"{sys.version} {numba.__version__} {host_cpu()} {host_features()}".encode())
-
-
-class _LoadingContext:
-    """Numba's own first imports all that it could compile, SciPy too, which takes longer than the rest of a start."""
-
-    def refresh(self) -> None:
-        rtsys.initialize(cpu_target.target_context)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(cpu_target.target_context, name)
-
-
-class _Code(NamedTuple):
-    address: int
-    owner: object
-    was_on_disk: bool
+    return short_digest(f"{sys.version} {numba.__version__} {host_cpu()} {host_features()}".encode())
 
 
 class Native:
@@ -85,10 +62,7 @@ class Native:
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
-        self._prefix = f"{function.__module__.rpartition('.')[2]}.{function.__name__}_"
-        # Numba names cache files after the function, and notices edits to that function's file alone.
-        # With the digests in the name, an edit to any kernel file or a new host misses the cache.
-        function.__qualname__ = f"{function.__name__}_{_source_digest()}_{_host_digest()}"
+        self._cached = CacheEntry(function, _host_digest())
 
     @property
     def address(self) -> int:
@@ -99,39 +73,27 @@ class Native:
         return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * self._function.__code__.co_argcount)(self.address)
 
     def needs_compiling(self) -> bool:
-        return "_compiled" not in vars(self) and not self._cache_files(f"{_source_digest()}_{_host_digest()}")
+        return "_compiled" not in vars(self) and not self._cached.is_intact()
 
     def cache_folder(self) -> Path | None:
-        try:
-            return Path(FunctionCache(self._function).cache_path)
-        except (RuntimeError, OSError):  # none is writable
-            return None
-
-    def _cache_files(self, digests: str = "") -> list[Path]:
-        return list(folder.glob(f"{self._prefix}{digests}*.nb[ic]")) if (folder := self.cache_folder()) else []
+        return self._cached.folder
 
     @functools.cached_property
-    def _compiled(self) -> _Code:
+    def _compiled(self) -> Code:
         signature = numba.void(*[numba.int64] * self._function.__code__.co_argcount)
-        with contextlib.suppress(Exception), global_compiler_lock:  # compiling deals with whatever is wrong
-            if found := FunctionCache(self._function).load_overload(signature, _LoadingContext()):
-                return _Code(found.library.get_pointer_to_function(found.fndesc.llvm_cfunc_wrapper_name), found, True)
-        function = self._compile(signature)
-        return _Code(function.address, function, False)
-
-    def _compile(self, signature: Any) -> Any:
-        _remove([path for path in self._cache_files() if _source_digest() not in path.name])
-        for _ in range(2):
+        is_intact = self._cached.is_intact()
+        if is_intact and (code := self._cached.load_quickly(signature)):
+            return code
+        if is_intact or self._cached.clear():
             try:
-                return numba.cfunc(signature, cache=True, **_OPTIONS)(self._function)
-            except numba.core.errors.NumbaError:
+                function = numba.cfunc(signature, cache=True, **_OPTIONS)(self._function)
+            except numba.NumbaError:
                 raise
-            except Exception:  # a damaged cache file, or nowhere to write one
-                _remove(self._cache_files())
-        return numba.cfunc(signature, **_OPTIONS)(self._function)
-
-
-def _remove(paths: list[Path]) -> None:
-    for path in paths:
-        with contextlib.suppress(OSError):
-            path.unlink()
+            except Exception:  # such as a full disk
+                self._cached.clear()
+            else:
+                if not function.cache_hits:
+                    self._cached.seal()
+                return Code(function.address, function, was_on_disk=bool(function.cache_hits))
+        function = numba.cfunc(signature, **_OPTIONS)(self._function)
+        return Code(function.address, function, was_on_disk=False)

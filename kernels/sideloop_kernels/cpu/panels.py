@@ -14,8 +14,9 @@ from functools import partial
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
 
+from .emitting import emit_variable_holding
 from .jit import primitive
 from .pointers import BYTES, I64, PointerType
 from .target import HOST, Target
@@ -102,7 +103,7 @@ def panel_element(_: Any, storage: Any, panel: Any, depth: Any, lane: Any) -> An
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
         storage, panel, depth, lane = args
-        panel, result = b.bitcast(panel, BYTES), cgutils.alloca_once_value(b, FLOATS(None))
+        panel, result = b.bitcast(panel, BYTES), emit_variable_holding(b, FLOATS(None))
         for stored in cases(b, storage, FLOAT_STORAGES):
             per_line = 1 if stored == FLOAT32 else 2
             line = b.gep(panel, [b.mul(b.udiv(depth, I64(per_line)), I64(LINE_BYTES))])

@@ -14,9 +14,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
 from numba.extending import models, register_model
 
+from .emitting import declared
 from .jit import overloads, primitive
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
@@ -126,7 +127,7 @@ def address_of(_: Any, pointer: Any) -> Any:
 
 def emit_prefetch(b: Any, pointer: Any) -> None:
     signature = ir.FunctionType(ir.VoidType(), [BYTES, I32, I32, I32])
-    function = cgutils.get_or_insert_function(b.module, signature, "llvm.prefetch.p0")
+    function = declared(b, signature, "llvm.prefetch.p0")
     b.call(function, [pointer, I32(0), I32(3), I32(1)])
 
 

@@ -6,8 +6,9 @@ import platform
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
 
+from .emitting import declared, members
 from .jit import primitive
 from .pointers import I32, I64
 
@@ -37,12 +38,10 @@ def spin_hint(_: Any) -> Any:
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
         machine = platform.machine().lower()
         if machine in ("x86_64", "amd64"):
-            b.call(
-                cgutils.get_or_insert_function(b.module, ir.FunctionType(ir.VoidType(), []), "llvm.x86.sse2.pause"), []
-            )
+            b.call(declared(b, ir.FunctionType(ir.VoidType(), []), "llvm.x86.sse2.pause"), [])
         elif machine in ("arm64", "aarch64"):
             signature = ir.FunctionType(ir.VoidType(), [I32])
-            b.call(cgutils.get_or_insert_function(b.module, signature, "llvm.aarch64.hint"), [I32(1)])
+            b.call(declared(b, signature, "llvm.aarch64.hint"), [I32(1)])
 
     return types.void(), emit
 
@@ -52,7 +51,7 @@ def call(_: Any, address: Any, arguments: Any) -> Any:
     """Call the C function at `address` with a tuple of integers."""
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
-        values = cgutils.unpack_tuple(b, args[1])
+        values = members(b, args[1])
         b.call(b.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [I64] * len(values)).as_pointer()), values)
 
     return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), emit

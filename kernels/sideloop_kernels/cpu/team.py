@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from _queue import SimpleQueue  # the C queue, which gevent leaves alone
 from array import array
 from collections.abc import Sequence
 
+from ..c_queue import SimpleQueue
 from .jit import Native, helper
 from .memory import lazy_floats
 from .pointers import WORD_BYTES, Ints, as_ints, pack_records, read

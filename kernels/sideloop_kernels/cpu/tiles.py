@@ -12,11 +12,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
 
 from .codings import GROUP, Coding
 from .decoding import QUADS, GroupReader, Unpacked, form_of, group_bytes
 from .dots import DotProduct, narrow_run
+from .emitting import emit_loop, emit_variable, emit_variable_holding, members
 from .jit import primitive
 from .panels import FLOAT16_ROWS, FLOAT32, LINE_BYTES, cases, emit_floats
 from .pointers import BYTES, I64, PointerType, emit_prefetch
@@ -58,7 +59,7 @@ class _Tile:
     def __init__(self, b: Any, target: Target, op: Operands, rows: int, panels: Sequence[int]) -> None:
         self.b, self.target, self.op, self.rows, self.panels = b, target, op, range(rows), panels
         self.sums = {
-            (row, panel): cgutils.alloca_once_value(b, emit_load(b, self._cell(op.start, op.start_stride, row, panel)))
+            (row, panel): emit_variable_holding(b, emit_load(b, self._cell(op.start, op.start_stride, row, panel)))
             for row in self.rows
             for panel in panels
         }
@@ -95,12 +96,12 @@ class _Tile:
 
     def add_floats(self, storage: int) -> None:
         b, per_line = self.b, 1 if storage in (FLOAT32, FLOAT16_ROWS) else 2
-        with cgutils.for_range(b, b.udiv(b.add(self.op.depth, I64(per_line - 1)), I64(per_line))) as loop:
-            lines = [b.gep(self._panel(panel), [b.mul(loop.index, self.op.line_stride)]) for panel in self.panels]
+        with emit_loop(b, b.udiv(b.add(self.op.depth, I64(per_line - 1)), I64(per_line))) as index:
+            lines = [b.gep(self._panel(panel), [b.mul(index, self.op.line_stride)]) for panel in self.panels]
             for panel in self.panels:
-                self._prefetch(panel, self._ahead(loop.index))
+                self._prefetch(panel, self._ahead(index))
             for odd in range(per_line):
-                depth = b.add(b.mul(loop.index, I64(per_line)), I64(odd))
+                depth = b.add(b.mul(index, I64(per_line)), I64(odd))
                 with self._in_order(b.icmp_signed("<", depth, self.op.depth)) if odd else contextlib.nullcontext():
                     weights = [emit_floats(b, self.target, storage, line, odd) for line in lines]
                     for row in self.rows:
@@ -113,8 +114,8 @@ class _Tile:
         step = 2 if narrow_run(self.target, coding) == 2 else 1  # so short a run then needs no registers of its own
         if self.target.byte_product == "avx2" and len(self.sums) > 2:
             self._keep_sums_in_memory()
-        with cgutils.for_range(b, b.udiv(self.op.depth, I64(GROUP))) as loop:
-            group, count = loop.index, coding.group // 4
+        with emit_loop(b, b.udiv(self.op.depth, I64(GROUP))) as group:
+            count = coding.group // 4
             rows = RowReader(b, self.target, coding, self.op.x, self.op.x_stride, group)
             readers = {panel: GroupReader(b, self.target, form, self._panel(panel), group) for panel in self.panels}
             fetch = self._fetcher(form, group)
@@ -159,7 +160,7 @@ class _Tile:
         b, stride = self.b, self.op.line_stride if isinstance(form, Unpacked) else None
         size = UNPACKED_FETCHES * LINE_BYTES if isinstance(form, Unpacked) else group_bytes(form)
         count = -(-size // LINE_BYTES)
-        offset = cgutils.alloca_once(b, I64)
+        offset = emit_variable(b, I64)
         b.store(self._ahead(b.udiv(b.mul(group, I64(size)), I64(LINE_BYTES))), offset)
 
         def fetch(quads: range) -> None:
@@ -178,8 +179,8 @@ class _Tile:
     def over_pieces(self) -> Iterator[None]:
         """Read `panels` as a table of `depth` pieces, each an address, a depth, a place in x and `ahead`."""
         b, whole = self.b, self.op
-        with cgutils.for_range(b, whole.depth) as loop:
-            piece = b.gep(b.bitcast(whole.panels, I64.as_pointer()), [b.mul(loop.index, I64(PIECE_WORDS))])
+        with emit_loop(b, whole.depth) as index:
+            piece = b.gep(b.bitcast(whole.panels, I64.as_pointer()), [b.mul(index, I64(PIECE_WORDS))])
             address, depth, place, ahead = (b.load(b.gep(piece, [I64(word)])) for word in range(PIECE_WORDS))
             panels, x = b.inttoptr(address, BYTES), b.gep(whole.x, [place])
             self.op = whole._replace(panels=panels, depth=depth, x=x, ahead=ahead)
@@ -214,7 +215,7 @@ def _multiplier(pieced: bool) -> Callable[..., Any]:
         stored, width = storage.literal_value, panels.literal_value
 
         def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
-            op = Operands(args[3], *(field for group in args[4:] for field in cgutils.unpack_tuple(b, group)))
+            op = Operands(args[3], *(field for group in args[4:] for field in members(b, group)))
             op = op._replace(panels=b.bitcast(op.panels, BYTES))
             for count in cases(b, args[2], range(1, max_rows(stored, width) + 1)):
                 emit_tiles(b, HOST, op, stored, count, width, pieced)

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
 from numba.extending import models, register_model
 
 from .codings import LANES as LANES
+from .emitting import declared
 from .jit import helper, overloads, primitive
 from .pointers import I32
 
@@ -61,7 +62,7 @@ def emit_splat(b: Any, scalar: Any) -> Any:
 def emit_multiply_add(b: Any, x: Any, y: Any, addend: Any) -> Any:
     # Fused wherever the host can; `llvm.fma` would become a slow library call where it cannot.
     signature = ir.FunctionType(FLOATS, [FLOATS] * 3)
-    return b.call(cgutils.get_or_insert_function(b.module, signature, f"llvm.fmuladd.v{LANES}f32"), [x, y, addend])
+    return b.call(declared(b, signature, f"llvm.fmuladd.v{LANES}f32"), [x, y, addend])
 
 
 def _emit_maximum(b: Any, x: Any, y: Any) -> Any:
