@@ -7,13 +7,20 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar
 
-from huggingface_hub.utils import _xet
+from ..system.libraries import private_member
 
 _T = TypeVar("_T")
 _POLL_SECONDS = 0.05
 _current: ContextVar[HubThread | None] = ContextVar("hub_thread", default=None)
+_XET = "huggingface_hub.utils._xet"
+# Without these, a call that is given up still returns at once, but its Xet download runs on to the end.
+_CAN_ABORT_XET = all(
+    private_member(f"{_XET}:{name}")
+    for name in ("get_xet_session", "XetSessionHolder.get", "XetSessionHolder.sigint_abort")
+)
 
 
 class _AbandonedError(BaseException):
@@ -27,7 +34,7 @@ class HubThread:
         self._check_cancelled, self._patience_seconds = check_cancelled, patience_seconds
         self._last_progress = time.monotonic()
         self._is_abandoned = False
-        self._xet_sessions: Any = _xet.XetSessionHolder()
+        self._xet_sessions: Any = private_member(f"{_XET}:XetSessionHolder")() if _CAN_ABORT_XET else None
 
     def run(self, call: Callable[[], _T], is_worth_waiting: Callable[[], bool] = lambda: False) -> _T:
         self._check_cancelled()
@@ -40,7 +47,8 @@ class HubThread:
                     raise TimeoutError(f"nothing arrived for {self._patience_seconds} seconds")
         except BaseException:
             self._is_abandoned = True
-            self._xet_sessions.sigint_abort()
+            if self._xet_sessions is not None:
+                self._xet_sessions.sigint_abort()
             raise
         return outcome.result()
 
@@ -62,10 +70,12 @@ class HubThread:
         return session
 
 
-def _xet_session(shared: Callable[[], Any] = _xet.get_xet_session) -> Any:
+def _xet_session(shared: Callable[[], Any]) -> Any:
     return thread.xet_session() if (thread := _current.get()) else shared()
 
 
 # hf_xet hangs up only when a whole session is aborted, and the library has one for the process and takes no other.
 # So each of our calls gets its own, and everyone else's get the shared one.
-_xet.get_xet_session = _xet_session
+if _CAN_ABORT_XET:
+    _xet = private_member(_XET)
+    _xet.get_xet_session = partial(_xet_session, _xet.get_xet_session)

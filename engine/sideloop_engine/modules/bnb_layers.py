@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import LoadError
+from .internals import parameters_of
 
 _BITS = {"Params4bit": 4, "Int8Params": 8}
 # Attributes that tell only of the machine, or of whether the layer has run.
@@ -21,7 +22,7 @@ INCIDENTAL = {"support_avx512bf16_for_cpu", "compute_type_is_set", "quant_state"
 
 def bits_of(module: nn.Module) -> int | None:
     """None unless it is such a layer."""
-    return _BITS.get(type(module._parameters.get("weight")).__name__) if isinstance(module, nn.Linear) else None
+    return _BITS.get(type(parameters_of(module).get("weight")).__name__) if isinstance(module, nn.Linear) else None
 
 
 def bnb_layers(model: nn.Module) -> dict[str, Any]:

@@ -6,9 +6,17 @@ import re
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
+from .internals import buffers_of, parameters_of
+
 _SLAB_WEIGHTS = 2**24
+
+
+def can_convert() -> bool:
+    """Whether transformers shows which of a model's weights must stay in float32."""
+    return hasattr(transformers.PreTrainedModel, "_keep_in_fp32_modules")
 
 
 def move_converted(model: Any, stored: torch.dtype, dtype: torch.dtype, device: torch.device) -> None:
@@ -16,7 +24,7 @@ def move_converted(model: Any, stored: torch.dtype, dtype: torch.dtype, device: 
     kept_wide = (model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
     moved: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
     for prefix, owner in model.named_modules():
-        for store in (owner._parameters, owner._buffers):
+        for store in (parameters_of(owner), buffers_of(owner)):
             for name, old in store.items():
                 if old is None or old.dtype != stored:
                     continue

@@ -16,10 +16,16 @@ from torch import Tensor, nn
 from ..checkpoints.tensors import Readable
 from ..errors import LoadError
 from .bnb_layers import bits_of, bnb_layers, check_not_replaced, held_tensors, precision_of, rewrap, scales_of
+from .internals import (
+    backward_hook_stores,
+    buffers_of,
+    forward_hooks,
+    parameters_of,
+    state_dict_hooks,
+    unsaved_buffer_names,
+)
 from .peft_layers import inseparable_layer, peft_layers, remove_layers
 
-_BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
-_OTHER_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks")
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
@@ -35,8 +41,8 @@ def named_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def own_weights(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in itertools.chain(module._parameters.items(), module._buffers.items()):
-        if tensor is not None and name not in module._non_persistent_buffers_set:
+    for name, tensor in itertools.chain(parameters_of(module).items(), buffers_of(module).items()):
+        if tensor is not None and name not in unsaved_buffer_names(module):
             yield name, tensor
     yield from scales_of(module).items()
 
@@ -73,7 +79,9 @@ class ModelCopy:
         return sum(tensor.nbytes for tensor in (*self.module.parameters(), *scales))
 
     def has_pluggable_attention(self) -> bool:
-        return bool(self.module._supports_attention_backend or self.module._can_set_attn_implementation())
+        """False also if transformers does not show it. The `native` runner then takes the model."""
+        can_set = getattr(self.module, "_can_set_attn_implementation", lambda: False)
+        return bool(self.module.is_backend_compatible() or can_set())
 
     def outline(self) -> dict[str, object]:
         """What two versions of a model have in common, with or without an adapter."""
@@ -119,8 +127,10 @@ def _move(tensors: list[Tensor], device: torch.device) -> None:
 
 
 def _configs(model: nn.Module) -> list[Any]:
+    from transformers import PreTrainedConfig
+
     configs = (vars(module).get("config") for module in model.modules())
-    return list({id(config): config for config in configs if hasattr(config, "_attn_implementation")}.values())
+    return list({id(config): config for config in configs if isinstance(config, PreTrainedConfig)}.values())
 
 
 def has_trainers_forward(module: nn.Module) -> bool:
@@ -136,13 +146,18 @@ def copy_modules(model: nn.Module) -> Any:
     memo: dict[int, Any] = {}
     for module in model.modules():
         state = vars(module)
-        for value in (*state.values(), *module._parameters.values(), *module._buffers.values(), *held_tensors(module)):
+        for value in (
+            *state.values(),
+            *parameters_of(module).values(),
+            *buffers_of(module).values(),
+            *held_tensors(module),
+        ):
             if isinstance(value, Tensor):
                 memo[id(value)] = value
-        for hook in itertools.chain.from_iterable(state[kind].values() for kind in _OTHER_HOOKS):
+        for hook in (*forward_hooks(module).values(), *state_dict_hooks(module)):
             if not isinstance(getattr(hook, "__self__", None), nn.Module):  # copying it would copy its owner
                 memo[id(hook)] = hook
-        memo |= {id(state[kind]): OrderedDict() for kind in _BACKWARD_HOOKS}
+        memo |= {id(store): OrderedDict() for store in backward_hook_stores(module)}
         if has_trainers_forward(module):  # which would call the user's module
             memo |= {id(state[name]): None for name in ("forward", "_original_forward") if name in state}
     copied = copy.deepcopy(model, memo)
@@ -177,7 +192,7 @@ def make_copy(
     del weights  # so that each tensor can go as soon as it has been copied
     placed: dict[object, Tensor] = {}
     for prefix, owner in module.named_modules():
-        for store in (owner._parameters, owner._buffers):
+        for store in (parameters_of(owner), buffers_of(owner)):
             for name, old in list(store.items()):
                 if old is None or (name == "weight" and bits_of(owner)):
                     continue
@@ -197,7 +212,7 @@ def make_copy(
     for owner in module.modules():
         owner.training = False  # not `eval()`, which some layers answer by merging into their weights
     for config in _configs(module):
-        if getattr(config, "attn_logit_softcapping", None) and config._attn_implementation == "sdpa":
+        if getattr(config, "attn_logit_softcapping", None) and getattr(config, "_attn_implementation", None) == "sdpa":
             config._attn_implementation = "eager"  # older releases of transformers let sdpa drop the cap
         for name in _EXTRA_OUTPUTS:
             if getattr(config, name, False):

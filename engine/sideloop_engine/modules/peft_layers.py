@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..protocol.adapter import MAX_RANK, Factors
 from .bnb_layers import bits_of
+from .internals import forward_hooks
 
 _WITHIN_ONE_BLOCK = re.compile(r"(?:[^.]*[^.\d][^.]*\.)*\d+(?:\.[^.]*[^.\d][^.]*)+")
 _LORA_LAYERS = {"peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit", "peft.tuners.lora.bnb.Linear8bitLt"}
@@ -34,7 +35,7 @@ def inseparable_layer(model: nn.Module) -> str | None:
             and lies_in_one_block(path)
             and not (layer.lora_variant or any(layer.lora_bias.values()) or (layer.merged and layer.disable_adapters))
             and sum(layer.r.get(name, 0) for name in layer.active_adapters) <= MAX_RANK
-            and not any(part._forward_hooks or part._forward_pre_hooks for part in layer.modules())
+            and not any(map(forward_hooks, layer.modules()))
         )
         if not plain:
             return f"{path} ({type(layer).__name__}) is not plain LoRA on a linear layer within a block"

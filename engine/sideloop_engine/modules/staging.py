@@ -20,6 +20,7 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from ..errors import UnsupportedError
 from ..protocol.stage import Stage
+from .internals import children_of
 
 
 class _Current(threading.local):
@@ -99,10 +100,11 @@ def staged_class(whole: type, stage: Stage) -> type:
         )
         others = [index for index in range(len(layers)) if index not in own]
         for index in others:
-            layers[index]._modules.clear()
+            children_of(layers[index]).clear()
             layers[index].forward = _StandIn(is_nearest=index == own.start - 1)
         ignored = rf"(^|\.){path.rpartition('.')[2]}\.({'|'.join(map(str, others))})\."
-        self._keys_to_ignore_on_load_unexpected = {*(self._keys_to_ignore_on_load_unexpected or ()), ignored}
+        ignored_already = getattr(self, "_keys_to_ignore_on_load_unexpected", None) or ()
+        self._keys_to_ignore_on_load_unexpected = {*ignored_already, ignored}  # or transformers would log them
 
     @functools.wraps(whole.forward)  # type: ignore[attr-defined]
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -6,21 +6,23 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as torch_module
 
 from ..checkpoints.nesting import is_in_tower
 from ..families.config import DeclinedError
 from ..families.layers import GELU_TANH, SILU, Activation
 from ..families.registry import describe
 from ..families.spec import ModelSpec
+from ..system.libraries import private_member
 from .bnb_layers import bits_of
 from .copies import has_trainers_forward
+from .internals import forward_hooks
 from .peft_layers import inseparable_layer, peft_layers
 
 _PLAIN = {"Linear", "Embedding", "ModuleList", "Conv1d", "Dropout"}
 _ACTIVATIONS = {"SiLU": SILU, "SiLUActivation": SILU, "GELUTanh": GELU_TANH}
 # Their hooks collect outputs or prepare gradients, and change no value.
 _HARMLESS_HOOKS = ("transformers.", "peft.", "sideloop_engine.")
+_GLOBAL_HOOKS = ("_global_forward_hooks", "_global_forward_pre_hooks")
 
 
 def _untouched_in(model: Any, spec: ModelSpec) -> Callable[[nn.Module], bool]:
@@ -42,13 +44,14 @@ def _has_no_hook(module: nn.Module) -> bool:
 
 
 def has_users_hook(module: nn.Module) -> bool:
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    hooks = forward_hooks(module).values()
     homes = [getattr(getattr(hook, "func", hook), "__module__", "") for hook in hooks]  # a partial has a `func`
     return not all(str(home).startswith(_HARMLESS_HOOKS) for home in homes)
 
 
 def has_global_hook() -> bool:
-    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+    """Whether a forward hook is registered for all modules. If torch does not show that, there may be one."""
+    return any(private_member(f"torch.nn.modules.module:{name}") != {} for name in _GLOBAL_HOOKS)
 
 
 def stock_spec(model: Any) -> ModelSpec | None:

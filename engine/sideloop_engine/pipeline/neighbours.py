@@ -15,7 +15,7 @@ import struct
 import threading
 import time
 from collections import deque
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 import torch.distributed
@@ -105,7 +105,7 @@ class GroupNeighbours:
     def __init__(self, sockets: Sockets, stage: Stage, backend: Any, device: torch.device) -> None:
         self._stage, self._device = stage, device
         self._sends: deque[tuple[Any, Tensor]] = deque()
-        store, started = torch.distributed.HashStore(), threading.Event()
+        store, started = cast(Any, torch.distributed).HashStore(), threading.Event()
         for connection in filter(None, sockets):
             threading.Thread(target=_mirror, args=[store, connection, started], daemon=True).start()
         self._group = backend(store, stage.number, stage.of, _NO_TIMEOUT)

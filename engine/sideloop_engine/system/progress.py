@@ -52,7 +52,7 @@ def size_text(num_bytes: float) -> str:
 
 def cancellable_bar(check_cancelled: Callable[[], None], *, quiet: bool = False) -> type[Any]:
     """A tqdm class. Hugging Face's switch for progress bars turns it off too."""
-    from huggingface_hub.utils.tqdm import are_progress_bars_disabled
+    from huggingface_hub.utils import are_progress_bars_disabled  # type: ignore[attr-defined]
     from tqdm.auto import tqdm
 
     watcher = _watcher.get()  # here, since a download's own threads have another context

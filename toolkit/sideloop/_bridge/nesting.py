@@ -8,13 +8,15 @@ import sys
 
 from sideloop_engine.errors import SideloopError
 
+from .waiting import running_loop
+
 
 def allow_nested_loops() -> None:
     """Let `asyncio.run` work where a loop is already running, as it is in a notebook cell.
 
     sideloop never needs this. It is for pasted scripts, and it patches asyncio for the whole process.
     """
-    loop = asyncio._get_running_loop()
+    loop = running_loop()
     if loop is not None and not isinstance(loop, asyncio.BaseEventLoop):
         raise SideloopError(
             f"A {type(loop).__module__} loop cannot be nested. Replace asyncio.run(main()) with `await main()`."

@@ -51,9 +51,16 @@ def _listening(sources: Sequence[Listeners], wake: Waker) -> Iterator[None]:
             listeners.discard(wake)
 
 
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
 def _pass_on_deferred_interrupt() -> None:
     """From Python 3.11, `asyncio.run` answers Ctrl-C by cancelling its task, which a blocking call would never see."""
-    if asyncio._get_running_loop() is not None and on_main_thread():
+    if running_loop() is not None and on_main_thread():
         handler: Any = signal.getsignal(signal.SIGINT)
         runner = getattr(getattr(handler, "func", None), "__self__", None)
         if getattr(runner, "_interrupt_count", 0) and runner not in _interrupted_runs:
@@ -159,7 +166,7 @@ class _Ticker:
 
     @contextlib.contextmanager
     def keeping_awake(self) -> Iterator[None]:
-        loop = asyncio._get_running_loop()
+        loop = running_loop()
         if "ipykernel" not in sys.modules or loop is None or not on_main_thread():
             yield
             return

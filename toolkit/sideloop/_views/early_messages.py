@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import logging
+import operator
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
@@ -19,15 +20,24 @@ from .._bridge.threads import Thread, current_shell
 
 _logger = logging.getLogger("sideloop")
 _RESTORING = "jupyter.widget.control"  # over which a page that has just loaded asks for every widget's state
+_KERNEL_MEMBERS = ("shell_channel_thread.io_loop", "shell_channel_thread_main", "shell_stream.on_recv")
 _listeners: dict[str, Callable[[Any], None]] = {}  # by comm id
 
 
 def listen(comm_id: str, listener: Callable[[Any], None]) -> None:
     """Where the kernel allows, a widget's custom messages go to `listener`, and no longer to the widget."""
     kernel = getattr(current_shell(), "kernel", None)
-    if getattr(kernel, "shell_channel_thread", None) and hasattr(kernel, "shell_channel_thread_main"):
+    if _has_reading_thread(kernel):
         _listeners[comm_id] = listener
         _sorter(kernel)
+
+
+def _has_reading_thread(kernel: Any) -> bool:
+    """With all that `_Sorter` needs of it, none of which is public."""
+    try:
+        return all(operator.attrgetter(*_KERNEL_MEMBERS)(kernel))
+    except AttributeError:
+        return False
 
 
 def forget(comm_id: str) -> None:
@@ -68,8 +78,8 @@ class _Sorter:
         message = session.deserialize(parts, copy=False)  # which checks the signature, and refuses a replay
         if listener:
             return functools.partial(listener, content["data"]["content"])
-        if kind == "comm_msg":  # not by `handle_msg`, which runs the hooks
-            return lambda: comms.get_comm(comm_id)._msg_callback(message)  # noqa: SLF001
+        if kind == "comm_msg":
+            return lambda: _deliver(comms.get_comm(comm_id), message)
         self._restoring ^= {comm_id}
         return functools.partial(getattr(comms, kind), None, None, message)
 
@@ -79,6 +89,11 @@ class _Sorter:
                 self._jobs.get()()
             except Exception:
                 _logger.exception("A message to a view was lost.")
+
+
+def _deliver(comm: Any, message: Any) -> None:
+    """`handle_msg` is the last resort, since it also runs the hooks."""
+    getattr(comm, "_msg_callback", comm.handle_msg)(message)
 
 
 _sorter = functools.cache(_Sorter)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from _queue import SimpleQueue  # the C queue, which gevent leaves alone
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from sideloop_kernels.c_queue import SimpleQueue
+
+from ...modules.internals import hooks_before_forward
 from ...modules.mps import one_thread_at_a_time
 from ..base import Spawn
 
@@ -48,7 +50,7 @@ def hook_layers(module: nn.Module) -> None:
             hook_layers(child)
         return
     for layer in module.children():
-        if between_layers not in layer._forward_pre_hooks.values():
+        if between_layers not in hooks_before_forward(layer).values():
             layer.register_forward_pre_hook(between_layers)
 
 

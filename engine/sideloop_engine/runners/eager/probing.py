@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...modules.copies import storage_address
+from ...system.libraries import private_member
 
 _TEXT = (
     "The ferry left at nine, and by noon we could see three islands, each with a white tower. "
     "Nobody on board knew which was ours, so the captain asked a boy who sold bread and maps."
 )
 PROBE_LENGTH = 12
+_DISPATCH_MODE = private_member("torch.utils._python_dispatch:TorchDispatchMode")
+CAN_SPY = _DISPATCH_MODE is not None
 
 
 def probe_tokens(tokenizer: Any, vocab_size: int | None) -> list[int]:
@@ -42,11 +45,11 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip()[:300]}"
 
 
-class OperationSpy(TorchDispatchMode):
-    """Shows each torch operation of this thread to a function, before it runs."""
+class OperationSpy(_DISPATCH_MODE or contextlib.nullcontext):  # type: ignore[misc]
+    """Shows each torch operation of this thread to a function, before it runs. It sees none unless `CAN_SPY`."""
 
     def __init__(self, inspect: Callable[[Any, tuple[Any, ...], dict[str, Any]], None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._inspect = inspect
 
     @classmethod
@@ -63,7 +66,13 @@ class WritesToWeightsError(BaseException):
 
 
 def forbid_writes(storages: Collection[int]) -> OperationSpy:
+    """If torch does not show what an operation writes, that counts as a write."""
+    if not CAN_SPY:
+        raise WritesToWeightsError
+
     def inspect(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not hasattr(operation, "_schema"):
+            raise WritesToWeightsError
         if any(storage_address(tensor) in storages for tensor in _written(operation, args, kwargs)):
             raise WritesToWeightsError
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 import os
 import sys
 import time
-from _queue import SimpleQueue  # the C queue, which gevent leaves alone
+
+from sideloop_kernels.c_queue import SimpleQueue
 
 from ...system.sleeper import Sleeper
 

@@ -29,6 +29,8 @@ def find_stepper(model_copy: ModelCopy, tokens: list[int], *, may_chunk: bool) -
     expected, generated = torch.cat(own.logits), own.sequences[0].tolist()
     if expected.isnan().any():
         raise UnsupportedError("native", f"its logits are NaN in {str(model_copy.dtype).removeprefix('torch.')}")
+    if not hasattr(model_copy.module, "_update_model_kwargs_for_generation"):  # which carries a cache to the next step
+        return Stepper(model_copy, caches=False)
     try:
         ours = stepper.run(generated, range(PROBE_LENGTH, len(generated)))
     except Exception as error:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ...modules.internals import hooks_before_forward, parameters_of
+
 _FEW_ROWS = 64
 _SMALLEST_SHARE = 2**17  # weights; below this, waking a thread takes longer than the work
 
@@ -40,9 +42,9 @@ class _SharedOut:
 
 def share_out_products(model: nn.Module) -> None:
     for module in model.modules():
+        plain = type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module)
         # A hook may compute the weight afresh for each call, as pruning does.
-        plain = type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module) and not module._forward_pre_hooks
-        weight = module._parameters.get("weight") if plain else None
+        weight = parameters_of(module).get("weight") if plain and not hooks_before_forward(module) else None
         if (
             weight is not None
             and weight.dtype == torch.float32
@@ -50,5 +52,5 @@ def share_out_products(model: nn.Module) -> None:
             and weight.numel() >= 2 * _SMALLEST_SHARE
         ):
             module.forward = _SharedOut(
-                weight.T if type(module) is nn.Linear else weight, module._parameters.get("bias")
+                weight.T if type(module) is nn.Linear else weight, parameters_of(module).get("bias")
             )

@@ -16,7 +16,7 @@ from sideloop_kernels.paging import AttentionLayer
 
 from ...errors import UnsupportedError
 from ...modules.copies import ModelCopy
-from ..eager.probing import OperationSpy
+from ..eager.probing import CAN_SPY, OperationSpy
 from .stock import MaskRule, StockModel
 
 _PLAIN_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}  # the last borrows another layer's keys
@@ -62,6 +62,8 @@ class Survey:
             refuse("it keeps a state besides keys and values")
         if not self._model_copy.has_pluggable_attention():
             refuse("its attention is not pluggable")
+        if not CAN_SPY:
+            refuse(f"its attention mask cannot be examined under torch {torch.__version__}")
         if "position_ids" not in self._model.parameters:
             refuse("it takes no position_ids")
         usual = self._run(self._positions)
