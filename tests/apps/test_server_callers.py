@@ -203,8 +203,12 @@ def test_the_page_answers_through_jupyters_proxy_colabs_and_a_share_link(tiny, m
 
 def call_api(url, text, headers=None, address="127.0.0.1", max_tokens=1):
     with client_at(address, base_url=url + "gradio_api", headers=headers) as client:
-        event = client.post("/call/chat", json={"data": [text, None, "", 0, 1, max_tokens]}).json()["event_id"]
-        return client.get(f"/call/chat/{event}").text
+        (event,) = (
+            each["id"] for each in client.get(url + "config").json()["dependencies"] if each["api_name"] == "chat"
+        )
+        session = {"session_hash": secrets.token_hex()}
+        client.post("/queue/join", json={"data": [text, None, "", 0, 1, max_tokens], "fn_index": event, **session})
+        return client.get("/queue/data", params=session).text
 
 
 @pytest.mark.parametrize("is_own_page", [True, False])
