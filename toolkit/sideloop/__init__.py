@@ -100,6 +100,7 @@ def load_ipython_extension(shell: _typing.Any) -> None:
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("compat", "gradio", "hosting", "lm_eval", "models", "notebook", "ray", "trl"):  # slow to import
+        # Most of these are slow to import.
+        if name in ("compat", "gradio", "hosting", "lm_eval", "markdown", "models", "notebook", "ray", "trl"):
             return _importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -27,6 +27,7 @@ from ._views.escaping import escape, unescape
 from ._views.gradio_content import decode_history, read_content
 from ._views.gradio_page import built_apart, show_own_front_end, tab_is_gone
 from ._views.growing import GrowingMarkdown
+from ._views.markup import standard_parser
 from .hosting import Access, RefusedError
 
 if TYPE_CHECKING:
@@ -49,7 +50,8 @@ def _quoted(thinking: str) -> str:
 
 class _ReplyMarkdown:
     def __init__(self) -> None:
-        self._answer, self._thinking = GrowingMarkdown(escape), GrowingMarkdown(_quoted)
+        self._answer = GrowingMarkdown(escape, standard_parser())
+        self._thinking = GrowingMarkdown(_quoted, standard_parser())
 
     def of(self, output: RequestOutput, *, final: bool) -> str:
         # Tabs are expanded as Gradio will, so that we both see the same blocks.

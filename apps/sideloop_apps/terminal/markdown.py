@@ -13,10 +13,12 @@ from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 
+from sideloop.markdown import replies_plugin
+
 from .text import printable
 
 # The rules that are off would hide text, or decode it into control characters.
-_PARSER = MarkdownIt(options_update={"html": False}).enable(["strikethrough", "table"])
+_PARSER = MarkdownIt(options_update={"html": False}).enable(["strikethrough", "table"]).use(replies_plugin)
 _PARSER.disable(["autolink", "entity", "image", "reference"])
 _WINDOW_CHARACTERS = 2048
 _HEAD_CHARACTERS = 400
@@ -48,6 +50,8 @@ class _Markdown(markdown.Markdown):
         for token in (child for parent in self.parsed for child in parent.children or ()):
             if token.type == "softbreak":  # a model means its line breaks, as in a poem
                 token.type = "hardbreak"
+            elif token.type == "formula":  # a terminal cannot typeset, so it shows the source
+                token.type = "text"
 
 
 def _row(segments: list[Segment]) -> Text:

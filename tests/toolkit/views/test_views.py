@@ -16,7 +16,7 @@ from sideloop._calls.tool_loop import ToolLoop
 from sideloop._views.escaping import escape, unescape
 from sideloop._views.growing import GrowingMarkdown
 from sideloop._views.live import LiveView
-from sideloop._views.markup import markdown_html
+from sideloop._views.markup import markdown_html, standard_parser
 from sideloop._views.stream_scene import StreamScene
 from sideloop.gradio import chat_fn, to_markdown, to_messages
 from support import DEADLINE, ENDLESS, eventually, is_idle
@@ -31,10 +31,10 @@ def test_escaped_markdown_has_no_image_and_reads_back(text):
     assert unescape(escape(text)) == text
 
 
-@given(st.lists(st.sampled_from([*PIECES, "1", ". ", "\r\n", "# ", "|-|", "="]), max_size=30))
+@given(st.lists(st.sampled_from([*PIECES, "1", ". ", "\r\n", "# ", "|-|", "=", "$$", "$", "\\[", "\\]"]), max_size=30))
 def test_markdown_rendered_as_it_grows_is_what_it_would_be_whole(pieces):
-    for render in (escape, markdown_html):
-        growing, text = GrowingMarkdown(render), ""
+    for render, parser in ((escape, standard_parser()), (markdown_html, None)):
+        growing, text = GrowingMarkdown(render, parser), ""
         for piece in pieces:
             text += piece
             assert "".join(growing.parts(text)) == render(text)

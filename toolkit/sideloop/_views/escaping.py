@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from .markup import markdown_parser
+from .markup import standard_parser
 
 _CODE_SPAN = re.compile(r"\\[\\`]|(?P<code>(?<!`)(?P<ticks>`+)(?!`).+?(?<!`)(?P=ticks)(?!`))", re.DOTALL)
 # A link or a bare URL can take a backtick for itself, and then renderers disagree on what is code.
@@ -30,7 +30,7 @@ def _outside_code_spans(text: str, change: Callable[[str], str]) -> str:
 def _outside_code(text: str, change: Callable[[str], str], rename_fence: tuple[str, str]) -> str:
     lines = re.findall(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text)
     parts, done = [], 0
-    for token in markdown_parser().parse(text):
+    for token in standard_parser().parse(text):
         if token.map is None or token.map[0] < done or token.type not in ("fence", "code_block", "inline", "tr_open"):
             continue
         first, end = token.map

@@ -5,8 +5,12 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from .markup import markdown_parser
+
+if TYPE_CHECKING:
+    from markdown_it import MarkdownIt
 
 _LINE_END = re.compile(r"\r\n?|\n")
 _OPEN_BLOCKS = 2  # the last block can still turn out to belong to the one before, as "2" does once it is "2. Stir"
@@ -17,8 +21,10 @@ _REST_FACTOR = 20  # so one long block, such as a table, takes a twentieth of a 
 class GrowingMarkdown:
     """Each top-level block is rendered once more when it is complete, and never again. One thread at a time."""
 
-    def __init__(self, render: Callable[[str], str]) -> None:
+    def __init__(self, render: Callable[[str], str], parser: MarkdownIt | None = None) -> None:
+        """`parser` finds the blocks, and must do so as the page that shows them will. The default is our own."""
         self._render = render
+        self._parser = parser or markdown_parser()
         self._settled: list[str] = []
         self._open: list[str] = []
         self._settled_length = self._rendered_length = 0
@@ -39,7 +45,7 @@ class GrowingMarkdown:
         return self._settled + self._open
 
     def _advance(self, rest: str) -> None:
-        parser, tokens = markdown_parser(), []  # type: ignore[var-annotated]
+        parser, tokens = self._parser, []  # type: ignore[var-annotated]
         parser.block.parse(_LINE_END.sub("\n", rest), parser, {}, tokens)
         first_lines = [token.map[0] for token in tokens if token.level == 0 and token.map]
         if len(first_lines) > _OPEN_BLOCKS:

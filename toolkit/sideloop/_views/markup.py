@@ -12,22 +12,52 @@ from sideloop_engine.outputs import Logprob, RequestOutput
 from sideloop_engine.text.messages import text_of
 from sideloop_engine.vision.picture import Picture
 
+from ..markdown import replies_plugin
 from .tokens import pieces
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
+    from markdown_it.token import Token
 
 _FAINT = "opacity:.65;font-size:.85em"
 _MOST_HIGHLIGHTED = 20_000  # characters
 _CELL_CHARACTERS = 160
 
 
-@functools.cache
-def markdown_parser() -> MarkdownIt:
+def _new_parser() -> MarkdownIt:
     """Without the image rule an image is a link, and the library refuses links such as `javascript:`."""
     from markdown_it import MarkdownIt
 
     return MarkdownIt("js-default", {"html": False, "breaks": True}).disable("image")
+
+
+@functools.cache
+def standard_parser() -> MarkdownIt:
+    """It reads Markdown as other programs' renderers do."""
+    return _new_parser()
+
+
+@functools.cache
+def markdown_parser() -> MarkdownIt:
+    """For replies. It typesets their formulas, and loses none of their characters."""
+    from .formulas import formula_html
+
+    def formula(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
+        return formula_html(tokens[index].content, **tokens[index].meta)
+
+    def line_break(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
+        is_needless = any(token.meta.get("is_display") for token in tokens[max(index - 1, 0) : index + 2])
+        return "\n" if is_needless else "<br>\n"
+
+    def definition(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
+        """Of a link. Markdown would hide it, though a model may mean a list of sources or of terms."""
+        return "<p>{}</p>\n".format(escape("[{label}]: {url} {title}".format_map(tokens[index].meta).rstrip()))
+
+    parser = _new_parser().use(replies_plugin)
+    parser.options["inline_definitions"] = True
+    for kind, rule in {"formula": formula, "softbreak": line_break, "definition": definition}.items():
+        parser.add_render_rule(kind, rule)
+    return parser
 
 
 def _highlighted(code: str, language: str, _: str) -> str:
