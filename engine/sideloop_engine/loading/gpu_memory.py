@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ..errors import LoadError
 from ..protocol.options import LoadOptions
 from ..protocol.plan import Chunk, Sample, Sampling
 from ..runners.eager.context import give_back_idle_memory
-from ..runners.eager.probing import OperationSpy
+from ..runners.eager.probing import CAN_SPY, OperationSpy
 from ..runners.eager.sampling import sample_on_device
 from ..runners.paged.forward import CacheLayout, Forward
 from ..runners.paged.packing import Packing
@@ -63,6 +62,11 @@ def measure_steps(
         return Memory.of_host()
     step_bytes = 0
     if options.gpu_memory_utilization is not None:  # the default cache leaves most of the memory free anyway
+        if not CAN_SPY:
+            raise LoadError(
+                "gpu_memory_utilization needs a step's memory, which cannot be measured under torch "
+                f"{torch.__version__}. Pass kv_cache_memory_bytes instead."
+            )
         try:
             peaks = peak_bytes(device, lambda: _sample(largest_step())), peak_bytes(device, graphs)
         except torch.OutOfMemoryError:
@@ -119,5 +123,12 @@ class _Tally(OperationSpy):
         return result
 
     def _storages(self, values: object) -> set[torch.UntypedStorage]:
-        tensors = (value for value in tree_leaves(values) if isinstance(value, Tensor))
-        return {tensor.untyped_storage() for tensor in tensors if tensor.device.type == self._kind}
+        return {tensor.untyped_storage() for tensor in _tensors_in(values) if tensor.device.type == self._kind}
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(member)

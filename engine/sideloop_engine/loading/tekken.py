@@ -8,7 +8,6 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..checkpoints.files import ModelFiles
 from ..errors import LoadError
@@ -51,6 +50,8 @@ def split_as_tekken(backend: Tokenizer, files: ModelFiles) -> None:
 
 def _vocabulary(stored: dict[str, Any]) -> tuple[list[str], list[str]]:
     """The control tokens, and the pieces of text that follow them. A file has more pieces than its model uses."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode  # not public, so no other model may depend on it
+
     config, letters = stored["config"], bytes_to_unicode()
     listed = {token["rank"]: token["token_str"] for token in stored.get("special_tokens") or ()}
     named = listed or dict(enumerate(_FIRST_CONTROLS))

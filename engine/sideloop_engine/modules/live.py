@@ -22,8 +22,8 @@ def unwrap(model: nn.Module) -> Any:
     """The transformers model inside PEFT, torch.compile or DistributedDataParallel. PEFT's layers lie within it."""
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrap(model.module)
-    if "_orig_mod" in model._modules:
-        return unwrap(model._orig_mod)  # type: ignore[arg-type]
+    if (compiled := dict(model.named_children()).get("_orig_mod")) is not None:
+        return unwrap(compiled)
     if hasattr(type(model), "get_base_model"):
         _check_adapters(model)
         return unwrap(model.get_base_model())  # type: ignore[operator]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .bnb_layers import INCIDENTAL, bits_of, layer_settings
 from .checksums import checksums, portable_digests
+from .internals import buffers_of, forward_hooks, unsaved_buffer_names, version_of
 from .mps import one_thread_at_a_time
 from .peft_layers import base_weights
 from .source import Source, describe_config
@@ -52,9 +53,9 @@ def _wiring(source: Source, tensors: dict[str, Tensor]) -> list[Any]:
     if (model := source.model) is None:
         return places
     modules = list(model.modules())
-    hooks = [(*module._forward_hooks, *module._forward_pre_hooks, "forward" in vars(module)) for module in modules]
-    unsaved = [m._buffers.get(name) for m in modules for name in m._non_persistent_buffers_set]
-    buffers = [(buffer.data_ptr(), _version(buffer)) for buffer in unsaved if buffer is not None]
+    hooks = [(*forward_hooks(module), "forward" in vars(module)) for module in modules]
+    unsaved = [buffers_of(module).get(name) for module in modules for name in unsaved_buffer_names(module)]
+    buffers = [(buffer.data_ptr(), version_of(buffer)) for buffer in unsaved if buffer is not None]
     return [places, settings_of(model), hooks, buffers, _plain(model.config)]
 
 
@@ -65,12 +66,8 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else repr(value)
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def _versions(tensors: dict[str, Tensor]) -> list[int]:
-    return list(map(_version, tensors.values()))
+def _versions(tensors: dict[str, Tensor]) -> list[object]:
+    return list(map(version_of, tensors.values()))
 
 
 def _spread_sample(tensor: Tensor) -> Tensor:
@@ -95,7 +92,7 @@ class Snapshot:
         for tensor in tensors.values():
             self._views[tensor.requires_grad, tensor.device, tensor.dtype].append(_spread_sample(tensor))
         self._samples = self._sample()
-        self._frozen = {name: _version(tensor) for name, tensor in tensors.items() if not tensor.requires_grad}
+        self._frozen = {name: version_of(tensor) for name, tensor in tensors.items() if not tensor.requires_grad}
         self._checksums = self._take_checksums(tensors)
         self._failed_full_check = False
         self._description: list[Any] | None = None

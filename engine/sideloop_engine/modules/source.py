@@ -24,7 +24,7 @@ from ..families.spec import ModelSpec
 from ..families.wrappers import WRAPPERS
 from ..protocol.stage import WHOLE, Stage
 from .bnb_layers import check_not_replaced
-from .conversion import move_converted
+from .conversion import can_convert, move_converted
 from .copies import ModelCopy, check_overlay, copy_modules, make_copy, named_weights
 from .peft_layers import base_weights
 
@@ -109,7 +109,7 @@ class FileSource:
         stored = getattr(torch, self.stored.main_dtype())  # names a damaged file, which transformers does not
         # A model's own code may keep the precision that it was built in anywhere.
         is_plain = self.builds_views and not self.trust_remote_code and not quantization_of(self.config)
-        if device.type != "cpu" and is_plain and stored.itemsize == 2 and stored != dtype:
+        if device.type != "cpu" and is_plain and stored.itemsize == 2 and stored != dtype and can_convert():
             move_converted(module := self.build(stored), stored, dtype, device)
         else:
             module = self.build(dtype)

@@ -7,9 +7,10 @@ import contextlib
 import dataclasses
 import socket
 import weakref
-from _queue import SimpleQueue  # the C queue: re-entrant, and left alone by gevent
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+
+from sideloop_kernels.c_queue import SimpleQueue
 
 from ..errors import EngineError, OverloadedError
 from ..outputs import Stats

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import time
 import traceback
-from _queue import SimpleQueue  # the C queue: re-entrant, and left alone by gevent
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sideloop_kernels.c_queue import SimpleQueue
 
 from ..errors import EngineError
 from ..runners.base import Spawn

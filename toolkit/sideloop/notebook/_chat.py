@@ -8,11 +8,9 @@ from typing import Any
 
 import ipywidgets as widgets
 from IPython.display import display
-from ipywidgets.widgets.widget import (
-    _instances as registry,  # which keeps every open widget, and so its model, for ever
-)
 
 from sideloop_engine.errors import SideloopError
+from sideloop_engine.system.libraries import private_member
 from sideloop_engine.text.messages import attach, normalize_messages, text_of
 
 from .._calls.conversation import Conversation
@@ -26,6 +24,9 @@ from .._handle import Handle
 from .._output_history import is_unused
 from .._views import cells
 from ._chat_view import ChatView
+
+# ipywidgets keeps every open widget here, and so its model, for ever. Without it, a chat lives until it is closed.
+_registry = private_member("ipywidgets.widgets.widget:_instances")
 
 
 class ChatWidget(widgets.VBox):  # type: ignore[misc]
@@ -83,7 +84,8 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
             session.clear()
 
     def _ipython_display_(self) -> None:
-        registry[self.model_id] = self
+        if _registry is not None:
+            _registry[self.model_id] = self
         if self.children == (self._view,):
             self._view.show()
         else:  # the user has added to it
@@ -105,5 +107,6 @@ class _Showing:
         self._showings.remove(self)
         if (chat := self._chat()) is not None and chat.comm is not None and not self._showings:
             chat.stop()
-            registry.pop(chat.model_id, None)
+            if _registry is not None:
+                _registry.pop(chat.model_id, None)
             chat.comm.on_msg(None)
