@@ -23,6 +23,14 @@ class CallSite(NamedTuple):
         return self.cell_id or self.text, self.variable
 
 
+def running_cell_id() -> str | None:
+    """The front end's id for the cell that is running. None outside a kernel, and where the front end sends no id."""
+    request = getattr(current_shell(), "parent_header", None) or {}
+    metadata = request.get("metadata") or {}
+    colab_metadata = metadata.get("colab") or {}
+    return metadata.get("cellId") or colab_metadata.get("cell_id") or None
+
+
 def current_call_site() -> CallSite | None:
     """None outside IPython."""
     if (shell := current_shell()) is None:
@@ -30,11 +38,9 @@ def current_call_site() -> CallSite | None:
     frame = inspect.currentframe()
     while frame and not (frame.f_globals is shell.user_global_ns and _is_top_level(frame)):
         frame = frame.f_back
-    request = getattr(shell, "parent_header", None) or {}
-    cell_id = (request.get("metadata") or {}).get("cellId")
     text = shell.history_manager.input_hist_raw[-1]
     variable = _next_assigned(frame) if frame else None
-    return CallSite(shell.execution_count, cell_id, text, variable, frame is not None)
+    return CallSite(shell.execution_count, running_cell_id(), text, variable, frame is not None)
 
 
 def _is_top_level(frame: FrameType) -> bool:
