@@ -13,6 +13,7 @@ import transformers
 import sideloop
 from support import DEADLINE, SMOL, Gate, eventually, inject, is_idle, reference_model, share
 from tiny import CORPUS, EOS, TEMPLATE, TURN, edit_json, make_tokenizer, save_model
+from tiny_gguf import save_gguf
 from tiny_lora import adapt
 
 pytestmark = pytest.mark.slow
@@ -186,6 +187,15 @@ def test_sampling_follows_torchs_seed_and_transformers_top_k(short):
     likeliest = short.generate("The", raw=True, max_tokens=1, logprobs=50).logprobs[0]
     assert len(set(first)) > 10
     assert set(first) <= {short.tokenizer.decode(token, skip_special_tokens=True) for token in likeliest}
+
+
+def test_a_gguf_file_samples_with_hfs_filters_and_not_llama_cpps(tmp_path, load):
+    save_gguf(tmp_path / "model.gguf")
+    handle, requests = load(tmp_path / "model.gguf"), asking(*[("The", {"max_gen_toks": 1, "temperature": 100.0})] * 50)
+    seen, submit = [], (engine := handle._host.loop_thread().engine).submit
+    engine.submit = lambda mailbox: (seen.append(mailbox.request.sampling), submit(mailbox))
+    ours(handle).generate_until(requests)
+    assert {(each.top_k, each.top_p, each.min_p) for each in seen} == {(50, 1.0, 0.0)}
 
 
 def test_thinking_is_cut_from_a_reply(short, short_folder):

@@ -332,6 +332,8 @@ class Model(TemplateLM):  # type: ignore[misc]
 
             check.number("temperature", options.get("temperature", 0), lambda t: t > 0, "above 0 with do_sample")
             settings["top_k"] = _TRANSFORMERS_TOP_K if rules.defaults.top_k is None else rules.defaults.top_k
+            if (files := self._starter.model().files) and files.chosen:  # `hf` takes no filter from a GGUF file
+                settings |= {"top_k": _TRANSFORMERS_TOP_K, "top_p": 1.0, "min_p": 0.0}
             settings |= {name: options[name] for name in _WHEN_SAMPLING if options.get(name) is not None}
             settings["seed"] = int(torch.randint(2**62, ()))  # so lm-eval's torch_random_seed decides, as for `hf`
         return check_settings(None, settings | self._settings)

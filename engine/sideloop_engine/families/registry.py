@@ -22,9 +22,11 @@ def families() -> dict[str, Family]:
 
 
 def is_class_or_its_base(name: str, class_name: str, config: Any) -> bool:
-    """A model that was saved without its head, such as a LlamaModel, is whole if the head is tied to the embeddings."""
+    """A decoder saved without its head, such as a LlamaModel, is whole if the head is tied to the embeddings."""
     stem = re.sub("(ForCausalLM|LMHeadModel)$", "", class_name)
-    bases = (f"{stem}Model", f"{stem}TextModel") if getattr(config, "tie_word_embeddings", False) else ()
+    is_causal = getattr(config, "is_decoder", True) and not getattr(config, "use_bidirectional_attention", False)
+    is_whole = is_causal and getattr(config, "tie_word_embeddings", False)
+    bases = (f"{stem}Model", f"{stem}TextModel") if is_whole else ()
     return name.lower() in map(str.lower, (class_name, *bases))
 
 

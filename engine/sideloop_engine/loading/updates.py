@@ -62,9 +62,10 @@ class WeightUpdater:
         """Whether the user's model or state dict has changed. `Snapshot.is_stale` explains the argument."""
         return (snapshot := self._snapshot.value) is not None and snapshot.is_stale(is_in_use)
 
-    def has_kept_to(self, edition: int) -> bool:
-        """Whether every step since that edition was current has run on its weights."""
-        return not (self._runner.shares_weights and self.is_stale()) and self.edition == edition
+    def has_kept_to(self, edition: int, until: float) -> bool:
+        """Whether every step ran on that edition, from when it was current until this `time.monotonic`."""
+        shared = self._snapshot.value if self._runner.shares_weights else None
+        return not (shared and shared.was_stale_by(until)) and self.edition == edition
 
     @property
     def is_hooked(self) -> bool:

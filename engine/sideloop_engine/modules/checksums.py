@@ -12,11 +12,12 @@ from torch import Tensor
 from ..system import digests
 from .mps import one_thread_at_a_time
 
-_WORDS_PER_SUM = 256
+_WORDS_AT_ONCE = 2**22  # which bounds the memory that a check takes on a GPU
+_MIXER = 0x2545F491  # any odd number with well-spread bits
 
 
 def checksums(tensors: Mapping[str, Tensor]) -> dict[str, object]:
-    """By name. Each device computes its own, so this takes about as long as a step that decodes one token."""
+    """By name. Each device computes its own, so the weights never cross to the host."""
     by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
     for tensor in tensors.values():
         by_device[tensor.device][id(tensor)] = tensor  # a tied pair is read once
@@ -41,14 +42,18 @@ def portable_digests(tensors: Mapping[str, Tensor], check_cancelled: Callable[[]
 
 
 def sums_on_device(contents: Sequence[Tensor]) -> list[int]:
-    """Of tensors of bytes. Each stretch of words is summed and weighted by its place, so rows that swap places show."""
+    """Of tensors of bytes. Each word is first mixed with its place, or swaps and flipped signs would cancel."""
+    device, longest = contents[0].device, min(_WORDS_AT_ONCE, max(map(len, contents)))
+    odd_numbers = torch.arange(1, 2 * longest + 1, 2, dtype=torch.int32, device=device) * _MIXER
     totals = []
     for content in contents:
-        whole = len(content) - len(content) % (4 * _WORDS_PER_SUM)
-        words = (content.clone() if content.storage_offset() % 4 else content)[:whole].view(torch.int32)
-        sums = torch.cat([words.view(-1, _WORDS_PER_SUM).sum(1, dtype=torch.int32), content[whole:].int()])
-        odd_numbers = torch.arange(1, 2 * len(sums) + 1, 2, dtype=torch.int64, device=content.device)
-        totals.append((sums * odd_numbers).sum())
+        is_whole_words = content.storage_offset() % 4 == 0 and len(content) % 4 == 0
+        total = torch.zeros((), dtype=torch.int32, device=device)
+        for words in (content.view(torch.int32) if is_whole_words else content).split(_WORDS_AT_ONCE):
+            mixed = words * odd_numbers[: len(words)]
+            mixed ^= mixed >> 15
+            total = total * _MIXER + mixed.sum(dtype=torch.int32)
+        totals.append(total)
     return torch.stack(totals).tolist()
 
 

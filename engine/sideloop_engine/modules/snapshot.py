@@ -95,6 +95,7 @@ class Snapshot:
         self._frozen = {name: version_of(tensor) for name, tensor in tensors.items() if not tensor.requires_grad}
         self._checksums = self._take_checksums(tensors)
         self._failed_full_check = False
+        self._last_full_check = 0.0  # when it began
         self._description: list[Any] | None = None
         self.is_hooked = source.model is not None and any(map(has_users_hook, source.model.modules()))
 
@@ -135,8 +136,22 @@ class Snapshot:
         if _versions(tensors) != self._versions or _wiring(self.source, tensors) != self.wiring:
             return True
         if is_in_use and (time.monotonic() > self._next_full_check or not is_in_use()):
-            self._failed_full_check |= self._take_checksums(tensors) != self._checksums
+            self._check_fully()
         return self._failed_full_check
+
+    def was_stale_by(self, moment: float) -> bool:
+        """By both checks. One full check that began after that `time.monotonic` answers for every earlier moment."""
+        if self.is_stale():
+            return True
+        if self._last_full_check <= moment:
+            self._check_fully()
+        return self._failed_full_check
+
+    def _check_fully(self) -> None:
+        started = time.monotonic()
+        if self._take_checksums(self.source.users_tensors()) != self._checksums:
+            self._failed_full_check = True
+        self._last_full_check = started
 
     def describe(self, check_cancelled: Callable[[], None]) -> list[Any]:
         """The user's tensors and settings, for a fingerprint. Empty if all the weights come from files."""

@@ -71,8 +71,8 @@ class FileSource:
 
     def _tied_names(self, state: Mapping[str, Tensor]) -> set[str]:
         """The old head, if the new state has embeddings that it is tied to, and the other way round."""
-        pair = {name for name in self.overlay if EMBEDDINGS.search(name)}
-        return pair if getattr(self.config, "tie_word_embeddings", False) and not pair.isdisjoint(state) else set()
+        is_tied = getattr(self.config, "tie_word_embeddings", False)
+        return _vocabulary_names(self.overlay) if is_tied and _vocabulary_names(state) else set()
 
     def checkpoint(self, spec: ModelSpec, earlier: Mapping[str, Readable]) -> Checkpoint:
         """`earlier` stands in for the files, which may have changed since they were read."""
@@ -177,6 +177,11 @@ def describe_config(source: Source) -> dict[str, Any]:
     """Its config.json, without the notes on where it came from."""
     stored = source.read_json("config.json") or {}
     return {key: value for key, value in stored.items() if key not in ("transformers_version", "_name_or_path")}
+
+
+def _vocabulary_names(tensors: Mapping[str, Tensor]) -> set[str]:
+    """Those of the tokens' embeddings and of the head."""
+    return {name for name in tensors if EMBEDDINGS.search(name) and "position" not in name}
 
 
 def _whole_names(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:

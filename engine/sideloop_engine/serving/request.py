@@ -109,7 +109,7 @@ class RequestRules:
             and prompt.reply.thinking is Thinking.NEVER
         ):
             raise InvalidRequestError("thinking_token_budget needs a chat template, and this prompt has none. Drop it.")
-        stopping = _for_reply(stopping, params, prompt.reply, is_bounded=default_max_tokens is not None)
+        stopping = _for_reply(stopping, params, prompt.reply)
         self._check_some_token_is_possible(sampling, stopping)
         skip_special_tokens = params.skip_special_tokens is not False
         prompt_logprobs = None if params.prompt_logprobs is None else min(params.prompt_logprobs, self.vocab_size)
@@ -206,14 +206,10 @@ class RequestRules:
             )
 
 
-def _for_reply(stopping: Stopping, params: SamplingParams, reply: ReplyFormat, *, is_bounded: bool) -> Stopping:
-    """Unless the caller has chosen a length, thinking leaves a quarter of the room for the answer.
-
-    Where a default bounds the reply, as in a batch, that is only if the caller has not chosen tokens either.
-    """
+def _for_reply(stopping: Stopping, params: SamplingParams, reply: ReplyFormat) -> Stopping:
+    """Unless the caller has chosen a length, thinking leaves a quarter of the room for the answer."""
     budget = params.thinking_token_budget if reply.may_think else 0
-    steered = params.allowed_token_ids or params.logit_bias or params.logits_processors
-    if budget is None and not (params.max_tokens or (steered and is_bounded)):
+    if budget is None and not params.max_tokens:
         budget = stopping.max_tokens * 3 // 4
     return dataclasses.replace(
         stopping,

@@ -293,3 +293,11 @@ def test_a_vision_model_saved_without_its_head_loads_too(family, tmp_path, load)
     save_file({n: t.clone() for n, t in model.model.state_dict().items()}, tmp_path / "new", {"format": "pt"})
     (tmp_path / "new").replace(tmp_path / "model.safetensors")
     assert gist(load(tmp_path).generate("Hi", images=noise(), **SCORED)) == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [("bert", {}), ("gemma3_text", {"use_bidirectional_attention": True, "head_dim": 12})]
+)
+def test_an_encoder_is_not_taken_for_a_decoder_without_its_head(family, settings, tmp_path):
+    reference_model(save_model(tmp_path / "whole", family, **settings)).base_model.save_pretrained(tmp_path)
+    refused("is a .*Model, which is not a causal language model", tmp_path, tokenizer=tmp_path / "whole")

@@ -141,11 +141,16 @@ def test_a_gpus_checksums_see_any_value_and_swapped_rows(dtype):
     generator = torch.Generator().manual_seed(0)
     weight = torch.randint(100, (1 + 5 * 1027,), generator=generator).to(dtype)[1:].view(5, 1027)  # not aligned
     seen = [checksum(weight)]
-    assert checksum(weight.clone()) == seen[0]
+    assert checksum(weight) == seen[0]
+    whole_words = torch.randn(4, 512, generator=generator)
+    for _ in range(2):
+        seen.append(checksum(whole_words))
+        whole_words[1].neg_()
     for place in (0, 1, 2000, 5 * 1027 - 1):
         weight.view(-1)[place] += 1
         seen.append(checksum(weight))
     seen.append(checksum(weight[[1, 0, 2, 3, 4]]))
+    seen.append(checksum(weight[:, [1, 0, *range(2, 1027)]].contiguous()))
     assert len(set(map(tuple, seen))) == len(seen)
 
 
@@ -270,6 +275,13 @@ def test_one_state_dict_after_another_and_then_the_live_model_again(model, store
         assert_serves(handle, other)
     handle.update_weights()
     assert_serves(handle, model if source == "live" else other)
+
+
+def test_a_state_dict_without_the_prefix_replaces_an_earlier_tied_head(model, stored, serve):
+    handle = serve(stored)
+    handle.update_weights({name: 1.5 * tensor for name, tensor in model.state_dict().items()})
+    handle.update_weights(model.model.state_dict())
+    assert_serves(handle, model)
 
 
 def test_a_slow_update_obeys_the_timeout_and_close_and_does_not_land_later(model, serve, monkeypatch):

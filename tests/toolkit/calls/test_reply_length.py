@@ -31,6 +31,12 @@ def test_a_call_gets_what_the_context_has_left_and_a_row_of_a_batch_2048_tokens(
     assert row.token_ids[1536:][: len(closing)] == closing
 
 
+def test_a_row_with_allowed_tokens_gets_an_answer_as_a_call_does(thinker):
+    settings = {"allowed_token_ids": thinker.tokenizer.encode("x")[-1:], "ignore_eos": True}
+    (row,) = thinker.batch(["Hi"], progress=False, **settings).results()
+    assert set(row.text) == set(thinker.generate("Hi", **settings).text) == {"x"}
+
+
 def test_a_thinking_budget_adds_to_the_bound_of_a_batch(thinker):
     (row,) = thinker.batch(["Hi"], ignore_eos=True, thinking_token_budget=20, progress=False).results()
     assert len(row.token_ids) == 2068

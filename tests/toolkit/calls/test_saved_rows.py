@@ -134,6 +134,16 @@ def test_rows_go_under_the_weights_that_wrote_them(how, tiny_folder, load, path,
         assert saved.isdisjoint(computed) and {2, 3} <= set(computed)
 
 
+def test_rows_that_met_a_hidden_edit_of_shared_weights_are_not_saved(tiny_folder, load, path):
+    handle = load(model := reference_model(tiny_folder), tokenizer=tiny_folder, runner="paged")
+    with Gate(handle) as gate:
+        batch = handle.batch(["A", "B"], checkpoint=path, progress=False, **SHORT)
+        gate.wait()
+        eventually(lambda: handle.stats().running + handle.stats().waiting == 2)
+        model.model.layers[0].self_attn.v_proj.weight.data[0, 1] += 5
+    assert (len(batch.results()), len(path.read_text().splitlines())) == (2, 1)
+
+
 def ending_after(*lengths):
     """Settings under which each row writes so many tokens, if its limits let it."""
     return [sideloop.SamplingParams(min_tokens=0, stop=["c" * length], allowed_token_ids=[70]) for length in lengths]

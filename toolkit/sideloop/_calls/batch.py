@@ -291,8 +291,10 @@ class Batch:
         try:
             while not over():
                 wait(lambda: over() or bool(ended()), [self._changed])
-                for mailbox in ended():
-                    self._finish_row(mailbox, *self._running.pop(mailbox))
+                finished = ended()
+                ended_by = time.monotonic()
+                for mailbox in finished:
+                    self._finish_row(mailbox, ended_by)
                 self._changed.notify()
         finally:
             if self._checkpoint is not None:
@@ -344,14 +346,15 @@ class Batch:
             if wait(self._cancelled.is_set, [self._cancelled.listeners], timeout=0.05):
                 return None
 
-    def _finish_row(self, mailbox: Mailbox, position: int, claim: Claim | None, settings: Mapping[str, Any]) -> None:
+    def _finish_row(self, mailbox: Mailbox, ended_by: float) -> None:
+        position, claim, settings = self._running.pop(mailbox)
         if error := mailbox.error():
             self._record(position, error)
         elif (ending := mailbox.ending.value) and not ending.cancelled:
             output = mailbox.output()
             self._display.note_computed()
             if self._checkpoint and claim:
-                self._checkpoint.save(claim, mailbox.request, output)
+                self._checkpoint.save(claim, mailbox.request, output, ended_by)
             self._record(position, self._maker.outcome(output, settings))
         self._release(claim)
 

@@ -28,7 +28,7 @@ class Claim(NamedTuple):
     key: str
     position: int
     limits: dict[str, int | None]  # what decides how long its reply may get
-    is_models_own: Callable[[], bool]  # false once the weights are not those that the key names
+    is_models_own: Callable[[float], bool]  # whether, up to that moment, the weights were those that the key names
     find_in_version_1: Callable[[Callable[[], Request]], Iterator[RequestOutput]]
 
 
@@ -97,9 +97,13 @@ class SavedRows:
                 self._append(claim, request(), output)
                 yield output
 
-    def save(self, claim: Claim, request: Request, output: RequestOutput) -> None:
-        """A row that was under way during an update is of neither model, and is left out."""
-        if claim.is_models_own():
+    def save(self, claim: Claim, request: Request, output: RequestOutput, ended_by: float) -> None:
+        """A row that was under way as the weights changed is of neither model, and is left out."""
+        try:
+            is_models_own = claim.is_models_own(ended_by)
+        except RuntimeError:  # of torch's, as the user changes the model. The batch must still get the row
+            is_models_own = False
+        if is_models_own:
             self._append(claim, request, output)
 
     def _append(self, claim: Claim, request: Request, output: RequestOutput) -> None:
