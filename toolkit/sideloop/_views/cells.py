@@ -10,6 +10,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+from .._bridge.call_site import running_cell_id
 from .._bridge.history import replace_output
 from .._bridge.threads import current_shell
 
@@ -21,7 +22,7 @@ def _request_metadata() -> dict[str, Any]:
 
 
 def on_rerun(view: Any, subject: object) -> None:
-    if cell_id := _request_metadata().get("cellId"):
+    if cell_id := running_cell_id():
         _views.setdefault(cell_id, []).append((weakref.ref(view), None if subject is None else weakref.ref(subject)))
         events = current_shell().events
         if _before_cell not in events.callbacks["pre_run_cell"]:
@@ -32,7 +33,7 @@ def _before_cell(info: Any) -> None:
     if not info.store_history:  # a cell within a cell, as `%%capture` runs one
         return
     metadata = _request_metadata()
-    for cell_id in [metadata.get("cellId", ""), *metadata.get("deletedCells", ())]:
+    for cell_id in [running_cell_id() or "", *metadata.get("deletedCells", ())]:
         for view_reference, subject_reference in _views.pop(cell_id, ()):
             if (view := view_reference()) is not None:
                 if subject_reference and (subject := subject_reference()) is not None:
