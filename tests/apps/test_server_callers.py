@@ -16,11 +16,13 @@ import httpx
 import openai
 import pytest
 import uvicorn
+from starlette.testclient import TestClient
+from starlette.websockets import WebSocket, WebSocketDisconnect
 
 import sideloop
 from chat_page import launched
 from sideloop.gradio import chat_fn, chat_interface
-from sideloop.hosting import Access, Caller, RefusedError, timeouts
+from sideloop.hosting import Access, Caller, Guard, RefusedError, timeouts
 from sideloop_apps import cli, server
 from sideloop_apps.services import fastapi_app, flask_app, grpc_server
 from sideloop_apps.services.grpc_client import messages, services
@@ -180,6 +182,26 @@ def test_allowed_hosts_and_what_a_login_changes(monkeypatch):
             Access([slip])
 
 
+def test_an_allowed_host_lets_in_its_own_page_and_not_its_other_ports():
+    access = Access(["llm.example", "*.lab.example"])
+    other_port = {"host": "llm.example", "origin": "https://llm.example:3000", "sec-fetch-site": "same-site"}
+    assert not is_answered(other_port, access)
+    assert is_answered({"host": "127.0.0.1:8000", "origin": "http://a.lab.example"}, access)
+
+
+def test_the_guard_checks_websockets_too():
+    async def echo(scope, receive, send):
+        await (socket := WebSocket(scope, receive, send)).accept()
+        await socket.send_text("a reply")
+
+    client = TestClient(Guard(echo))
+    with client.websocket_connect("ws://localhost/", headers={"origin": "http://localhost"}) as own:
+        assert own.receive_text() == "a reply"
+    for url, origin in (("ws://localhost/", "http://other.example"), ("ws://other.example/", "http://other.example")):
+        with pytest.raises(WebSocketDisconnect), client.websocket_connect(url, headers={"origin": origin}):
+            pass
+
+
 def test_a_link_or_a_frame_may_come_from_anywhere_and_a_post_may_not():
     headers = {"host": "localhost:7860", "sec-fetch-site": "cross-site"}
     assert (is_answered(headers, method="GET"), is_answered(headers, method="POST")) == (True, False)
@@ -289,7 +311,7 @@ def test_keys_and_salts_share_no_prefix_in_any_protocol(tiny, route):
 
 
 @pytest.mark.parametrize("has_keys", [True, False])
-def test_a_stored_response_belongs_to_its_key_or_else_its_address(tiny, has_keys):
+def test_a_stored_response_belongs_to_its_key_at_any_address(tiny, has_keys):
     with (
         server.start(tiny, api_key=["ada", "bob"] if has_keys else None) as running,
         client_at(base_url=running.url, headers={"x-api-key": "ada"}) as maker,
@@ -310,9 +332,9 @@ def test_a_stored_response_belongs_to_its_key_or_else_its_address(tiny, has_keys
                 client.delete(f"/v1/responses/{stored['id']}").status_code,
             ]
 
-        owner, stranger = (afar, bob) if has_keys else (bob, afar)
-        assert statuses(stranger) == [404] * 4
-        assert statuses(owner) == [200] * 4
+        if has_keys:
+            assert statuses(bob) == [404] * 4
+        assert statuses(afar) == [200] * 4
 
 
 def test_the_commands_flags_and_variables(tiny, monkeypatch):

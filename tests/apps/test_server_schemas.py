@@ -61,6 +61,7 @@ def test_each_protocol_reports_an_error_and_no_clean_end(served, route, make, st
     assert (good.status_code, any(end in good.text for end in CLEAN_ENDS)) == (200, True), good.text
     assert (bad.status_code, "uniqueItems" in bad.text) == (200 if stream else 500, True), bad.text
     assert not [end for end in CLEAN_ENDS if end in bad.text]
+    assert stream or bad.headers["x-should-retry"] == "false"
 
 
 def test_the_official_clients_raise_in_mid_stream(served):

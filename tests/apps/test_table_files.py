@@ -176,7 +176,43 @@ def test_real_cells_of_several_lines_are_read(read, tmp_path, name, delimiter, l
     for text in [*texts, "step 1\nstep 2", 'He said\n"no"', '"Best TV ever\nMine is 27"']:
         header, *rows = laid_out([text, "ok"], layout)
         pandas.DataFrame(rows, columns=header).to_csv(tmp_path / name, sep=delimiter, index=False)
-        assert contents(read(None, name))[1] == rows
+        is_like_a_list_of_lines = (layout, delimiter) == ("alone", "\t") and '"' not in text
+        if is_like_a_list_of_lines:
+            with pytest.raises(InvalidRequestError, match="would join what look like"):
+                read(None, name)
+        assert contents(read(None, name, **{"quote": '"'} if is_like_a_list_of_lines else {}))[1] == rows
+
+
+@pytest.mark.parametrize("name", ["in.tsv", "in.txt"])
+@pytest.mark.parametrize("end", ['8"', '100"', 'wow"'])
+def test_a_list_of_lines_loses_none_however_its_stray_quote_ends(read, name, end):
+    with pytest.raises(InvalidRequestError, match="would join what look like 4 rows"):
+        read("\n".join(["title", *REVIEWS[:3], f"Mine is {end}", "Loud"]), name)
+
+
+def test_rows_of_tabs_are_not_joined_because_another_cell_is_quoted(read):
+    with pytest.raises(InvalidRequestError, match="would join what look like 2 rows"):
+        read('id\ttitle\n1\t"Best TV ever\n2\tIt is 27"\n3\t"a ""b"" c"\n', "in.tsv")
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["name", "title"], ["Bob", "Fine"], ["Ann", "Nice\nCost $1,200"]],
+        [["name", "title"], *[["Bob", "Well, yes"]] * 5, ["Ann", "Nice\nLondon,UK\nParis,France"]],
+        [["title"], ["Hi team,\nsee you at 10:30"], ["ok"]],
+        [["title"], ["Order placed\nTotal 25"], ["ok"]],
+    ],
+)
+def test_what_pythons_writer_saves_is_read(read, tmp_path, rows):
+    with open(tmp_path / "in.csv", "w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    assert contents(read(None))[1] == list(map(tuple, rows[1:]))
+
+
+def test_one_inch_mark_does_not_change_a_column_of_quoted_cells(read):
+    content = "id,title\n" + '1,"Item"\n' * 9 + '2,27" screen\n'
+    assert read(content).column("title").cells() == ["Item"] * 9 + ['27" screen']
 
 
 def test_a_real_cell_that_looks_like_rows_is_read_among_others_of_several_lines(read):
@@ -191,6 +227,8 @@ def test_our_own_output_is_read_back_whatever_its_cells_look_like(read, tmp_path
     for text in [f"a\n2{delimiter}b\n3{delimiter}c", *made_up]:
         Output(tmp_path / name).write(Table([Column("id", ["1", "2"]), Column("title", [text, "ok"])]))
         assert contents(read(None, name))[1] == [("1", text), ("2", "ok")]
+        Output(tmp_path / name).write(Table([Column("title", [text, "ok"])]))
+        assert contents(read(None, name))[1] == [(text,), ("ok",)]
 
 
 @pytest.mark.parametrize(
@@ -228,7 +266,7 @@ def test_a_bad_file_is_refused_with_its_cause(read, content, options, message):
 @pytest.mark.parametrize("ending", ["csv", "tsv", "jsonl", "parquet", "xlsx"])
 def test_text_comes_back_as_it_was(read, tmp_path, ending):
     texts = ["007", " a ", "=1+1", "a\r\nb", "\x1b[0m\t", "_x0041_", "<r>&</r>", "#N/A", "👩‍🔬\u2028", '"', "-"]
-    columns = [Column("=id", texts[::-1], is_from_csv=True), Column("title", texts, is_from_csv=True)]
+    columns = [Column("=id", texts[::-1], file_suffix=".csv"), Column("title", texts, file_suffix=".csv")]
     Output(tmp_path / f"out.{ending}").write(Table(columns))
     assert contents(read(None, f"out.{ending}")) == (["=id", "title"], list(zip(texts[::-1], texts, strict=True)))
 
@@ -308,7 +346,7 @@ def test_several_sheets_that_fit_need_a_choice(read, tmp_path):
 
 def test_what_the_model_wrote_stays_text_in_a_spreadsheet(tmp_path):
     texts = ["=1+1", "+A1", "- item", "@SUM(A1)", " =1", "\tx", "-1", "a=b"]
-    table = Table([Column("in", texts, is_from_csv=True), Column("out", texts), Column("n", [-1] * 8)])
+    table = Table([Column("in", texts, file_suffix=".csv"), Column("out", texts), Column("n", [-1] * 8)])
     for name in ("out.csv", "out.xlsx"):
         Output(tmp_path / name).write(table)
     with open(tmp_path / "out.csv", newline="") as file:
@@ -344,10 +382,16 @@ def test_other_types_do_not_become_formulas_and_numbers_stay_numbers(read, tmp_p
     assert written(read(None, "in.parquet"), tmp_path / "out.csv")[1] == expected
 
 
-@pytest.mark.parametrize(("name", "delimiter"), [("in.csv", ","), ("in.tsv", "\t")])
-def test_a_cell_from_a_csv_file_passes_unchanged(read, tmp_path, name, delimiter):
-    rows = [["title", "=A1"], ["- item", "=1+1"]]
-    assert written(read(unquoted(rows, delimiter), name), tmp_path / "out.csv") == rows
+@pytest.mark.parametrize(
+    ("name", "output", "mark"),
+    [
+        *[("in.csv", "out.csv", ""), ("in.csv", "out.tsv", ""), ("in.tsv", "out.tsv", "")],
+        *[("in.tsv", "out.csv", "'"), ("in.txt", "out.csv", "'"), ("in.txt", "out.tsv", "'")],
+    ],
+)
+def test_only_a_cell_that_was_a_formula_already_passes_unchanged(read, tmp_path, name, output, mark):
+    table = read(unquoted([["title", "=A1"], ["- item", "=1+1"]], "," if name == "in.csv" else "\t"), name)
+    assert written(table, tmp_path / output) == [["title", f"{mark}=A1"], [f"{mark}- item", f"{mark}=1+1"]]
 
 
 def save_formula(path, saved, asks_for_calculation):

@@ -148,7 +148,7 @@ def _batch(arguments: argparse.Namespace) -> None:
     for position, error in itertools.islice(errors.items(), _FAILURES_SHOWN):
         _say(f"row {position + 1:,}: {error}")
     if cut:
-        _say(f"Cut short by a limit that you did not set: {_rows(len(cut))}.")
+        _say(f"Cut short by the context or the default limit: {_rows(len(cut))}.")
     if errors:
         raise sideloop.SideloopError(
             f"{len(errors):,} of {_rows(len(table))} failed, and the column {batch.columns[-1]!r} says why. "

@@ -58,6 +58,8 @@ class Failure(NamedTuple):
 
     def response(self, scope: Scope, headers: Any = None) -> Response:
         is_anthropic = route_path(scope).startswith("/v1/messages")
+        if self.code == "invalid_output":  # OpenAI's and Anthropic's clients would have it all written twice more
+            headers = {**(headers or {}), "x-should-retry": "false"}
         return respond(self.for_anthropic() if is_anthropic else self.for_openai(), self.status, headers)
 
 

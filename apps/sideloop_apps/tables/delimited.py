@@ -91,30 +91,36 @@ def read(path: Path, reading: Reading, delimiter: str | None = None, usual_delim
                 f"{len(names)}. Put quotes around text that holds the delimiter, or give the right --delimiter."
             )
     table = grid.to_table(rows, header)
-    columns = [dataclasses.replace(column, is_from_csv=True) for column in table.columns]
+    columns = [dataclasses.replace(column, file_suffix=path.suffix.lower()) for column in table.columns]
     return dataclasses.replace(table, columns=columns)
 
 
-def _cell(value: Any, is_from_csv: bool) -> str | None:
+def _cell(value: Any, stays_unchanged: bool) -> str | None:
     """CSV has no types, so only an apostrophe keeps a spreadsheet from running text as a formula."""
     text = as_text(value)
-    if text is None or is_from_csv or isinstance(value, numbers.Number):
+    if text is None or stays_unchanged or isinstance(value, numbers.Number):
         return text
     return f"'{text}" if _FORMULA.match(text) and not _HARMLESS.fullmatch(text) else text
 
 
 def _may_look_like_rows(table: Table, delimiter: str) -> bool:
-    """Whether some cell has both line breaks and delimiters, other than the commas of prose."""
+    """Whether some cell has both line breaks and delimiters, other than the commas of prose.
+
+    With one column, a line break is enough.
+    """
     between_cells = re.compile("\t" if delimiter == "\t" else f"{re.escape(delimiter)}(?! )")
     texts = (value for row in table.rows() for value in row if isinstance(value, str))
-    return any(("\n" in text or "\r" in text) and between_cells.search(text) for text in texts)
+    with_breaks = (text for text in texts if "\n" in text or "\r" in text)
+    return any(len(table.columns) == 1 or between_cells.search(text) for text in with_breaks)
 
 
 def write(path: Path, table: Table, delimiter: str = ",") -> None:
-    are_from_csv = [column.is_from_csv for column in table.columns]
+    # Text such as =A1 was a formula already in a CSV file, or in a file of the very format that is written.
+    own_suffix = ".tsv" if delimiter == "\t" else ".csv"
+    stay_unchanged = [column.file_suffix in (".csv", own_suffix) for column in table.columns]
     # Quoted headings tell `read` that the quotes around such a cell are not stray ones.
     header_quoting: Any = csv.QUOTE_ALL if _may_look_like_rows(table, delimiter) else csv.QUOTE_MINIMAL
     with open(path, "w", encoding="utf-8", newline="") as file:
-        headings = [_cell(column.heading, column.is_from_csv) for column in table.columns]
+        headings = map(_cell, [column.heading for column in table.columns], stay_unchanged)
         csv.writer(file, delimiter=delimiter, quoting=header_quoting).writerow(headings)
-        csv.writer(file, delimiter=delimiter).writerows(map(_cell, row, are_from_csv) for row in table.rows())
+        csv.writer(file, delimiter=delimiter).writerows(map(_cell, row, stay_unchanged) for row in table.rows())

@@ -18,7 +18,8 @@ from .table import TableError
 
 _LINE_BREAK = re.compile(r"\r\n|\r|\n")
 _QUOTED = "\ud800"  # stands for a quoted cell. It is half of a character, so no decoded file holds it
-_ENDS_IN_SIZE = re.compile(r"\b([0-9]{2}|[0-9]\.[0-9])\Z")  # as in 27" and 6.1"
+_NEEDED_QUOTES_TO_A_SUSPECT = 5  # so many cells that need their quotes outweigh one whose quotes may be stray
+_ENDS_IN_SIZE = re.compile(r"[0-9][.,]?[0-9]\Z")  # as in 27", 100" and 6.1"
 _LIST_SEPARATORS = ",;"  # Excel quotes a cell for the locale's one, even between tabs
 
 
@@ -72,17 +73,19 @@ class Quotes:
         self._num_delimiters = self._header.outline.count(self.delimiter)
         # In prose a space follows each comma. Between cells there is none, unless the header has them too.
         allows_space = self.delimiter == "\t" or f"{self.delimiter} " in self._header.outline
-        self._between_cells = re.compile(re.escape(self.delimiter) + ("" if allows_space else "(?! )"))
+        not_in_number = r"(?!(?<=[0-9],)[0-9]{3}(?![0-9]))"  # as in $1,200
+        self._between_cells = re.compile(re.escape(self.delimiter) + not_in_number + ("" if allows_space else "(?! )"))
         self._row_shapes = {(self._num_delimiters, False), *(self._shape(row.outline) for row in self._records[1:])}
         self._rows_are_numbered = all(self._starts_with_number(row.outline) for row in self._records[1:])
         # A program that quotes cells would have quoted one that holds a quote.
         self._has_bare_quote = any('"' in record.outline for record in self._records)
         self._suspects = list(filter(self._may_be_unquoted, self._records))
-        self._shows_quoting = bool(self._header.quoted) or any(map(self._needs_its_quotes, self._records))
+        self._num_needing_quotes = sum(map(self._needs_its_quotes, self._records))
+        self._shows_quoting = bool(self._header.quoted or self._num_needing_quotes)
 
     def are_text(self) -> bool:
         """True if the file shows that its writer quoted nothing."""
-        if self._shows_quoting or (self._suspects and not self._num_delimiters):
+        if self._shows_quoting or (self._suspects and not self._num_delimiters) or self._quote_a_whole_column():
             return False
         if self.delimiter != "\t":  # in CSV, a quote that is never closed may mean that the file was cut off
             return self._has_bare_quote and self._first_unclosed() is None
@@ -101,9 +104,11 @@ class Quotes:
         if len(self._header.quoted) > self._num_delimiters:  # only a program quotes every heading
             return
         suspects = self._suspects
-        if self._shows_quoting and not self._has_bare_quote:
+        is_between_tabs = self.delimiter == "\t" and self._num_delimiters  # real cells hardly ever hold tabs
+        if self._shows_quoting and not self._has_bare_quote and not is_between_tabs:
             # Among many real cells of several lines, some look like rows by chance. A lone one may look like two.
-            if sum(len(record.lines()) > 1 for record in self._records) > len(suspects):
+            has_other_breaks = sum(len(record.lines()) > 1 for record in self._records) > len(suspects)
+            if has_other_breaks or self._num_needing_quotes >= _NEEDED_QUOTES_TO_A_SUSPECT * len(suspects):
                 return
             suspects = [record for record in suspects if self._num_delimiters and len(record.lines()) > 2]
         if suspects:
@@ -143,8 +148,11 @@ class Quotes:
             is_short = record.outline.count(self.delimiter) < self._num_delimiters
             return is_short and self._looks_like_row(record.text)
         if not self._num_delimiters:
-            # With one column any line is a row, so only a quote that is text, or looks like an inch mark, tells.
-            return self._has_bare_quote or bool(_ENDS_IN_SIZE.search(record.quoted[-1]))
+            # With one column any line is a row. A plain list of lines is the usual content of a .txt or .tsv file.
+            # In CSV, only a quote that is text tells, or one that may be an inch mark and ends a cell with no comma.
+            cell = record.quoted[-1]
+            ends_in_size = len(lines) > 2 and bool(_ENDS_IN_SIZE.search(cell)) and self.delimiter not in cell
+            return self._has_bare_quote or ends_in_size or (self.delimiter == "\t" and '""' not in cell)
         fits = list(map(self._looks_like_row, lines))
         return fits[0] and fits[-1] and sum(fits) > len(fits) / 2
 
@@ -154,19 +162,18 @@ class Quotes:
         holds_edge = any(edge in cell for cell in record.quoted for edge in (self.delimiter, "\r", "\n"))
         return holds_edge and not self._may_be_unquoted(record)
 
-    def _follow_a_rule(self) -> bool:
-        """Whether quotes that no cell needs are where some program would put them.
-
-        That is around nearly all of a column, or around cells that are empty, padded or hold a list separator.
-        """
+    def _quote_a_whole_column(self) -> bool:
+        """Or nearly, as programs do that quote all text."""
         filled: Counter[int] = Counter()
         quoted: Counter[int] = Counter()
         for record in self._records[1:]:
             for column, cell in enumerate(record.outline.split(self.delimiter)):
                 filled[column] += bool(cell)
                 quoted[column] += _QUOTED in cell
-        if any(count > max(1, 0.75 * filled[column]) for column, count in quoted.items()):
-            return True
+        return any(count > max(1, 0.75 * filled[column]) for column, count in quoted.items())
+
+    def _follow_a_rule(self) -> bool:
+        """Whether they are all around cells that some program would quote: empty, padded or with a list separator."""
         always_quoted = {mark for mark in _LIST_SEPARATORS if not any(mark in row.outline for row in self._records)}
         return all(
             not cell or cell != cell.strip() or not always_quoted.isdisjoint(cell)

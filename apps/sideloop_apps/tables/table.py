@@ -50,7 +50,7 @@ class Column:
     heading: str  # as the file has it, so it may be blank or repeat
     values: list[Any] | pa.ChunkedArray  # a list where the format has no type for a column, and may mix them
     number_formats: Mapping[int, str] = field(default_factory=dict)  # Excel's, by row
-    is_from_csv: bool = False  # or from TSV. Only then was text such as =A1 a formula already
+    file_suffix: str = ""  # of the delimited file that it was read from, if any
 
     def cells(self, start: int = 0, stop: int | None = None) -> list[Any]:
         part = self.values[start:stop]

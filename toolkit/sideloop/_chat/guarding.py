@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
@@ -81,5 +82,10 @@ class GuardedPage(gr.ChatInterface):
 
     async def _time_connections(self) -> None:
         """Gradio takes no settings for uvicorn, which reads this one anew for each connection."""
-        if self.local_url is not None:  # otherwise the server is another Blocks', or the user's own
-            self.server.config.http_protocol_class = TimedProtocol
+        if self.local_url is None:  # the server is another Blocks', or the user's own
+            return
+        config: Any = getattr(getattr(self, "server", None), "config", None)
+        if hasattr(config, "http_protocol_class"):
+            config.http_protocol_class = TimedProtocol
+        else:
+            warnings.warn("With this release of Gradio or uvicorn, stalled connections stay open.", stacklevel=1)

@@ -171,7 +171,7 @@ class Access:
         if origin is None:
             if site is None or caller.method in ("GET", "HEAD"):  # no browser, or a link or a frame
                 return
-        elif self._is_own_page(origin, caller):
+        elif site is None and self._is_own_page(origin, caller):
             return
         page = origin[:300] if origin and _ORIGIN.fullmatch(origin) else "ORIGIN"
         raise RefusedError(
@@ -183,4 +183,5 @@ class Access:
         """Browsers send no Sec-Fetch-Site over plain HTTP, and a proxy may drop it or change the Host."""
         host = origin.partition("://")[2]
         name = _name_in(host)
-        return host == caller.headers.get("host") or name in self.allowed_hosts or is_colab_name(name)
+        named = [pattern for pattern in self.allowed_hosts if pattern != "*"]
+        return host == caller.headers.get("host") or _matches(name, named) or is_colab_name(name)

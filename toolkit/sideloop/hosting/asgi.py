@@ -38,9 +38,23 @@ class Guard:
         return Response(json.dumps({"error": str(refusal)}), refusal.status, media_type="application/json")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "http":
+            await self._guard_request(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await self._guard_websocket(scope, receive, send)
+        else:
             await self._app(scope, receive, send)
-            return
+
+    async def _guard_websocket(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Browsers let any page open one, and read from it."""
+        try:
+            self.check(scope)
+        except RefusedError:
+            await send({"type": "websocket.close"})  # before it is accepted, this is a 403
+        else:
+            await self._app(scope, receive, send)
+
+    async def _guard_request(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             self.check(scope)
             declared = dict(scope["headers"]).get(b"content-length", b"")

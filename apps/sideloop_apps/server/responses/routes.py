@@ -18,9 +18,8 @@ from .writer import ResponseWriter
 
 
 def _owner(request: Request) -> Owner:
-    """A key is the same owner from any address."""
-    caller = caller_of(request.scope)
-    return caller.login or caller.route
+    """Not the address, which changes from request to request behind a balancer. Nobody can guess a response's id."""
+    return caller_of(request.scope).login
 
 
 def _history(body: Create, store: Store, owner: Owner) -> list[Message]:

@@ -17,7 +17,7 @@ MAX_RESPONSES = 1000
 MAX_BYTES = 128 * 2**20
 _ITEM: TypeAdapter[Any] = TypeAdapter(Item)
 
-Owner = str | tuple[str, ...]  # an API key, or on a server without keys, the addresses that a request came through
+Owner = str | None  # an API key, or None on a server without keys
 
 
 class _Entry(NamedTuple):
