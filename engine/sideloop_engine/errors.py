@@ -14,7 +14,11 @@ class InvalidRequestError(SideloopError, ValueError):
 
 
 class PromptTooLongError(InvalidRequestError):
-    """The prompt does not fit the context."""
+    """The prompt does not fit the context. `size` is its own in words, such as "9,000 tokens", if that is known."""
+
+    def __init__(self, message: str, size: str = "") -> None:
+        super().__init__(message)
+        self.size = size
 
 
 class UnknownKeywordError(InvalidRequestError, TypeError):

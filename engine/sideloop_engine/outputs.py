@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 from .errors import IncompleteOutputError, InvalidOutputError
 
+_LONG_PROMPT_TOKENS = 200
+
 
 @dataclass(frozen=True)
 class Logprob:
@@ -27,6 +29,42 @@ class RequestMetrics:
     """Seconds from submit to the first token, queueing included."""
     tokens_per_second: float | None = None
     """The first completion's pace after its first token. None until it has two."""
+
+
+@dataclass(frozen=True)
+class PromptProgress:
+    """How far the model has read a prompt."""
+
+    num_tokens: int
+    num_read: int
+    """With the cached ones."""
+    num_cached: int
+    """Tokens that the prefix cache supplied, which took no time."""
+    seconds_left: float | None
+    """An estimate from the speed so far. None in the first half second."""
+
+    @property
+    def fraction(self) -> float:
+        """From 0 to 1, of the tokens that were not cached."""
+        return max(0, self.num_read - self.num_cached) / max(1, self.num_tokens - self.num_cached)
+
+    @property
+    def is_long(self) -> bool:
+        """Whether there is enough to read for its progress to be worth showing."""
+        return self.num_tokens - self.num_cached >= _LONG_PROMPT_TOKENS
+
+    def summary(self) -> str:
+        """Such as "35% · about 12 s left"."""
+        share = f"{int(100 * self.fraction)}%"
+        if self.seconds_left is None:
+            return share
+        seconds = max(1, round(self.seconds_left))
+        if seconds >= 100:
+            return f"{share} · about {round(seconds / 60)} min left"
+        return f"{share} · about {seconds if seconds < 20 else 5 * round(seconds / 5)} s left"
+
+    def __str__(self) -> str:
+        return f"Reading {self.num_tokens:,} tokens: {self.summary()}"
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -11,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from document_files import REPORT_DOCX, REPORT_PDF, SAMPLES, WEB_PAGE, joined, scan
+from sideloop import Handle
 from sideloop_apps import cli
 from sideloop_apps.cli import run
 from sideloop_apps.terminal.settings import parse_setting
@@ -78,6 +81,47 @@ def test_help_and_a_piped_run_import_no_terminal_library(tiny, tiny_folder, tmp_
     done = run_python(code, tiny_folder, "--file", first, "--max-tokens", 9, "Hi", "--file", second)
     expected = tiny.generate(f"{first}:\ncafé\n\n{second}:\nbar\n\nHi", max_tokens=9).text
     assert (done.returncode, done.stdout) == (0, expected + "\n"), done.stderr
+
+
+@pytest.fixture
+def run_with(monkeypatch, tmp_path, capsys):
+    """Runs the command among some documents, and gives its status, its standard error and what it asked the model."""
+    files = {"a.docx": REPORT_DOCX, "a.html": WEB_PAGE, "scan.pdf": scan("A"), "long.txt": b" dog" * 5000}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(joined(REPORT_PDF, scan("A")))))
+    asked, stream = {}, Handle.stream
+
+    def recording(handle, prompt, **settings):
+        asked.update(settings, prompt=prompt)
+        return stream(handle, prompt, **settings)
+
+    def run_with(model, flags):
+        status = cli.main(["run", "Hi", "-m", str(model), "--max-tokens=2", "--max-model-len=4000", *flags.split()])
+        return status, capsys.readouterr().err, asked
+
+    monkeypatch.setattr(Handle, "stream", recording)
+    return run_with
+
+
+def test_run_reads_documents_in_order_and_says_what_the_model_misses(run_with, tiny_folder):
+    status, notes, asked = run_with(tiny_folder, "--file a.docx --source a.html --file - --file a.html")
+    assert (status, asked["images"]) == (0, None)
+    parts = ["| Pears | July | 7 |", WEB_PAGE.decode(), "[Page 2]", "a.html:\n# Prices\n\nPears cost 3.\n\nHi"]
+    assert sorted(parts, key=asked["prompt"].index) == parts
+    assert "cannot see scanned page 3" in notes
+    assert "--source" in notes
+
+
+def test_run_gives_scans_to_a_vision_model_and_refuses_what_a_model_cannot_take(run_with, tiny_folder):
+    status, error, asked = run_with(tiny_folder, "--file scan.pdf")
+    assert (status, asked, "scan.pdf has no text" in error) == (1, {}, True)
+    status, error, asked = run_with(tiny_folder, "--file long.txt")
+    assert (status, asked) == (1, {})
+    assert re.search(r"long.txt does not fit: it takes 5,0\d\d tokens, and the model reads 4,000", error)
+    status, _, asked = run_with(SAMPLES.parent / "idefics3", "--file scan.pdf")
+    assert (status, len(asked["images"])) == (0, 1)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import stat
 import sys
 import time
@@ -37,6 +38,28 @@ real, sideloop.load = sideloop.load, load
 assert main() == 0
 sideloop.load = real
 sys.exit(main(json.loads(os.environ["NEXT"])))
+"""
+
+# A run whose prompt is held after three steps, until the file "go" exists.
+HELD = """
+import itertools, os, sys
+import sideloop, support
+from sideloop_apps.cli import main
+from sideloop_engine.serving import prompt_clock
+
+def load(*arguments, **options):
+    handle, steps = real(*arguments, **options), itertools.count()
+    support.force(handle, handle.tokenizer.encode("The answer.", add_special_tokens=False))
+    support.inject(handle, lambda plan: next(steps) < 3 or support.eventually(lambda: os.path.exists("go")))
+    return handle
+
+prompt_clock._LEAST_SECONDS = 1e-9
+real, sideloop.load = sideloop.load, load
+assert main() == 0
+os.remove("go")
+print("Now piped", flush=True)
+sys.stdout = open("answer.txt", "w")
+sys.exit(main())
 """
 
 
@@ -172,6 +195,24 @@ def test_a_chat_from_start_to_end(start, tiny, tiny_folder, tmp_path):
 
 
 @posix
+def test_a_long_prompt_shows_its_progress_and_leaves_only_the_answer(start, tiny, tiny_folder, tmp_path):
+    (tmp_path / "long.txt").write_text(" dog" * 600)
+    flags = "--no-speculative", "--max-num-batched-tokens", 64, "--file", "long.txt"
+    run = start("Sum up", "-m", tiny_folder, *flags, program=("-c", HELD))
+
+    def is_reading():
+        return re.search(r"Reading 6\d\d tokens: [1-9]\d?% · about \d+ (s|min) left", run.rows()[-1])
+
+    run.wait(is_reading)
+    (tmp_path / "go").touch()
+    run.wait(lambda: "Now piped" in run.rows() and is_reading())
+    (tmp_path / "go").touch()
+    assert run.exit_status() == 0
+    assert list(filter(None, run.rows())) == ["The answer.", "Now piped"]
+    assert (tmp_path / "answer.txt").read_text() == "The answer.\n"
+
+
+@posix
 @pytest.mark.slow
 def test_a_tall_reply_is_shown_once_and_ctrl_c_ends_a_single_one(start, tiny, folder, tmp_path):
     (folder / "chat_template.jinja").write_text(TEMPLATE + "{# <think></think> #}")
@@ -180,8 +221,8 @@ def test_a_tall_reply_is_shown_once_and_ctrl_c_ends_a_single_one(start, tiny, fo
     odd = "<div>[red]a[/red] :smile: &#13; \x1b]0;title\x07</div>"
     blocks = ["<think>Let me see.</think>**Bold** start", odd, "\n".join(["```python", *code, "```"])]
     reply = "\n\n".join([*blocks, "\n".join(f"- {item}" for item in items), "The end."])
-    (tmp_path / "long.txt").write_text("§" * 2048)
-    flags = "--no-speculative", "--max-model-len", 2048, "--file", "long.txt"
+    (tmp_path / "long.txt").write_text(" dog" * 1100)  # it fits once, and not twice
+    flags = "--no-speculative", "--max-model-len", 2048, "--file", "long.txt", "--file", "long.txt"
     (dog,) = tiny.tokenizer.encode(" dog", add_special_tokens=False)
     endless = ["run", str(folder), "--max-tokens=1000000", "Hi", "--raw", f"--allowed-token-ids={dog}"]
     chat = start("-m", folder, *flags, program=("-c", SCRIPTED), REPLY=reply, NEXT=json.dumps(endless))

@@ -144,6 +144,7 @@ def test_public_names():
         *("RequestTimeoutError", "LoadError", "OverloadedError", "ClosedError", "EngineError"),
         *("LoRARequest", "Score", "Classification", "ToolCall", "IncompleteOutputError", "run_worker", "Picture"),
         *("LOAD_OPTIONS", "SAMPLING_FIELDS", "Event", "Steering", "Lens"),
+        *("Document", "read_document", "PromptProgress"),
     }
     fields = {field.name for field in dataclasses.fields(sideloop.SamplingParams)}
     assert fields == set(SAMPLING_FIELDS) <= set(Settings.__annotations__)

@@ -27,6 +27,7 @@ from sideloop_engine.outputs import (
     CompletionOutput,
     Event,
     Logprob,
+    PromptProgress,
     RequestMetrics,
     RequestOutput,
     Score,
@@ -43,6 +44,8 @@ from ._bridge.nesting import allow_nested_loops
 from ._calls.batch import Batch
 from ._calls.conversation import Conversation
 from ._calls.stream import Stream
+from ._documents.document import Document
+from ._documents.reading import read_document
 from ._handle import Handle
 from ._loading import DEFAULT_MODEL, aload, load
 from ._views.lens import Lens
@@ -59,6 +62,7 @@ __all__ = [
     "ClosedError",
     "CompletionOutput",
     "Conversation",
+    "Document",
     "EngineError",
     "Event",
     "Handle",
@@ -71,6 +75,7 @@ __all__ = [
     "Logprob",
     "OverloadedError",
     "Picture",
+    "PromptProgress",
     "RequestFuture",
     "RequestMetrics",
     "RequestOutput",
@@ -86,6 +91,7 @@ __all__ = [
     "aload",
     "load",
     "load_ipython_extension",
+    "read_document",
     "run_worker",
 ]
 

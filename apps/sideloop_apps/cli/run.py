@@ -7,8 +7,9 @@ import io
 import os
 import re
 import sys
-from pathlib import Path
-from typing import TextIO
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple, TextIO
 
 import sideloop
 
@@ -19,12 +20,13 @@ from .flags import LOAD_FLAGS, MODEL_HELP, Flags, add_flags, flag_values, load_m
 from .model_names import HUB_NAME, names_a_model
 
 _REQUEST_FLAGS: Flags = {"system": (str, "a system prompt"), **REPLY_SETTINGS}
+_STANDARD_INPUT = "Standard input"
 _OLLAMA_NAME = re.compile(r"[a-z][\w.-]*:[\w.-]+")
 _EXAMPLE = f"""\
 sideloop run
 sideloop run {sideloop.DEFAULT_MODEL}
 sideloop run "Why is the sky blue?"
-sideloop run {sideloop.DEFAULT_MODEL} "Sum this up." --file notes.txt
+sideloop run {sideloop.DEFAULT_MODEL} "Sum this up." --file report.pdf
 echo "Name a colour." | sideloop run > reply.txt"""
 
 
@@ -41,7 +43,7 @@ def _can_chat() -> bool:
 
 
 def _standard_input() -> str:
-    return decode(sys.stdin.buffer.read(), "Standard input") if sys.stdin else ""
+    return decode(sys.stdin.buffer.read(), _STANDARD_INPUT) if sys.stdin else ""
 
 
 def _piped() -> str:
@@ -52,10 +54,30 @@ def _prompt(argument: str) -> str:
     return _standard_input() if argument == "-" else argument
 
 
-def _file_text(name: str) -> str:
-    if name == "-":
-        return _standard_input()
-    return f"{name}:\n{decode(Path(name).read_bytes(), name).rstrip()}"
+class _File(NamedTuple):
+    path: str
+    as_source: bool = False
+
+    def read(self) -> sideloop.Document:
+        if self.path != "-":
+            return sideloop.read_document(self.path, as_source=self.as_source)
+        content = sys.stdin.buffer.read() if sys.stdin else b""
+        return sideloop.read_document(content, _STANDARD_INPUT, as_source=self.as_source)
+
+
+def _attach(
+    arguments: argparse.Namespace, handle: sideloop.Handle, documents: Sequence[sideloop.Document]
+) -> tuple[list[str], list[str | bytes]]:
+    """The texts that go before the prompt, and the images."""
+    texts: list[str] = []
+    images: list[str | bytes] = list(arguments.image or ())
+    for file, document in zip(arguments.file, (document.for_model(handle) for document in documents), strict=True):
+        if document.note:
+            advice = "" if document.scanned_pages else " --source sends a file as it is."
+            _hint(f"{document.name}: {document.note}{advice}")
+        texts.append(document.text if file.path == "-" else f"{document.name}:\n{document.text.rstrip()}")
+        images += document.pictures
+    return texts, images
 
 
 def _model_and_prompt(arguments: argparse.Namespace) -> tuple[str | None, str | None]:
@@ -81,37 +103,44 @@ def _model_and_prompt(arguments: argparse.Namespace) -> tuple[str | None, str | 
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    files = [_file_text(name) for name in arguments.file]
+    documents = [file.read() for file in arguments.file]
     model, prompt = _model_and_prompt(arguments)
     arguments.model = sideloop.DEFAULT_MODEL if model is None else model
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a legacy console cannot show every character
     if prompt is None and _can_chat():
-        _chat(arguments, files)
-    elif prompt is None and not files:
+        _chat(arguments, documents)
+    elif prompt is None and not documents:
         arguments.usage_error("give a prompt, or pipe one in. A chat needs a terminal for both input and output")
     else:
-        _reply(arguments, "\n\n".join(filter(None, [*files, prompt])))
+        _reply(arguments, documents, prompt)
 
 
-def _chat(arguments: argparse.Namespace, files: list[str]) -> None:
+def _chat(arguments: argparse.Namespace, documents: Sequence[sideloop.Document]) -> None:
     from ..terminal.chat import Chat
 
     if arguments.raw:
         arguments.usage_error("--raw needs a prompt to continue")
     with load_model(arguments) as handle:
-        Chat(handle, arguments.system, flag_values(arguments, REPLY_SETTINGS), files, arguments.image or ()).run()
+        texts, images = _attach(arguments, handle, documents)
+        Chat(handle, arguments.system, flag_values(arguments, REPLY_SETTINGS), texts, images).run()
 
 
-def _reply(arguments: argparse.Namespace, prompt: str) -> None:
+def _reply(arguments: argparse.Namespace, documents: Sequence[sideloop.Document], prompt: str | None) -> None:
     settings = flag_values(arguments, _REQUEST_FLAGS)
     with load_model(arguments) as handle:
-        stream = handle.stream(prompt, raw=arguments.raw, images=arguments.image, **settings)
+        texts, images = _attach(arguments, handle, documents)
+        message = "\n\n".join(filter(None, [*texts, prompt]))
+        stream = handle.stream(message, raw=arguments.raw, images=images or None, **settings)
         if _is_terminal(sys.stdout):
             from ..terminal.reply import open_console, show_reply
 
             show_reply(open_console(), stream, verbatim=arguments.raw or is_constrained(settings))
         else:
+            if _is_terminal(sys.stderr):
+                from ..terminal.reply import open_console, show_prompt_progress
+
+                show_prompt_progress(open_console(stderr=True), stream)
             try:
                 for text in stream:
                     print(text, end="", flush=True)
@@ -136,9 +165,11 @@ def add_commands(commands: Commands) -> None:
         run.add_argument(name, metavar=metavar, help=description).required = False
     run.add_argument("-m", "--model", help="the model, where MODEL could be taken for a prompt")
     run.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
-    run.add_argument(
-        "--file", action="append", default=[], metavar="PATH", help="a text file to add, or -; may be repeated"
-    )
+    for flag, make, description in [
+        ("--file", _File, "a text, PDF, Word or HTML file to add, or -; may be repeated"),
+        ("--source", partial(_File, as_source=True), "as --file, but HTML is added with its markup"),
+    ]:
+        run.add_argument(flag, action="append", dest="file", default=[], type=make, metavar="PATH", help=description)
     run.add_argument("--image", action="append", metavar="PATH", help="for a vision model; may be repeated")
     add_flags(run, "reply options", _REQUEST_FLAGS, repeat_lists=True)
     add_flags(run, "model options", LOAD_FLAGS)

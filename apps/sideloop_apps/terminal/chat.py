@@ -61,7 +61,7 @@ class Chat:
         system: str | None,
         settings: Mapping[str, Any],
         files: Sequence[str],
-        images: Sequence[str],
+        images: Sequence[str | bytes],
     ) -> None:
         self._handle, self._files, self._images = handle, files, images
         self._console = open_console()

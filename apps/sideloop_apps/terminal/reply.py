@@ -22,16 +22,28 @@ from .text import printable
 _FRAME_SECONDS = 0.08
 
 
-def open_console() -> Console:
+def open_console(*, stderr: bool = False) -> Console:
     """One that reads nothing into the strings that it prints."""
-    return Console(markup=False, emoji=False, highlight=False)
+    return Console(markup=False, emoji=False, highlight=False, stderr=stderr)
 
 
 def show_reply(console: Console, stream: sideloop.Stream, *, verbatim: bool) -> sideloop.RequestOutput:
     """Return at the reply's end. Ctrl-C brings that about, with a finish_reason of "abort"."""
     with _cancelling_on_interrupt(stream), _without_echo():
+        show_prompt_progress(console, stream)
         (_show_verbatim if verbatim else _show_markdown)(console, _frames(stream))
     return stream.result()
+
+
+def show_prompt_progress(console: Console, stream: sideloop.Stream) -> None:
+    """Return at the first token, or at the end if there is none, and leave nothing on the screen."""
+    spinner = Spinner("dots")
+    with Live(spinner, console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
+        while not ((output := stream.snapshot()).token_ids or output.finished):
+            if (progress := stream.prompt_progress) and progress.is_long:
+                spinner.update(text=Text(str(progress), style="dim"))
+            live.refresh()
+            time.sleep(_FRAME_SECONDS)
 
 
 def _frames(stream: sideloop.Stream) -> Iterator[tuple[str, str]]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import webencodings
-
 import sideloop
 
 # Unicode has a picture for each of the first 32 control characters, such as ␛, and none for the later ones.
@@ -25,9 +23,4 @@ def one_line(message: object) -> str:
 
 def decode(content: bytes, source: str) -> str:
     """Read text as editors and shells on any system write it."""
-    try:
-        return str(webencodings.decode(content, "utf-8", "strict")[0]).replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise sideloop.InvalidRequestError(
-            f"{source} is not UTF-8 text: byte {error.start} is invalid. Convert it to UTF-8."
-        ) from None
+    return sideloop.read_document(content, source, as_source=True).text

@@ -32,6 +32,10 @@ class Pacer:
     def _work(self, position: float) -> float:
         return 1 + position / self._attention_parity
 
+    def work_between(self, start: int, end: int) -> float:
+        """Of the tokens at these positions, each of which attends to all before it."""
+        return (end - start) * self._work((start + end) / 2)
+
     def prefill_budget(self, decoding: list[Sequence], prefilling: list[Sequence]) -> int:
         seconds = _TARGET_SECONDS
         if self._quickest_step < math.inf and not any(sequence.watched for sequence in (*decoding, *prefilling)):
@@ -70,7 +74,7 @@ class Pacer:
             # Not clamped at zero: Windows counts CPU time in ticks, whose errors must cancel out.
             self._wait += (min(seconds - cpu_seconds, _LONGEST_CALL_SECONDS) - self._wait) * _WAIT_SMOOTHING
         if passes == 1 and sum(len(chunk.token_ids) for chunk in plan) >= _MIN_PREFILL_TOKENS:
-            work = sum(len(c.token_ids) * self._work(c.first_position + len(c.token_ids) / 2) for c in plan)
+            work = sum(self.work_between(chunk.first_position, chunk.end_position) for chunk in plan)
             measured = work / max(seconds, 1e-6)
             # Slow down at once and speed up by halves, because one long step is what a user notices.
             self._work_per_second = min(measured, (self._work_per_second + measured) / 2)

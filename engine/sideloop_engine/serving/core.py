@@ -22,6 +22,7 @@ from .completion import Completion
 from .job import Job
 from .lookahead import follow, look_ahead
 from .mailbox import FINISHED, Ending, Mailbox
+from .prompt_clock import PromptClock
 from .scoring import kind_of
 
 _Grants = dict[Job, int]
@@ -155,12 +156,25 @@ class EngineCore:
         decodes_only = may_look_ahead and all(job.gap == 1 for job in grants)
         further = look_ahead(grants, self.scheduler, self._pacer) if decodes_only else None
         plan = further or [job.chunk(num_tokens) for job, num_tokens in grants.items()]
-        for job in grants:
+        for job, num_tokens in grants.items():
             job.flight = plan
+            if job.watched and job.num_computed < job.prompt_length and job.index == 0:
+                self._time_prompt(job, num_tokens)
             if not job.mailbox.started.is_set():
                 job.mailbox.started.set(True)
         execute = self._execute_repacked if self._runner is not self._current.first else self._runner.execute
         return _Flight(grants, plan, time.perf_counter(), time.thread_time(), execute(plan))
+
+    def _time_prompt(self, job: Job, num_tokens: int) -> None:
+        """Nobody is woken for this. A reader that shows it looks when it draws."""
+        start = job.num_computed
+        job.mailbox.prompt_clock = PromptClock(
+            num_read=start,
+            num_cached=job.num_cached,
+            work_left=self._pacer.work_between(start, len(job.token_ids)),
+            step_work=self._pacer.work_between(start, start + num_tokens),
+            step_started_at=time.perf_counter(),
+        ).after(job.mailbox.prompt_clock)
 
     def _launch_early(self, running: _Flight) -> _Flight | None:
         if not (chunks := follow(running.plan, self.scheduler)):

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..errors import InvalidOutputError, RequestTimeoutError, SideloopError
-from ..outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, ToolCall
+from ..outputs import CompletionOutput, Logprob, PromptProgress, RequestMetrics, RequestOutput, ToolCall
 from ..protocol.adapter import Adapter
 from ..protocol.plan import States
 from ..structure.reply import Reply
 from ..structure.schema_check import Faults
 from ..system.latch import Latch, Listeners
+from .prompt_clock import PromptClock
 from .request import Request
 
 
@@ -78,6 +79,7 @@ class Mailbox:
         self.prefix_nonce = b""  # set before it is submitted, to keep its blocks from every other request
         self.streamed = False  # set before it is submitted
         self.started: Latch[bool] = Latch()  # it has been in a step
+        self.prompt_clock: PromptClock | None = None  # of a stream. The engine replaces it at each step of the prompt
         self.ending: Latch[Ending] = Latch()
         self.progress_listeners = Listeners()
         self._submitted_at = time.perf_counter()
@@ -99,6 +101,12 @@ class Mailbox:
         if not self.ending.is_set():
             return progress, False
         return self._final.value or self._final.set(tuple(map(_closed, tuple(self._progress)))), True
+
+    def prompt_progress(self) -> PromptProgress | None:
+        """None before the prompt's first step, and from the first token on."""
+        if (clock := self.prompt_clock) is None or self._progress[0].num_tokens or self.ending.is_set():
+            return None
+        return clock.progress(len(self.request.prompt.token_ids), time.perf_counter())
 
     def texts(self, progress: Progress) -> tuple[str, str]:
         """The reasoning and the answer."""

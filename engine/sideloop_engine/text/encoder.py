@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn
@@ -30,6 +31,7 @@ from .tokenizing import Encode, tokenize
 
 _FORMS = "a string, a list of messages, a list of token ids or {'prompt_token_ids': [...]}"
 _CHARACTERS_PER_TOKEN = 8  # more than ordinary text has, so that a prompt that fits is tokenized once
+_SAMPLE_CHARACTERS = 2**14  # from which the tokens of a text that is far too long are estimated
 _CUT_SLACK = 64  # cutting a text in mid-word can add a few tokens
 
 
@@ -204,7 +206,7 @@ class PromptEncoder:
             raise InvalidRequestError("This model has no chat template, so it cannot take messages. Pass a string.")
         if variables is not None and not isinstance(variables, Mapping):
             check.refuse("chat_template_kwargs", variables, "a dict")
-        self._check_characters(sum(len(text_of(message["content"])) for message in messages))
+        self._check_characters([text_of(message["content"]) for message in messages])
         pictures = [part.pop("image") for part in image_parts(messages)]  # the template sees only where they go
         template, chosen = (pictures and self._image_template) or self._template, None
         if thinking is not None:
@@ -264,7 +266,7 @@ class PromptEncoder:
 
     def _tokenize(self, text: str, encode: Encode) -> list[int]:
         """Tokenize, but refuse a huge text as soon as its beginning overflows the context."""
-        self._check_characters(len(text))
+        self._check_characters([text])
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -274,8 +276,8 @@ class PromptEncoder:
             ) from None
         length = _CHARACTERS_PER_TOKEN * (self._context_length + _CUT_SLACK)
         while length < len(text):
-            if len(encode(text[:length])) > self._context_length + _CUT_SLACK:
-                self._refuse_length(f"{len(text):,} characters, over {self._context_length:,} tokens")
+            if (num_tokens := len(encode(text[:length]))) > self._context_length + _CUT_SLACK:
+                self._refuse_length(_about(num_tokens * len(text) / length))
             length *= 2
         return encode(text)
 
@@ -288,17 +290,26 @@ class PromptEncoder:
     def _refuse_length(self, size: str) -> NoReturn:
         raise PromptTooLongError(
             f"The prompt is too long: it has {size}, and the context holds {self._context_length:,} tokens, "
-            f"the reply included. Shorten the prompt{self._how_to_lengthen}."
+            f"the reply included. Shorten the prompt{self._how_to_lengthen}.",
+            size,
         )
 
-    def _check_characters(self, count: int) -> None:
+    def _check_characters(self, texts: Sequence[str]) -> None:
         """Tokenizing takes about a second for a million characters, even if they make few tokens."""
         by_context = max(limits.ALWAYS_TOKENIZED_CHARACTERS, limits.MAX_CHARACTERS_PER_TOKEN * self._context_length)
-        if count > (limit := min(by_context, limits.MAX_PROMPT_CHARACTERS)):
+        if (count := sum(map(len, texts))) > (limit := min(by_context, limits.MAX_PROMPT_CHARACTERS)):
+            sample = max(texts, key=len)[:_SAMPLE_CHARACTERS].encode(errors="replace").decode()
             raise PromptTooLongError(
                 f"The prompt is too long: it has {count:,} characters, and the limit is {limit:,} for a context of "
-                f"{self._context_length:,} tokens. Shorten it."
+                f"{self._context_length:,} tokens. Shorten it.",
+                f"{_about(len(self._encode(sample)) * count / len(sample))} in {count:,} characters",
             )
+
+
+def _about(num_tokens: float) -> str:
+    """An estimate, to three digits and never rounded down to a size that would fit."""
+    step = 10 ** max(0, len(str(int(num_tokens))) - 3)
+    return f"about {math.ceil(num_tokens / step) * step:,} tokens"
 
 
 def _unwrap(prompt: Any) -> Sequence[Any]:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from sideloop_engine.outputs import Event, RequestOutput
+from sideloop_engine.outputs import Event, PromptProgress, RequestOutput
 from sideloop_engine.serving.mailbox import Mailbox
 
 from .events import EventReader
@@ -117,6 +117,11 @@ class MailboxStream(Updates[str]):
     def reasoning(self) -> str:
         """The model's thinking so far."""
         return self._mailbox.texts(self._mailbox.view()[0][0])[0]
+
+    @property
+    def prompt_progress(self) -> PromptProgress | None:
+        """How far the model has read the prompt. None while the request waits, and from its first token on."""
+        return self._mailbox.prompt_progress()
 
     def texts(self) -> Updates[str]:
         """The whole answer so far, each time that it grows."""

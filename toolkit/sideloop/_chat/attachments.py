@@ -9,54 +9,70 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
-import webencodings
-
 from sideloop_engine.errors import InvalidRequestError
 from sideloop_engine.text.messages import content_of
 from sideloop_engine.vision.picture import Picture
 
 from .._calls.starting import starter_of
+from .._documents.reading import check_size, read_document
 from .._handle import Handle
-from .records import File
+from .records import File, ScannedPage
 
-MAX_FILE_BYTES = 32 << 20
-_MAX_TEXT_BYTES = 4 << 20  # about a million tokens
 _PICTURE_SUFFIXES = (".heic", ".heif", ".webp", ".avif")  # which some systems' tables lack
 
 
-def read_file(handle: Handle, name: str, content: bytes) -> tuple[File, Picture | None]:
+def read_file(handle: Handle, name: str, content: bytes, *, with_data: bool = False) -> tuple[File, list[Picture]]:
+    """`with_data` puts scanned pages into the record, for a front end that will send them back."""
     kind = mimetypes.guess_type(name)[0] or ""
     is_picture = (kind.startswith("image/") and "xml" not in kind) or PurePath(name).suffix.lower() in _PICTURE_SUFFIXES
-    if len(content) > (limit := MAX_FILE_BYTES if is_picture else _MAX_TEXT_BYTES):
-        raise InvalidRequestError(f"{name} is too large. The limit is {limit >> 20} MB.")
     if not is_picture:
-        return File(name=name, text=_text(name, content)), None
+        return _read_document(handle, name, content, with_data)
+    check_size(name, content)
     if not handle.takes_images:
         raise InvalidRequestError(f"{name} is a picture, and this model reads only text.")
     picture = starter_of(handle).history_reader({}).read(name, content)
-    return picture_file(name, picture), picture
+    return picture_file(name, picture), [picture]
 
 
-def _text(name: str, content: bytes) -> str:
-    refusal = InvalidRequestError(f"{name} is not a text file in UTF-8. Save it as one, or paste its text.")
-    try:
-        text: str = webencodings.decode(content, "utf-8", "strict")[0]
-    except UnicodeError:
-        raise refusal from None
-    if "\0" in text or text.startswith("%PDF-"):
-        raise refusal
-    return text.replace("\r\n", "\n")
+def _read_document(handle: Handle, name: str, content: bytes, with_data: bool) -> tuple[File, list[Picture]]:
+    document = read_document(content, name, pictures=handle.takes_images).for_model(handle)
+    file = File(name=name, text=document.text)
+    if document.note:
+        file["note"] = document.note
+    pictures = starter_of(handle).history_reader({}).read_all(document.pictures)
+    for number, jpeg, picture in zip(document.scanned_pages, document.pictures, pictures, strict=False):
+        page = ScannedPage(name=f"{name}, page {number}", thumbnail=_thumbnail(picture))
+        if with_data:
+            page["data"] = base64.b64encode(jpeg).decode()
+        file.setdefault("pages", []).append(page)
+    return file, pictures
 
 
 def picture_file(name: str, picture: Picture) -> File:
-    return File(name=name, thumbnail=f"data:image/jpeg;base64,{base64.b64encode(picture._repr_jpeg_()).decode()}")
+    return File(name=name, thumbnail=_thumbnail(picture))
+
+
+def _thumbnail(picture: Picture) -> str:
+    return f"data:image/jpeg;base64,{base64.b64encode(picture._repr_jpeg_()).decode()}"
+
+
+def sent_pictures(files: Sequence[File]) -> list[File]:
+    """Those whose bytes came with a message, in order, with each scanned page as a file of its own."""
+    parts: list[File | ScannedPage] = [part for file in files for part in (file, *file.get("pages", ()))]
+    return [File(name=part["name"], data=part["data"]) for part in parts if "data" in part]
 
 
 def user_content(text: str, files: Sequence[File], pictures: Sequence[Picture]) -> Any:
-    """Pictures first, then each text file under its name, and last the question about them."""
-    texts = [*(_fenced(file["name"], file["text"]) for file in files if "text" in file), *[text] * bool(text)]
+    """Pictures first, then each document under its name, and last the question about them."""
+    texts = [*(_shown(file) for file in files if "text" in file), *[text] * bool(text)]
     images = [{"type": "image", "image": picture} for picture in pictures]
     return content_of([*images, *[{"type": "text", "text": "\n\n".join(texts)}] * bool(texts)])
+
+
+def _shown(file: File) -> str:
+    if file.get("pages") and not file["text"]:
+        return f"{file['name']} is scanned, and the pictures show its pages."
+    return _fenced(file["name"], file["text"])
 
 
 def _fenced(name: str, text: str) -> str:

@@ -9,8 +9,8 @@ from sideloop_engine.protocol.checks import check_keywords
 
 from .._calls import requests
 from .._calls.starting import starter_of
+from .._documents.reading import MAX_FILE_BYTES
 from .._handle import Handle
-from .attachments import MAX_FILE_BYTES
 
 _ALTERNATIVES = 5
 

@@ -9,13 +9,21 @@ from typing_extensions import NotRequired, TypedDict
 from .._views.tokens import Piece
 
 
+class ScannedPage(TypedDict):
+    name: str
+    thumbnail: str
+    data: NotRequired[str]
+
+
 class File(TypedDict):
-    """A text file has `text`. A picture has a `thumbnail`, and on the page also its `data`, in base64."""
+    """A document has `text`. A picture has a `thumbnail`, and on the page also its `data`, in base64."""
 
     name: str
     text: NotRequired[str]
     thumbnail: NotRequired[str]
     data: NotRequired[str]
+    pages: NotRequired[list[ScannedPage]]  # those of a PDF that go to the model as pictures
+    note: NotRequired[str]  # on how a document was read
 
 
 class Call(TypedDict):
@@ -36,10 +44,16 @@ class Round(TypedDict):
     pieces: NotRequired[list[Piece]]
 
 
+class Progress(TypedDict):
+    fraction: float
+    text: str
+
+
 class Reply(TypedDict):
     rounds: list[Round]
     done: NotRequired[bool]
     status: NotRequired[str]  # what is going on while nothing is being written
+    progress: NotRequired[Progress | None]  # while a long prompt is read
     figures: NotRequired[str]
     note: NotRequired[str]
     error: NotRequired[str]

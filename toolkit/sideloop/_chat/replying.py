@@ -22,20 +22,21 @@ from .._views import markup
 from .._views.growing import GrowingMarkdown
 from .._views.tokens import Piece, pieces
 from .history import arguments_text
-from .records import Branch, Call, Reply, Round
+from .records import Branch, Call, Progress, Reply, Round
 
 _logger = logging.getLogger("sideloop")
 _QUEUED_AFTER_SECONDS = 1.0
-_LONG_PROMPT = 200  # tokens
 
 Ask = Callable[[], tuple[Conversation, Any, Mapping[str, Any]]]  # gives a conversation, new content and settings
 
 
 def in_users_words(error: Exception, context: int) -> str:
     if isinstance(error, PromptTooLongError):
+        if not error.size:  # it is past another limit, which it names
+            return str(error)
         return (
             f"This message is too long for the model, which reads {context:,} tokens at most. "
-            "Shorten it or the system prompt, or attach less."
+            f"It takes {error.size}. Shorten it or the system prompt, or attach less."
         )
     if isinstance(error, ClosedError):
         return "The model has been closed."
@@ -52,6 +53,12 @@ class _Request:
         self.stream, self.started_at = stream, time.monotonic()
         self._reasoning, self._answer = GrowingMarkdown(markup.markdown_html), GrowingMarkdown(markup.markdown_html)
         self._pieces = list(earlier)
+
+    def progress(self) -> Progress | None:
+        progress = self.stream.prompt_progress
+        if progress is None or not progress.is_long:
+            return None
+        return Progress(fraction=round(progress.fraction, 3), text=progress.summary())
 
     def written(self, output: RequestOutput, result_of: Callable[[str], str | None]) -> Round:
         first = self._pieces[-1]["start"] + len(self._pieces[-1]["ids"]) if self._pieces else 0
@@ -118,6 +125,7 @@ class Replying:
             rounds=self._kept_rounds + rounds,
             done=done,
             status="" if done or last is None else self._status(requests[-1], last),
+            progress=None if done or last is None else requests[-1].progress(),
             figures=last.summary() if last and last.token_ids else "",
             note=self._note(),
             error=self.error or (last.outputs[0].schema_error if last else None) or "",
@@ -162,18 +170,22 @@ class Replying:
         return None if result is None or (is_unanswered(result) and not done) else result["content"]
 
     def _status(self, request: _Request, output: RequestOutput) -> str:
-        mailbox, length = mailbox_of(request.stream), len(output.prompt_token_ids)
+        mailbox = mailbox_of(request.stream)
         if output.token_ids:
             is_writing_call = len(mailbox.reply(mailbox.view()[0][0]).calls) > len(output.tool_calls)
             return "Writing a call" if is_writing_call else ""
         if request is not self._requests[0]:
             return "Reading the results"
+        if (progress := request.stream.prompt_progress) and progress.is_long:
+            return f"Reading {progress.num_tokens:,} tokens"
         if self._has_new_picture:
-            return "Looking at the picture"
+            count = len({image.digest for image in mailbox.request.prompt.images})
+            number = min(len(mailbox.embeddings) + 1, count)
+            return f"Looking at picture {number} of {count}" if count > 1 else "Looking at the picture"
         is_queued = not mailbox.started.is_set() and time.monotonic() - request.started_at > _QUEUED_AFTER_SECONDS
         if is_queued and not mailbox.request.prompt.images:
             return "Waiting for its turn"
-        return f"Reading {length:,} tokens" if length >= _LONG_PROMPT else "Reading"
+        return "Reading"
 
     def _note(self) -> str:
         notes = []

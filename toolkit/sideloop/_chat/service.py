@@ -24,7 +24,7 @@ from .._bridge.waiting import wait, wait_async
 from .._calls.conversation import Conversation
 from .._calls.starting import starter_of
 from .._handle import Handle
-from .attachments import read_file, user_content
+from .attachments import read_file, sent_pictures, user_content
 from .controls import Controls
 from .history import reply_messages
 from .loading import Loading
@@ -108,7 +108,7 @@ class ChatService:
 
     async def _attach(self, given: Any) -> Answer:
         file, handle = _files.validate_python(given), (await self.controls()).handle
-        return {"file": await off_the_loop(lambda: read_file(handle, file["name"], _content(file))[0])}
+        return {"file": await off_the_loop(lambda: read_file(handle, file["name"], _content(file), with_data=True)[0])}
 
     async def _ask(self, cache_salt: str | None, given: Any) -> Answer:
         question, controls = await off_the_loop(partial(_questions.validate_python, given)), await self.controls()
@@ -179,7 +179,7 @@ def _read(question: Question, controls: Controls, cache_salt: str | None) -> tup
 
     def content(turn: Turn) -> Any:
         pictures: list[Picture] = []
-        for file in (file for file in turn["files"] if "data" in file):
+        for file in sent_pictures(turn["files"]):
             # An earlier one is left out if it is past the limits, or if the model is now one that reads only text.
             with contextlib.nullcontext() if turn is asked else contextlib.suppress(InvalidRequestError):
                 pictures.append(reader.read(file["name"], _content(file)))

@@ -31,8 +31,14 @@ def _turn(turn: Turn) -> str:
 
 def _file(file: File) -> str:
     if "thumbnail" in file:
-        return f'<img src="{file["thumbnail"]}" alt="A picture" style="max-height:10em;border-radius:.4em">'
-    return _folded(file["name"], markup.plain_html(file["text"]))
+        return _picture(file["thumbnail"])
+    pages = "".join(_picture(page["thumbnail"]) for page in file.get("pages", ()))
+    note = markup.faint(file["note"]) if "note" in file else ""
+    return _folded(file["name"], markup.plain_html(file["text"]) + pages) + note
+
+
+def _picture(thumbnail: str) -> str:
+    return f'<img src="{thumbnail}" alt="A picture" style="max-height:10em;border-radius:.4em">'
 
 
 def _round(written: Round) -> str:

@@ -46,13 +46,19 @@ class _Column:
         if isinstance(self.source, RequestOutput):
             return None
         completions, ended = mailbox_of(self.source).view()
-        return self.source.request_id, sum(completion.num_tokens for completion in completions), ended
+        num_tokens = sum(completion.num_tokens for completion in completions)
+        return self.source.request_id, num_tokens, ended, self._prompt_progress()
+
+    def _prompt_progress(self) -> str:
+        progress = None if isinstance(self.source, RequestOutput) else self.source.prompt_progress
+        return str(progress) if progress and progress.is_long else ""
 
     def html(self, key: str, *, live: bool) -> str:
         is_over, output = self.is_over(), self.output()
         if not is_over:
             text, reasoning = map("".join, map(GrowingMarkdown.parts, self.growing, (output.text, output.reasoning)))
-            return markup.rendered_reply_html(text, reasoning) + markup.faint(output.summary())
+            figures = self._prompt_progress() or output.summary()
+            return markup.rendered_reply_html(text, reasoning) + markup.faint(figures)
         if error := self.error():
             return markup.reply_html(output.text, output.reasoning) + markup.error_html(error)
         return markup.output_html(output, tokens_key=key if live else None)

@@ -44,7 +44,7 @@ class ChatView(View):
         self._sent: dict[str, Any] | None = None
         self._version, self._saved_at = 0, 0.0
         self._followed: Replying | None = None
-        self._unsent: dict[int, tuple[File, Picture | None]] = {}
+        self._unsent: dict[int, tuple[File, list[Picture]]] = {}
         self._file_keys = itertools.count()
         self._publish()
 
@@ -79,7 +79,7 @@ class ChatView(View):
         """The file stays here, so that it crosses the connection once."""
         file, _ = self._unsent[key := next(self._file_keys)] = read_file(self._session.controls.handle, name, content)
         self._unsent.pop(key - _MOST_UNSENT, None)
-        return {"key": key, "thumbnail": file.get("thumbnail")}
+        return {"key": key, "thumbnail": file.get("thumbnail"), "note": file.get("note")}
 
     def _ask(self, session: Session, question: dict[str, Any]) -> None:
         if "fromEnd" in question:
@@ -88,8 +88,9 @@ class ChatView(View):
         keys = [file["key"] for file in question["files"]]
         if not self._unsent.keys() >= set(keys):
             raise InvalidRequestError(f"A message can have {_MOST_UNSENT} files at most. Attach fewer.")
-        files, pictures = [self._unsent[key][0] for key in keys], [self._unsent[key][1] for key in keys]
-        content = user_content(question["text"], files, list(filter(None, pictures)))
+        files = [self._unsent[key][0] for key in keys]
+        pictures = [picture for key in keys for picture in self._unsent[key][1]]
+        content = user_content(question["text"], files, pictures)
         session.ask(Turn(text=question["text"], files=files), content)
         for key in keys:
             del self._unsent[key]

@@ -1,6 +1,7 @@
 // The box in which a message is written, and its files. A message stays here until its reply has begun.
 
 import { fitHeight, h, icon, iconButton, isSubmitKey, setText } from "./dom.js";
+import { chipNote } from "./files.js";
 
 function base64Of(file) {
   return new Promise((resolve, reject) => {
@@ -57,7 +58,7 @@ export class Composer {
     Object.assign(this, { about, isBusy });
     this.thinking.hidden = about?.settings.thinking === undefined;
     this.thinking.setAttribute("aria-checked", Boolean(settings.thinking ?? about?.settings.thinking));
-    this.attach.title = about?.takes_images ? "Attach pictures or text files" : "Attach text files";
+    this.attach.title = about?.takes_images ? "Attach pictures or documents" : "Attach text, PDF, Word or HTML files";
     this.context.hidden = !about;
     if (about) {
       const used = turns.findLast((turn) => turn.reply.context_used)?.reply.context_used ?? 0;
@@ -106,6 +107,12 @@ export class Composer {
       entry.file = await this.actions.attach(entry.name, await base64Of(chosen));
       entry.element.classList.remove("pulse");
       if (entry.file.thumbnail) entry.element.prepend(h("img", { src: entry.file.thumbnail, alt: "" }));
+      const useSource = () => {
+        this.remove([entry]);
+        this.add([new File([chosen], `${entry.name}.txt`)]);
+        this.box.focus();
+      };
+      entry.element.append(...chipNote(entry.name, entry.file, useSource));
     } catch (error) {
       this.complain(`${this.problem.textContent}\n${error.message}`.trim());
       this.remove([entry]);

@@ -1,18 +1,16 @@
 // A user's message and its reply, with what can be done to them.
 
 import { copyButton, fitHeight, h, iconButton, isSubmitKey, setText } from "./dom.js";
+import { fileView } from "./files.js";
+import { PromptProgress } from "./progress.js";
 import { ReplyView } from "./reply.js";
-
-function fileView(file) {
-  if (file.thumbnail) return h("img", { src: file.thumbnail, alt: file.name, title: file.name });
-  return h("details.file", {}, h("summary", {}, file.name), h("pre", {}, file.text));
-}
 
 export class TurnView {
   files = h("div.files");
   text = h("div.bubble", { dir: "auto" });
   editor = h("form.editor", { hidden: true });
   status = h("div.status.pulse", { role: "status" });
+  progress = new PromptProgress();
   error = h("div.error", { role: "alert" });
   note = h("div.note");
   figures = h("span.figures");
@@ -35,7 +33,7 @@ export class TurnView {
     const tools = [copyButton("Copy your message", () => this.turn.text), iconButton("edit", "Edit", () => this.edit())];
     this.shown = h("div.question", { role: "article", "aria-label": "Your message" }, this.files, this.text, h("div.actions", {}, ...tools));
     const actions = h("div.actions", {}, this.versions, this.copy, this.retry, this.tokens, this.figures);
-    this.element = h("section.turn", {}, this.shown, this.editor, this.reply.element, this.status, this.error, this.note, actions);
+    this.element = h("section.turn", {}, this.shown, this.editor, this.reply.element, this.status, this.progress.element, this.error, this.note, actions);
   }
 
   show(turn, model) {
@@ -50,6 +48,7 @@ export class TurnView {
     const isAnswered = reply.rounds.some((round) => round.text || round.calls.length);
     const isSeen = isAnswered || !reply.done;
     setText(this.status, !reply.done && reply.status);
+    this.progress.show(reply);
     setText(this.error, reply.error);
     setText(this.note, isSeen ? reply.note : "Not answered, so the model will not see this message.");
     setText(this.figures, reply.figures);
