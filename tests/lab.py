@@ -1,7 +1,8 @@
-"""A real JupyterLab to type into, in a browser."""
+"""A real JupyterLab or Notebook 7 to type into, in a browser."""
 
 import contextlib
 import itertools
+import json
 import os
 import sys
 import textwrap
@@ -10,10 +11,25 @@ import ipykernel
 import nbformat
 from playwright.sync_api import expect
 
+from browser import snap
 from support import eventually, serving
 
 CLICKS_GET_THROUGH = ipykernel.version_info >= (7,)
 _PANEL = "jupyterapp.shell.currentWidget"
+_KERNEL = f"{_PANEL}.sessionContext.session.kernel"
+# For each front end's module: its options, and the path of the page that shows one notebook.
+FRONT_ENDS = {
+    "jupyterlab": (
+        [
+            "--expose-app-in-browser",
+            "--LabApp.news_url=None",
+            "--LabApp.extension_manager=readonly",
+            "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        ],
+        "doc/tree",
+    ),
+    "notebook": (["--JupyterNotebookApp.expose_app_in_browser=True"], "notebooks"),
+}
 
 
 class Cell:
@@ -56,6 +72,14 @@ class Cell:
             "".join(output.get("text", "")) for output in self._lab.page.evaluate(script, self._index)
         ).strip()
 
+    def do(self, *commands):
+        """Select it, and give commands such as "delete-cell"."""
+        self._lab.page.evaluate(f"index => {{ {_PANEL}.content.activeCellIndex = index }}", self._index)
+        # Or an undo would also take back what was done in the half second before.
+        self._lab.page.evaluate(f"{_PANEL}.content.model.sharedModel.clearUndoHistory()")
+        for command in commands:
+            self._lab.do(f"notebook:{command}")
+
     def button(self, name):
         return self.output.get_by_role("button", name=name)
 
@@ -69,6 +93,11 @@ class Lab:
         """Leave one empty cell, and a kernel that has run the setup."""
         self._indices = itertools.count()
         if not self._is_set_up:
+            self.page.evaluate(f"""async () => {{
+                const context = {_PANEL}.sessionContext;
+                if (context.hasNoKernel) await context.changeKernel({{name: "python3"}});
+            }}""")
+            self.wait_for_kernel("idle")
             Cell(self, 0).run(self._setup)
             self._is_set_up = True
         self.page.evaluate(f"""() => {{
@@ -76,6 +105,17 @@ class Lab:
             cells.addCell({{cell_type: "code", metadata: {{trusted: true}}}});
             cells.deleteCellRange(0, count);
         }}""")
+
+    def cell(self, index):
+        return Cell(self, index)
+
+    def run_aside(self, code):
+        """Run a cell at the end, however the others have been moved, and remove it. Return what it printed."""
+        cells = f"{_PANEL}.content.model.sharedModel"
+        index = self.page.evaluate(f"{cells}.cells.length")
+        printed = Cell(self, index).run(code).printed
+        self.page.evaluate(f"index => {{ {cells}.transact(() => {cells}.deleteCell(index), false) }}", index)
+        return printed
 
     def start(self, code):
         return Cell(self, next(self._indices)).start(code)
@@ -99,7 +139,7 @@ class Lab:
             yield cell
         finally:
             flag.touch()
-        self._wait_for_kernel("idle")
+        self.wait_for_kernel("idle")
 
     def do(self, command, **arguments):
         script = "async ([name, given]) => { await jupyterapp.commands.execute(name, given) }"
@@ -118,16 +158,39 @@ class Lab:
 
     def reopen_with_a_new_kernel(self):
         self.save()
-        self.page.evaluate(f"async () => {{ await {_PANEL}.sessionContext.shutdown() }}")
-        self._is_set_up = False
+        self.shut_kernel_down()
         self.page.reload()
         self.wait_until_open()
-        self._wait_for_kernel("idle")
+        self.wait_for_kernel("idle")
+
+    def shut_kernel_down(self):
+        self.page.evaluate(f"async () => {{ await {_PANEL}.sessionContext.shutdown() }}")
+        self._is_set_up = False
+
+    def kill_kernel(self):
+        """The server starts another."""
+        self.page.evaluate(f"""() => {{ {_KERNEL}.requestExecute({{code: "import os; os._exit(1)"}}) }}""")
+        self._is_set_up = False
+        self.page.get_by_role("dialog").get_by_role("button", name="Ok").click()
+
+    @contextlib.contextmanager
+    def disconnected(self):
+        """The page's connection to the kernel is down, and its tries at another go nowhere."""
+        self.page.evaluate(f"""() => {{
+            const {{ serverSettings }} = {_KERNEL}, {{ WebSocket }} = serverSettings;
+            window.reconnect = () => {{ serverSettings.WebSocket = WebSocket; return {_KERNEL}.reconnect() }};
+            serverSettings.WebSocket = class {{ close() {{}} }};
+            {_KERNEL}.reconnect();
+        }}""")
+        try:
+            yield
+        finally:
+            self.page.evaluate("reconnect()")
 
     def restart_kernel(self):
         self.page.evaluate(f"async () => {{ await {_PANEL}.sessionContext.restartKernel() }}")
         self._is_set_up = False
-        self._wait_for_kernel("idle")
+        self.wait_for_kernel("idle")
 
     def set_theme(self, name):
         """Either Light or Dark."""
@@ -141,24 +204,40 @@ class Lab:
         self.page.evaluate("() => jupyterapp.shell.collapseLeft()")
         self.page.add_style_tag(content=".Toastify { display: none }")
 
-    def _wait_for_kernel(self, status):
+    def wait_for_kernel(self, status):
         eventually(lambda: self.page.evaluate(f"{_PANEL}.sessionContext.session?.kernel?.status") == status, status)
+
+    def snap_every_look(self, name):
+        """If screenshots are asked for: light, dark, and at a phone's width."""
+        if snap(self.page, name):
+            self.set_theme("Dark")
+            snap(self.page, f"{name}-dark")
+            self.set_theme("Light")
+            size = self.page.viewport_size
+            self.page.set_viewport_size(size | {"width": 390})
+            snap(self.page, f"{name}-phone")
+            self.page.set_viewport_size(size)
+
+
+def saved_html(notebook, index):
+    outputs = notebook.cells[index].outputs
+    assert "widget-view" not in json.dumps(outputs)
+    return "".join(output["data"]["text/html"] for output in outputs)
 
 
 @contextlib.contextmanager
-def running_lab(page, folder, setup):
+def running_lab(page, folder, setup, front_end="jupyterlab"):
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     lab = Lab(page, folder, setup)
     nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()], metadata=kernel), lab.path)
-    command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
-    command += ["--expose-app-in-browser", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
-    command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    options, path = FRONT_ENDS[front_end]
+    command = [sys.executable, "-m", front_end, "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", *options]
     env = os.environ | {f"JUPYTER{name}_DIR": str(folder / name) for name in ("_CONFIG", "_RUNTIME", "_DATA")}
-    ready = r"(http://127\.0\.0\.1:[1-9]\d*)/lab(\?token=\w+)"
+    ready = r"(http://127\.0\.0\.1:[1-9]\d*)/(?:lab|tree)(\?token=\w+)"
     with serving(command, ready, folder / "log", cwd=folder, env=env) as (_, url):
         page.on("dialog", lambda dialog: dialog.accept())  # "Leave this page?"
-        page.goto(f"{url[1]}/doc/tree/{lab.path.name}{url[2]}")
+        page.goto(f"{url[1]}/{path}/{lab.path.name}{url[2]}")
         lab.wait_until_open()
-        expect(page.get_by_text("| Idle")).to_be_visible()
+        lab.wait_for_kernel("idle")
         yield lab
         page.context.close()

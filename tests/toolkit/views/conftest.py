@@ -6,7 +6,7 @@ from playwright.sync_api import sync_playwright
 
 from browser import new_page
 from lab import running_lab
-from support import SMOL
+from support import SMOL, slow
 
 
 @pytest.fixture(scope="module")
@@ -28,15 +28,15 @@ def page(browser):
     page.context.close()
 
 
-@pytest.fixture(scope="module")
-def shared_lab(browser, tmp_path_factory):
+@pytest.fixture(scope="module", params=["jupyterlab", slow("notebook")])
+def shared_lab(request, browser, tmp_path_factory):
     setup = f"import sideloop, time\nhandle = sideloop.load({SMOL!r})"
-    with running_lab(new_page(browser), tmp_path_factory.mktemp("lab"), setup) as lab:
+    with running_lab(new_page(browser), tmp_path_factory.mktemp("lab"), setup, request.param) as lab:
         yield lab
 
 
 @pytest.fixture
 def lab(shared_lab):
-    """An empty notebook in JupyterLab. A module's tests share its kernel, which has `sideloop`, `time` and `handle`."""
+    """An empty notebook. A module's tests share its kernel, which has `sideloop`, `time` and `handle`."""
     shared_lab.begin()
     return shared_lab

@@ -1,4 +1,4 @@
-"""The notebook views in a real JupyterLab, mostly while another cell keeps the kernel busy."""
+"""The notebook views in a real JupyterLab and Notebook 7, mostly while another cell keeps the kernel busy."""
 
 import json
 import re
@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from browser import HOSTILE, assert_grows, assert_stayed_text, snap
-from lab import CLICKS_GET_THROUGH
+from lab import CLICKS_GET_THROUGH, saved_html
 from support import SMOL, eventually, slow
 
 ENDLESS = "ignore_eos=True, max_tokens=8000"
@@ -29,12 +29,6 @@ def nothing_is_left_running(lab):
     """)
 
 
-def saved_html(notebook, index):
-    outputs = notebook.cells[index].outputs
-    assert "widget-view" not in json.dumps(outputs)
-    return "".join(output["data"]["text/html"] for output in outputs)
-
-
 def snap_both_themes(lab, name, height=760):
     if snap(lab.page, name, height):
         lab.set_theme("Dark")
@@ -50,7 +44,7 @@ def test_stop_gets_past_a_running_cell(lab, step):
         live.button("Stop").click()
         expect(live.output).to_contain_text("stopped")
         expect(live.button("Stop")).to_have_count(0)
-        expect(lab.page.get_by_text("| Busy" if CLICKS_GET_THROUGH else "| Idle")).to_be_visible()
+        lab.wait_for_kernel("busy" if CLICKS_GET_THROUGH else "idle")
 
 
 @pytest.mark.slow
@@ -286,14 +280,6 @@ def test_a_click_leaves_the_running_cells_hooks_and_output_alone(lab):
         length = len(busy.text)
         eventually(lambda: len(busy.text) > length)
     assert lab.run("get_ipython().events.unregister('post_execute', note); print(seen)").printed == "1"
-
-
-@pytest.mark.slow
-def test_deleting_a_cell_stops_its_reply(lab):
-    assert_grows(lab.run(SKY).view)
-    lab.do("notebook:delete-cell")
-    lab.begin()
-    assert lab.run("while handle.stats().running: time.sleep(0.01)\nprint('Idle')").printed == "Idle"
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from sideloop._views.live import LiveView
 from sideloop._views.markup import markdown_html, standard_parser
 from sideloop._views.stream_scene import StreamScene
 from sideloop.gradio import chat_fn, to_markdown, to_messages
-from support import DEADLINE, ENDLESS, eventually, is_idle
+from support import DEADLINE, ENDLESS, eventually, is_idle, run_python
 
 PIECES = ["<img src=x>", "![a](u)", "`", "``", "```", "\n", "\n\n", "    ", "- ", "> ", "\\", "&lt;", "a", "|", " "]
 PIECES += ["[a](", ")"]
@@ -136,6 +136,26 @@ def test_the_chat_widgets_conversation_is_the_users_as_soon_as_a_reply_ends(tiny
     assert asked() == ["One", "Two", "Three"]
 
 
+def test_a_chat_keeps_the_turn_that_was_running_when_python_exits(tiny_folder):
+    code = """
+        import atexit, sys, time
+
+        @atexit.register  # before sideloop's own, so it runs after that
+        def show():
+            while chat._session.replying:
+                time.sleep(0.01)
+            with chat._view.changing():
+                print(chat._view.saved["text/html"])
+
+        import sideloop
+        chat = sideloop.notebook.ChatWidget(sideloop.load(sys.argv[1]), allowed_token_ids=[70], max_tokens=10**5)
+        chat.send("My question").read()
+    """
+    saved = run_python(code, tiny_folder).stdout
+    assert "My question" in saved
+    assert "The model has been closed" in saved
+
+
 def test_a_display_error_does_not_stop_generation(tiny):
     stream = tiny.stream("Hi", **ENDLESS | {"max_tokens": 3000})
     view = LiveView(scene := StreamScene({"": stream}, lambda _: None))
@@ -191,6 +211,19 @@ def test_a_later_cell_that_ends_a_stream_may_be_the_one_to_draw_its_end(kernel):
     """)
     assert not any("stopped" in str(content) for content in kernel.of(cell, "update_display_data"))
     assert "stopped" in updates(kernel, cell)[-1]["text/html"]
+
+
+def test_with_no_script_on_the_page_a_cell_that_is_listed_as_deleted_stops_its_reply_and_says_so(kernel):
+    def start(code, **metadata):
+        request = kernel.client.session.msg("execute_request", {"code": code, "silent": False}, metadata=metadata)
+        kernel.client.shell_channel.send(request)
+        return request["header"]["msg_id"]
+
+    kernel.run("from sideloop._views import cells; usual, cells.UNDO_SECONDS = cells.UNDO_SECONDS, 0")
+    cell = start(f"handle.stream([5], allowed_token_ids=[70], **{ENDLESS})", cellId="gone")
+    kernel.read_until(lambda _: any("Unfinished" in update["text/html"] for update in updates(kernel, cell)))
+    start("cells.UNDO_SECONDS = usual", cellId="next", deletedCells=["gone"])
+    kernel.read_until(lambda _: "stopped" in updates(kernel, cell)[-1]["text/html"])
 
 
 def test_the_ask_magic(kernel, tiny):

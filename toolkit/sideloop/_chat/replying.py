@@ -156,6 +156,9 @@ class Replying:
         self.began.set(stream)
 
     def _end(self) -> None:
+        # `_run` misses a failure that comes just before a stop, or that ends its thread because Python is exiting.
+        if self._requests and not self.error and (error := mailbox_of(self._requests[-1].stream).error()):
+            self.error = in_users_words(error, self._context)
         if self._conversation is not None and not self.ended.is_set():
             # Reading it also takes the reply into the history, and gives its calls their results.
             self._num_dropped = self._conversation.num_dropped - self._dropped_before

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from html import escape
 
 from .._views import markup
+from .._views.scene import UNFINISHED
 from .records import Call, File, Round, Turn
 
 _NO_MATHS = "tex2jax_ignore mathjax_ignore"
@@ -26,7 +27,10 @@ def _turn(turn: Turn) -> str:
     reply, asked = turn["reply"], "".join(map(_file, turn["files"])) + markup.plain_html(turn["text"])
     lines = [reply.get("error"), reply.get("note"), reply.get("figures")]
     own = f'<div style="{_OWN};background:rgba(60,140,255,.18)">{asked}</div>' * bool(turn["text"] or turn["files"])
-    return own + "".join(map(_round, reply["rounds"])) + "".join(markup.faint(line) for line in lines if line)
+    if reply["done"] and not any(lines) and not any(written["text"] or written["calls"] for written in reply["rounds"]):
+        lines = ["Stopped before it was answered."]
+    ending = "".join(markup.faint(line) for line in lines if line) + ("" if reply["done"] else UNFINISHED)
+    return own + "".join(map(_round, reply["rounds"])) + ending
 
 
 def _file(file: File) -> str:

@@ -17,7 +17,7 @@ from sideloop_engine.text.messages import text_of
 
 from .._bridge.threads import current_shell
 from . import markup
-from .scene import Scene, stop_button
+from .scene import UNFINISHED, Scene, stop_button
 from .showing import display, in_kernel
 
 _ROWS_SHOWN = 5
@@ -138,6 +138,8 @@ class BatchScene(Scene):
         html += markup.table_html(("Row", "Failure"), failed, 1)
         if len(errors) > _ROWS_SHOWN:
             html += markup.faint(f"The other {len(errors) - _ROWS_SHOWN:,} are in .errors.")
+        if not live and not progress.is_done:
+            html += UNFINISHED
         return html + (markup.error_html(progress.failure) if progress.failure else "")
 
     def text(self) -> str:

@@ -13,7 +13,6 @@ from sideloop_engine.system.latch import Latch
 
 from .._bridge.threads import Thread, current_shell, start_for_caller
 from .._bridge.waiting import wait
-from . import cells
 from .scene import Scene
 from .widget import View
 
@@ -110,10 +109,15 @@ class LiveView(View):
         self._closed.set(True)
 
     def dismiss(self) -> None:
-        """Close it, and return once none of its threads holds the scene."""
-        self.close()
+        """Let go of the work, save what that leaves of it, and close. None of its threads then holds the scene."""
+        self._closed.set(True)
         for thread in self._followers:
             thread.join(_DISMISS_SECONDS)
+        with self._drawing:
+            if self.scene is not None:
+                self.scene.let_go()
+                self.change_scene(self.scene)
+        self.close()
 
     def _draw(self) -> None:
         with self._drawing:
@@ -142,7 +146,7 @@ def add_to_cell(scene: Scene, subject: object = None) -> LiveView:
     view, events = LiveView(scene), current_shell().events
     view.show()
     if view.scene is not None:
-        cells.on_rerun(view, subject)
+        view.placement.add_running_cell(view.dismiss, subject)
         _unfinished.add(view)
         if _catch_up not in events.callbacks["post_run_cell"]:
             events.register("post_run_cell", _catch_up)

@@ -8,6 +8,9 @@ from typing import Any
 
 from sideloop_engine.system.latch import Listeners
 
+# Ends the static form of work that is still going on. If its kernel ends, the page changes the words: see saved.js.
+UNFINISHED = '<div class="sideloop-unfinished" style="opacity:.65;font-size:.85em">Unfinished.</div>'
+
 
 class Scene:
     """Any thread may call any method."""
@@ -37,6 +40,9 @@ class Scene:
     def act(self, message: Any) -> None:
         """On `{"stop": key}` from a `stop_button`, or on a choice in a token view."""
         raise NotImplementedError
+
+    def let_go(self) -> None:
+        """From here on, only watch the work. What nothing else holds then stops."""
 
     def tokens(self) -> dict[str, Any]:
         """What fills each element that has `data-tokens`, by that attribute's value."""

@@ -12,7 +12,7 @@ from sideloop_engine.system.latch import Listeners
 from .._bridge.stream import MailboxStream, mailbox_of
 from . import markup
 from .growing import GrowingMarkdown
-from .scene import Scene, stop_button
+from .scene import UNFINISHED, Scene, stop_button
 from .showing import display, in_kernel
 from .tokens import pieces
 
@@ -57,10 +57,11 @@ class _Column:
         is_over, output = self.is_over(), self.output()
         if not is_over:
             text, reasoning = map("".join, map(GrowingMarkdown.parts, self.growing, (output.text, output.reasoning)))
-            figures = self._prompt_progress() or output.summary()
-            return markup.rendered_reply_html(text, reasoning) + markup.faint(figures)
+            ending = markup.faint(self._prompt_progress() or output.summary()) + ("" if live else UNFINISHED)
+            return markup.rendered_reply_html(text, reasoning) + ending
         if error := self.error():
-            return markup.reply_html(output.text, output.reasoning) + markup.error_html(error)
+            ending = markup.faint("Stopped before its end.") if output.token_ids else ""
+            return markup.reply_html(output.text, output.reasoning) + ending + markup.error_html(error)
         return markup.output_html(output, tokens_key=key if live else None)
 
 
@@ -116,6 +117,12 @@ class StreamScene(Scene):
         if branch := self._branches[number]:
             stream = branch([*completion.token_ids[:place], message["choice"]])
             self._columns[number] = _Column(stream, (completion.logprobs or [])[:place])
+
+    def let_go(self) -> None:
+        for number, column in enumerate(self._columns):
+            if not column.is_over():
+                stream: Any = column.source
+                self._columns[number] = dataclasses.replace(column, source=stream._for_history_())
 
     def cancel(self) -> None:
         for stream in self._streams():

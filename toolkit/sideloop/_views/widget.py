@@ -6,6 +6,7 @@ import contextvars
 import functools
 import logging
 import sys
+import threading
 import uuid
 from collections import deque
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from sideloop_engine.errors import SideloopError
 
 from . import early_messages
 from .assets import link, read
+from .cells import Placement
 
 _logger = logging.getLogger("sideloop")
 _publish: Any = ipython_display.display
@@ -33,9 +35,10 @@ class View(anywidget.AnyWidget):
     A subclass supplies:
 
     - `script`, a module in `web/`, which may import others there with `from "./name.js"`. It exports
-      `mount({model, el, send, press})`, which builds the view in `el` and may return a function that cleans up.
-      `model` has anywidget's `get` and `on`. `await send(message)` gives what `receive` returned, or throws what
-      it raised. `press(button, message)` does the same, and shows on the button that it is waiting.
+      `mount({model, el, kernel, press})`, which builds the view in `el`. It may return `{close, draft}`: a function
+      that cleans up, and one that gives the user's unsent text. `model` has anywidget's `get` and `on`.
+      `await kernel.send(message)` gives what `receive` returned, or throws what it raised. `press(button, work)`
+      shows on the button that it is waiting for `work()`.
     - `styles`, files in `web/`.
     - Its state, as traits tagged `sync=True`, which only Python sets. Any thread may set them.
     - `receive(message)`. Messages come one at a time and in order, on any thread, even while a cell runs.
@@ -54,22 +57,29 @@ class View(anywidget.AnyWidget):
     _esm = traitlets.Unicode().tag(sync=True)
     _css = traitlets.Unicode().tag(sync=True)
     view_id = traitlets.Unicode().tag(sync=True)
-    saved = traitlets.Dict().tag(sync=True)  # a MIME bundle
+    saved = traitlets.Dict({"text/html": ""}).tag(sync=True)  # a MIME bundle
+    cell_ids = traitlets.List(traitlets.Unicode()).tag(sync=True)  # of the cells whose code displayed it
+    copy_note = traitlets.Unicode().tag(sync=True)
+    """With this HTML, a duplicate of its cell shows that note and the static form. Without, the same live view."""
     finished = traitlets.Bool(False).tag(sync=True)
 
     def __init__(self, **state: Any) -> None:
         entry = f'import {{ mount }} from "./{self.script}"; import {{ widget }} from "./widget.js";'
         view_id = uuid.uuid4().hex
+        self._sending = threading.RLock()
         super().__init__(
             model_id=view_id,
             view_id=view_id,
-            _esm=link(entry + "export default widget(mount);"),
+            _esm=link(entry + "export default () => widget(mount);"),
             _css="\n".join(map(read, ("widget.css", *self.styles))),
             **state,
         )
         self._context = contextvars.copy_context()  # which names the cell
         self._is_shown = self._has_page = False
         self._needs_widget_output = not self.reads_without_script or "google.colab" in sys.modules
+        self.placement = Placement(functools.partial(setattr, self, "cell_ids"))
+        self._static_form: tuple[str, str] | None = None
+        self._revision = 0  # by which a page knows never to write an older form over a newer one
         self.save("", "")
         self.on_msg(lambda _, content, buffers: self._answer(content))
         early_messages.listen(self.view_id, self._answer)
@@ -80,9 +90,11 @@ class View(anywidget.AnyWidget):
 
     def save(self, html: str, text: str) -> None:
         """Set what the notebook's file holds, and what shows where there is no kernel."""
-        bundle = {"text/html": f'<div class="sideloop-saved-{self.view_id}">{html}</div>', "text/plain": text}
-        if bundle != self.saved:
-            self.saved = bundle
+        if (html, text) != self._static_form:
+            self._static_form = html, text
+            self._revision += 1
+            outer_tag = f'<div class="sideloop-saved-{self.view_id}" data-revision="{self._revision}">'
+            self.saved = {"text/html": f"{outer_tag}{html}</div>", "text/plain": text}
             if not self._has_page:  # a page keeps its own output up to date, or would be disturbed
                 self._update_outputs()
 
@@ -103,6 +115,10 @@ class View(anywidget.AnyWidget):
             early_messages.forget(self.view_id)
             super().close()
             self.layout.close()
+
+    def send_state(self, key: Any = None) -> None:
+        with self._sending:  # so that what one thread has read is not sent after another's newer value
+            super().send_state(key)
 
     def _ipython_display_(self) -> None:
         self.show()
@@ -126,6 +142,7 @@ class View(anywidget.AnyWidget):
 
     def _greet(self, *, edits_outputs: bool) -> None:
         self._has_page = True
+        self.send_state([key for key in self.keys if not key.startswith("_")])  # a page that started late missed some
         if not edits_outputs and not self._needs_widget_output:
             self._needs_widget_output = True
             self._update_outputs()
@@ -134,6 +151,8 @@ class View(anywidget.AnyWidget):
         act: Callable[[], Any]
         if "editsOutputs" in content:
             act = functools.partial(self._greet, edits_outputs=content["editsOutputs"])
+        elif "cells" in content:
+            act = functools.partial(self.placement.report, content["cells"])
         else:
             act = functools.partial(self.receive, content["message"])
         try:

@@ -22,7 +22,6 @@ from .._chat.records import Turn
 from .._chat.session import Session
 from .._handle import Handle
 from .._output_history import is_unused
-from .._views import cells
 from ._chat_view import ChatView
 
 # ipywidgets keeps every open widget here, and so its model, for ever. Without it, a chat lives until it is closed.
@@ -41,7 +40,6 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
         system = system or "\n\n".join(text_of(turn["content"]) for turn in history if turn["role"] == "system")
         self._session = Session(Controls(handle, system, settings), conversation)
         self._view = ChatView(self._session)
-        self._showings: list[_Showing] = []
         super().__init__([self._view])
         weakref.finalize(self, self._view.close).atexit = False
 
@@ -86,27 +84,19 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
     def _ipython_display_(self) -> None:
         if _registry is not None:
             _registry[self.model_id] = self
+        self._view.placement.add_running_cell(self._dismiss, self)
         if self.children == (self._view,):
             self._view.show()
         else:  # the user has added to it
             display(self._repr_mimebundle_(), raw=True)  # type: ignore[no-untyped-call]
-        self._showings.append(showing := _Showing(self, self._showings))
-        cells.on_rerun(showing, self)
 
     def _for_history_(self) -> ChatWidget | None:
         return None if is_unused(self.conversation) else self
 
-
-class _Showing:
-    """A chat in one cell's output. When the last goes, the reply stops, and ipywidgets lets go of the chat."""
-
-    def __init__(self, chat: ChatWidget, showings: list[_Showing]) -> None:
-        self._chat, self._showings = weakref.ref(chat), showings
-
-    def dismiss(self) -> None:
-        self._showings.remove(self)
-        if (chat := self._chat()) is not None and chat.comm is not None and not self._showings:
-            chat.stop()
+    def _dismiss(self) -> None:
+        """No cell shows it any more. So its reply stops, and ipywidgets lets go of it."""
+        if self.comm is not None:
+            self.stop()
             if _registry is not None:
-                _registry.pop(chat.model_id, None)
-            chat.comm.on_msg(None)
+                _registry.pop(self.model_id, None)
+            self.comm.on_msg(None)

@@ -24,12 +24,13 @@ from .._chat.patches import patches
 from .._chat.records import File, Turn
 from .._chat.replying import Replying
 from .._chat.session import Session
-from .._views import assets
+from .._views import assets, markup
 from .._views.widget import View
 
 _UPDATE_SECONDS, _SAVE_SECONDS = 0.1, 1.0
 _MAX_FILE_BYTES = 7 << 20  # Jupyter's server drops a connection that sends over 10 MiB at once, and base64 adds a third
 _MOST_UNSENT = 64
+_COPY_NOTE = "A copy of another cell's chat. Run this cell to chat here."
 
 
 class ChatView(View):
@@ -39,7 +40,8 @@ class ChatView(View):
     sheet = traitlets.Unicode().tag(sync=True)  # for its shadow root
 
     def __init__(self, session: Session) -> None:
-        super().__init__(sheet="\n".join(map(assets.read, ("tokens.css", "chat.css", "notebook_chat.css"))))
+        sheet = "\n".join(map(assets.read, ("tokens.css", "chat.css", "notebook_chat.css")))
+        super().__init__(sheet=sheet, copy_note=markup.faint(_COPY_NOTE))
         self._session, self._lock = session, threading.RLock()
         self._sent: dict[str, Any] | None = None
         self._version, self._saved_at = 0, 0.0
@@ -109,8 +111,9 @@ class ChatView(View):
         turns, is_busy = session.turns(), session.replying is not None
         state = {"turns": turns, "about": about, "settings": session.chosen, "isBusy": is_busy}
         if found := list(patches(self._sent, state, [])):
+            is_mid_reply = is_busy and self._sent is not None and self._sent["isBusy"]
             self._sent, self._version = state, self._version + 1
             self.send({"patches": found, "version": self._version})
-            if not is_busy or time.monotonic() > self._saved_at + _SAVE_SECONDS:
+            if not is_mid_reply or time.monotonic() > self._saved_at + _SAVE_SECONDS:
                 self._saved_at = time.monotonic()
                 self.save(static.chat_html(turns), static.chat_text(turns))

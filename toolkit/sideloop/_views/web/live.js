@@ -33,7 +33,7 @@ function patchAttributes(shown, wanted) {
   }
 }
 
-export function mount({ model, el, send, press }) {
+export function mount({ model, el, kernel, press }) {
   const content = Object.assign(document.createElement("div"), { className: "sideloop-live jp-RenderedHTMLCommon" });
   const note = Object.assign(document.createElement("div"), { className: "sideloop-note", role: "status" });
   const template = document.createElement("template");
@@ -45,7 +45,7 @@ export function mount({ model, el, send, press }) {
     const message = { tokens: key, place: pieces[0].start + tokenIds.length - 1, choice: tokenIds.at(-1) };
     note.textContent = "Waiting for the running cell…";
     note.classList.add("sideloop-late");
-    const problem = await send(message).then(() => "", (error) => error.message);
+    const problem = await kernel.send(message).then(() => "", (error) => error.message);
     note.classList.remove("sideloop-late");
     note.textContent = problem;
   }
@@ -68,7 +68,7 @@ export function mount({ model, el, send, press }) {
 
   content.addEventListener("click", ({ target }) => {
     const button = target.closest("[data-stop]");
-    if (button) press(button, { stop: button.dataset.stop });
+    if (button) press(button, () => kernel.send({ stop: button.dataset.stop }));
     if (target.closest("summary")) target.closest("details").dataset.isTouched = "true";
   });
   model.on("change:html", draw);

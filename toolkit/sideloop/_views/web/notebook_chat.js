@@ -3,6 +3,7 @@
 import { ChatView } from "./chat.js";
 import { h } from "./dom.js";
 import { patched } from "./patches.js";
+import { savedElement } from "./saved.js";
 
 /** By the host's text, since JupyterLab, Colab, VS Code and marimo each name their theme in another way. */
 function isDark(element) {
@@ -10,7 +11,21 @@ function isDark(element) {
   return Number(red) + Number(green) + Number(blue) > 384;
 }
 
-export function mount({ model, el, send, press }) {
+/** Carries the unsent text across a reload of the page. Returns what ends that. */
+function keepDraft(composer, key) {
+  const store = () => composer.box.value && sessionStorage.setItem(key, composer.box.value);
+  try {
+    composer.box.value = sessionStorage.getItem(key) ?? "";
+    sessionStorage.removeItem(key);
+    addEventListener("pagehide", store);
+  } catch {
+    // A sandboxed frame has no storage.
+  }
+  return () => removeEventListener("pagehide", store);
+}
+
+export function mount({ model, el, kernel, press }) {
+  const send = (message) => kernel.send(message);
   let state, version, newest, fetching;
   let chosen = {}; // what is on its way to the kernel
   const show = () => view.show({ ...state, settings: { ...state.settings, ...chosen } });
@@ -19,12 +34,15 @@ export function mount({ model, el, send, press }) {
       const { sendButton } = view.composer;
       if (sendButton.hasAttribute("aria-busy")) return false; // an earlier question still waits for the kernel
       const argument = index === undefined ? question : { ...question, fromEnd: state.turns.length - index };
-      await press(sendButton, { method: "ask", argument });
+      await press(sendButton, async () => {
+        await kernel.otherInputsArrived(); // a slider beside the chat may change its settings
+        await send({ method: "ask", argument });
+      });
       return true;
     },
     attach: (name, data) => send({ method: "attach", argument: { name, data } }),
-    stop: (button) => press(button, { method: "stop" }),
-    clear: (button) => press(button, { method: "clear" }),
+    stop: (button) => press(button, () => send({ method: "stop" })),
+    clear: (button) => press(button, () => send({ method: "clear" })),
     async choose(argument) {
       const mine = (chosen = { ...chosen, ...argument });
       show();
@@ -33,7 +51,7 @@ export function mount({ model, el, send, press }) {
     },
   });
   const root = h("div.root.notebook", { hidden: true }, view.element);
-  const saved = h("div.jp-RenderedHTMLCommon", { innerHTML: model.get("saved")["text/html"].replace(/^<div[^>]*>/, "<div>") });
+  const saved = savedElement(model, kernel);
   // JupyterLab does not see the focus move within a shadow root, and would take what is typed for its shortcuts.
   const holder = h("div", { onkeydown: (event) => event.stopPropagation() });
   holder.attachShadow({ mode: "open" }).append(h("style", {}, model.get("sheet")), root);
@@ -46,6 +64,7 @@ export function mount({ model, el, send, press }) {
       root.hidden = false;
       saved.remove();
       show();
+      view.composer.changed(); // its box can be measured only now
       if (newest > version) fetchState(); // a change overtook the answer
     });
   }
@@ -60,9 +79,22 @@ export function mount({ model, el, send, press }) {
     show();
   });
   fetchState();
+  function catchUp() {
+    fetching = undefined; // its answer may have been lost with the connection
+    if (kernel.state === "connected") fetchState();
+  }
+  kernel.addEventListener("change", catchUp);
+  const forgetDraft = keepDraft(view.composer, `sideloop-draft-${model.get("view_id")}`);
 
-  const followTheme = () => root.classList.toggle("dark", isDark(el));
+  const followTheme = () => el.isConnected && root.classList.toggle("dark", isDark(el));
   const themeTimer = setInterval(followTheme, 500);
   requestAnimationFrame(followTheme);
-  return () => clearInterval(themeTimer);
+  return {
+    draft: () => view.composer.box.value,
+    close() {
+      clearInterval(themeTimer);
+      kernel.removeEventListener("change", catchUp);
+      forgetDraft();
+    },
+  };
 }
