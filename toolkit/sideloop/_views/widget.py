@@ -24,7 +24,7 @@ from .cells import Placement
 
 _logger = logging.getLogger("sideloop")
 _publish: Any = ipython_display.display
-_WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
+WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
 _FINISHED_KEPT = 50
 _finished: deque[View] = deque()  # a page that was closed at the time gets their final state when it opens again
 
@@ -95,7 +95,10 @@ class View(anywidget.AnyWidget):
             self._revision += 1
             outer_tag = f'<div class="sideloop-saved-{self.view_id}" data-revision="{self._revision}">'
             self.saved = {"text/html": f"{outer_tag}{html}</div>", "text/plain": text}
-            if not self._has_page:  # a page keeps its own output up to date, or would be disturbed
+            # A page keeps its own output up to date. Colab's may be there unannounced, since its greeting waits behind
+            # the running cell, and each update of the output would have it build the widget again.
+            expects_page = self.reads_without_script and self._needs_widget_output
+            if not self._has_page and not expects_page:
                 self._update_outputs()
 
     def show(self) -> None:
@@ -132,7 +135,7 @@ class View(anywidget.AnyWidget):
     def _output(self, *, update: bool) -> None:
         bundle = dict(self.saved)
         if self._needs_widget_output and not self.finished:
-            bundle[_WIDGET_MIME] = {"version_major": 2, "version_minor": 0, "model_id": self.view_id}
+            bundle[WIDGET_MIME] = {"version_major": 2, "version_minor": 0, "model_id": self.view_id}
         metadata = self._repr_mimebundle_()[1] if self.comm else {}  # type: ignore[index]  # Colab's needs
         _publish(bundle, raw=True, metadata=metadata, display_id=self.view_id, update=update)
 

@@ -22,10 +22,12 @@ from .._chat.records import Turn
 from .._chat.session import Session
 from .._handle import Handle
 from .._output_history import is_unused
+from .._views.widget import WIDGET_MIME
 from ._chat_view import ChatView
 
 # ipywidgets keeps every open widget here, and so its model, for ever. Without it, a chat lives until it is closed.
-_registry = private_member("ipywidgets.widgets.widget:_instances")
+_REGISTRY_NAME = "Widget.widgets" if widgets.__version__.startswith("7.") else "_instances"
+_registry = private_member(f"ipywidgets.widgets.widget:{_REGISTRY_NAME}")
 
 
 class ChatWidget(widgets.VBox):  # type: ignore[misc]
@@ -88,7 +90,8 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
         if self.children == (self._view,):
             self._view.show()
         else:  # the user has added to it
-            display(self._repr_mimebundle_(), raw=True)  # type: ignore[no-untyped-call]
+            bundle = {"text/plain": "ChatWidget", WIDGET_MIME: self.get_view_spec()}
+            display(bundle, raw=True)  # type: ignore[no-untyped-call]
 
     def _for_history_(self) -> ChatWidget | None:
         return None if is_unused(self.conversation) else self
