@@ -9,6 +9,9 @@ RECIPES := $(VENV)/.recipes
 RAY := $(VENV)/.ray
 LM_EVAL := $(VENV)/.lm-eval
 CLIENTS := $(VENV)/clients/.installed
+COLAB := $(VENV)/colab/.installed
+
+export SIDELOOP_COLAB_PACKAGES := $(abspath $(dir $(COLAB)))
 
 # The install compiles nothing, so without this every process of a test would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -22,10 +25,10 @@ PYTHONS := 3.10 3.11 3.12 3.13 3.14
 run: $(INSTALLED)
 	$(BIN)/sideloop chat $(MODEL)
 
-test: $(INSTALLED)
+test: $(INSTALLED) $(COLAB)
 	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: $(PEERS) $(CLIENTS) $(RECIPES) $(LM_EVAL) $(RAY)
+test-slow: $(PEERS) $(CLIENTS) $(COLAB) $(RECIPES) $(LM_EVAL) $(RAY)
 	$(BIN)/python $(PYTEST) -m slow $(ARGS)
 
 test-arm: $(INSTALLED)
@@ -51,11 +54,17 @@ $(CLIENTS): tests/apps/clients/requirements.txt | $(INSTALLED)
 	$(BIN)/uv pip install --quiet --python $(@D) -r $<
 	touch $@
 
+# These are all pure Python, so the one folder serves every version.
+$(COLAB): tests/colab-requirements.txt | $(INSTALLED)
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $(@D) -r $<
+	touch $@
+
 # Each is a Python version, with the pins or with the lowest releases that pyproject.toml allows.
 VERSIONS ?= $(firstword $(PYTHONS))-pinned $(lastword $(PYTHONS))-pinned $(firstword $(PYTHONS))-lowest
 test-versions: $(addprefix test-on-,$(VERSIONS))
 
-test-on-%: $(INSTALLED)
+test-on-%: $(INSTALLED) $(COLAB)
 	$(BIN)/uv venv --quiet --clear --seed --python $(firstword $(subst -, ,$*)) $(VENV)/$*
 	$(BIN)/uv pip install --quiet --python $(VENV)/$* -e ".[dev]" $(if $(findstring lowest,$*),-c $(LOWEST),-c constraints.txt)
 	$(VENV)/$*/bin/python $(PYTEST) -m "not slow" $(ARGS)

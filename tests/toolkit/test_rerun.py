@@ -1,17 +1,16 @@
 """Running a notebook's cells again, in a real kernel."""
 
 import json
-import textwrap
 
 import pytest
 
-from jupyter import running_kernel
+from jupyter import HOSTS, running_kernel
 from support import eventually
 
 
-@pytest.fixture(scope="module")
-def shared_kernel(tiny, tiny_folder):
-    with running_kernel() as kernel:
+@pytest.fixture(scope="module", params=HOSTS)
+def shared_kernel(request, tiny, tiny_folder):
+    with running_kernel(request.param) as kernel:
         kernel.run(f"""
             import asyncio, gc, sideloop, threading, weakref
             from sideloop import _loading
@@ -32,14 +31,6 @@ def kernel(shared_kernel):
     yield shared_kernel
     shared_kernel.run("%reset -f")
     assert_engines(shared_kernel, 0)
-
-
-def run_cell(kernel, code, cell_id):
-    """As JupyterLab does, which sends the cell's id along."""
-    content = {"code": textwrap.dedent(code), "silent": False, "stop_on_error": False}
-    request = kernel.client.session.msg("execute_request", content, metadata={"cellId": cell_id} if cell_id else {})
-    kernel.client.shell_channel.send(request)
-    assert kernel.finish(cell := request["header"]["msg_id"]) is None, kernel.of(cell, "error")
 
 
 def assert_engines(kernel, count):
@@ -63,7 +54,7 @@ def loads(kernel):
 )
 def test_an_edited_load_cell_loads_once(kernel, cell, cell_id):
     for edit in ("", "# a comment\n", "import json\nother = 1\n"):
-        run_cell(kernel, edit + cell, cell_id)
+        kernel.run(edit + cell, cell_id)
     assert loads(kernel) == 1
     assert_engines(kernel, 1)
 
@@ -86,7 +77,7 @@ def test_an_edited_load_cell_loads_once(kernel, cell, cell_id):
 )
 def test_two_deliberate_loads_share_nothing(kernel, cells):
     for cell in cells:
-        run_cell(kernel, *cell)
+        kernel.run(*cell)
     assert loads(kernel) == 2
     assert kernel.run("a.close(); print(len(b.generate('Hi', max_tokens=2, ignore_eos=True).token_ids))") == "2"
 
@@ -198,20 +189,20 @@ def test_an_interrupted_call_does_not_keep_the_old_model(kernel):
 )
 def test_running_a_cell_again_stops_its_stream_and_keeps_the_text(kernel, cell, stream):
     kernel.run("handle = sideloop.load(MODEL); slow = lambda tokens, logits: threading.Event().wait(0.05) or logits")
-    run_cell(kernel, cell.format("ignore_eos=True, allowed_token_ids=[70], logits_processors=[slow]"), "a")
+    kernel.run(cell.format("ignore_eos=True, allowed_token_ids=[70], logits_processors=[slow]"), "a")
     stream = stream.format(f"Out[{kernel.run('print(max(Out))')}]")
     text = kernel.run(f"print({stream}.read())")
-    run_cell(kernel, "pass", "a")
+    kernel.run("pass", "a")
     assert kernel.run(f"print({stream}.result().finish_reason, {stream}.text)").startswith(f"abort {text}")
 
 
 def test_running_a_cell_again_keeps_a_chat_that_has_turns(kernel):
     kernel.run("handle = sideloop.load(MODEL)")
-    run_cell(kernel, "sideloop.notebook.ChatWidget(handle, max_tokens=2)", "a")
+    kernel.run("sideloop.notebook.ChatWidget(handle, max_tokens=2)", "a")
     kernel.run("_.send('Hi').result();")
     for _ in range(2):
-        run_cell(kernel, "sideloop.notebook.ChatWidget(handle, max_tokens=2)", "a")
-    run_cell(kernel, "pass", "a")
+        kernel.run("sideloop.notebook.ChatWidget(handle, max_tokens=2)", "a")
+    kernel.run("pass", "a")
     assert kernel.run("print([len(chat.conversation.messages) for chat in Out.values()])") == "[2]"
 
 
@@ -241,8 +232,8 @@ def test_a_batch_cell_that_runs_again_takes_over(kernel, tmp_path, cell_id):
             yield from map(str, range(20, 69))
     """)
     cell = f"batch = handle.batch(rows(), max_tokens=4, checkpoint={str(path)!r}); batches.append(batch)"
-    run_cell(kernel, cell, cell_id)
-    run_cell(kernel, cell + "  # edited" * bool(cell_id), cell_id)
+    kernel.run(cell, cell_id)
+    kernel.run(cell + "  # edited" * bool(cell_id), cell_id)
     kernel.run("more.set()")
     assert (
         kernel.run("print(sum(r is not None for r in batch.results()), 'cancelled' in repr(batches[0]))") == "69 True"
@@ -258,8 +249,8 @@ def test_other_batches_on_the_checkpoint_go_on(kernel, tmp_path):
         def start(text):
             return handle.batch((text for _ in [0] if more.wait()), max_tokens=2, checkpoint={str(tmp_path / "run")!r})
     """)
-    run_cell(kernel, "batches = [start('A'), start('B')]", "one")
-    run_cell(kernel, "batches += [start('C')]", "two")
+    kernel.run("batches = [start('A'), start('B')]", "one")
+    kernel.run("batches += [start('C')]", "two")
     assert kernel.run("more.set(); print([batch.results()[0].finished for batch in batches])").endswith(
         "[True, True, True]"
     )

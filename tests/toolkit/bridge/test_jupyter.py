@@ -2,13 +2,13 @@
 
 import pytest
 
-from jupyter import running_kernel
+from jupyter import HOSTS, running_kernel
 from support import eventually
 
 
-@pytest.fixture(scope="module")
-def kernel(tiny, tiny_folder):
-    with running_kernel() as kernel:
+@pytest.fixture(scope="module", params=HOSTS)
+def kernel(request, tiny, tiny_folder):
+    with running_kernel(request.param) as kernel:
         kernel.run("import asyncio, sys, threading, time, sideloop")
         cell = kernel.start(f"print('loading', flush=True); sideloop.load({str(tiny_folder)!r}, cache=False)")
         kernel.wait_for_text(cell, "loading")
