@@ -134,9 +134,8 @@ def test_a_dropped_future_runs_on_and_a_slow_callback_holds_up_nobody(tiny):
 
 
 def test_public_names():
-    assert {*sideloop.__all__, "compat", "gradio", "hosting", "lm_eval", "models", "notebook", "ray", "trl"} >= {
-        name for name in vars(sideloop) if not name.startswith("_")
-    }
+    modules = {"compat", "gradio", "hosting", "lm_eval", "markdown", "models", "notebook", "ray", "trl"}
+    assert {*sideloop.__all__, *modules} >= {name for name in vars(sideloop) if not name.startswith("_")}
     assert set(sideloop.__all__) == {
         *("allow_nested_loops", "load_ipython_extension", "Batch", "Conversation"),
         *("load", "aload", "DEFAULT_MODEL", "Handle", "Stream", "RequestFuture", "SamplingParams", "Stats"),
@@ -144,7 +143,7 @@ def test_public_names():
         *("RequestTimeoutError", "LoadError", "OverloadedError", "ClosedError", "EngineError"),
         *("LoRARequest", "Score", "Classification", "ToolCall", "IncompleteOutputError", "run_worker", "Picture"),
         *("LOAD_OPTIONS", "SAMPLING_FIELDS", "Event", "Steering", "Lens"),
-        *("Document", "read_document", "PromptProgress"),
+        *("Document", "read_document", "PromptProgress", "InvalidOutputError"),
     }
     fields = {field.name for field in dataclasses.fields(sideloop.SamplingParams)}
     assert fields == set(SAMPLING_FIELDS) <= set(Settings.__annotations__)

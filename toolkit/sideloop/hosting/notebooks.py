@@ -33,7 +33,9 @@ def came_through_jupyter(caller: Caller) -> bool:
     if "x-proxycontextpath" not in caller.headers:
         return False
     try:
-        connections = psutil.Process(int(os.environ["JPY_PARENT_PID"])).net_connections("tcp")
+        jupyter = psutil.Process(int(os.environ["JPY_PARENT_PID"]))
+        # Colab's kernel has already imported psutil 5.9, so asking for a later one would cost a restart there.
+        connections = getattr(jupyter, "net_connections" if psutil.version_info >= (6,) else "connections")("tcp")
     except (KeyError, ValueError, psutil.Error):
         return False
     return any(connection.laddr == (caller.address, caller.port) for connection in connections)
