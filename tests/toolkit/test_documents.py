@@ -130,7 +130,7 @@ def test_a_document_that_does_not_fit_gives_both_sizes(num_words, tiny_folder, l
     ("source", "expected"),
     [
         (WEB_PAGE.decode(), "# Prices\nPears cost 3."),
-        ("<ol start=4><li>a<li>b<ul><li>c</ul></ol>", "4. a\n5. b\n   - c"),
+        ("<ol start=4><li>a<li>b<ul><li>c</ul><li value=9>d</ol>", "4. a\n5. b\n   - c\n9. d"),
         ("<p>a<b hidden>b</b><i style='DISPLAY: none'>c</i><template>d</template><!-- e -->f", "af"),
         ("<p>10<sup>23</sup> H<sub>2</sub>O a_b*c &lt;d&gt;", "10^{23} H_2O a_b*c <d>"),
         ("<img src='data:image/png;base64,AAAA' alt=Pear> <a href=/shop>Shop</a>", "[Picture: Pear] Shop"),

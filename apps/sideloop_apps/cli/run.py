@@ -165,11 +165,9 @@ def add_commands(commands: Commands) -> None:
         run.add_argument(name, metavar=metavar, help=description).required = False
     run.add_argument("-m", "--model", help="the model, where MODEL could be taken for a prompt")
     run.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
-    for flag, make, description in [
-        ("--file", _File, "a text, PDF, Word or HTML file to add, or -; may be repeated"),
-        ("--source", partial(_File, as_source=True), "as --file, but HTML is added with its markup"),
-    ]:
-        run.add_argument(flag, action="append", dest="file", default=[], type=make, metavar="PATH", help=description)
+    add_file_flag = partial(run.add_argument, action="append", dest="file", default=[], metavar="PATH")
+    add_file_flag("--file", type=_File, help="a text, PDF, Word or HTML file to add, or -; may be repeated")
+    add_file_flag("--source", type=partial(_File, as_source=True), help="as --file, but HTML keeps its markup")
     run.add_argument("--image", action="append", metavar="PATH", help="for a vision model; may be repeated")
     add_flags(run, "reply options", _REQUEST_FLAGS, repeat_lists=True)
     add_flags(run, "model options", LOAD_FLAGS)

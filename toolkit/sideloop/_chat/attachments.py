@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import mimetypes
 import re
+import threading
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
@@ -19,6 +20,7 @@ from .._handle import Handle
 from .records import File, ScannedPage
 
 _PICTURE_SUFFIXES = (".heic", ".heif", ".webp", ".avif")  # which some systems' tables lack
+_readers = threading.BoundedSemaphore(4)  # a user may drop a whole folder, and each document takes a process
 
 
 def read_file(handle: Handle, name: str, content: bytes, *, with_data: bool = False) -> tuple[File, list[Picture]]:
@@ -35,7 +37,8 @@ def read_file(handle: Handle, name: str, content: bytes, *, with_data: bool = Fa
 
 
 def _read_document(handle: Handle, name: str, content: bytes, with_data: bool) -> tuple[File, list[Picture]]:
-    document = read_document(content, name, pictures=handle.takes_images).for_model(handle)
+    with _readers:
+        document = read_document(content, name, pictures=handle.takes_images).for_model(handle)
     file = File(name=name, text=document.text)
     if document.note:
         file["note"] = document.note

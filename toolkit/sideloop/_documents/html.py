@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import textwrap
 from typing import Any
 
 import markdownify
@@ -55,13 +56,24 @@ def to_markdown(source: str) -> str:
     etree.strip_tags(root, "font", "span")  # which old pages nest by the hundred
     for element in list(root.iter(*_BLOCKS)):
         element.tag = "div"
+    for numbered_list in root.iter("ol"):
+        _number_items(numbered_list)
     for table in list(root.iter("table")):
         _square_off(table)
     converter = _Converter(
-        heading_style="atx", bullets="-", escape_asterisks=False, escape_underscores=False, table_infer_header=True
+        heading_style="atx", escape_asterisks=False, escape_underscores=False, table_infer_header=True
     )
     text: str = converter.convert(html.tostring(root, encoding="unicode"))
     return text.replace("\xa0", " ").replace("\xad", "").strip()
+
+
+def _number_items(numbered_list: Any) -> None:
+    """Give each its `value`. markdownify ignores that, and would count the items before each one anew."""
+    number = _whole_number(numbered_list, "start", 1)
+    for item in numbered_list.iterfind("li"):
+        number = _whole_number(item, "value", number)
+        item.set("value", str(number))
+        number += 1
 
 
 def _square_off(table: Any) -> None:
@@ -93,8 +105,12 @@ def _square_off(table: Any) -> None:
 
 
 def _span(cell: Any, attribute: str) -> int:
-    given = cell.get(attribute, "").strip()
-    return max(1, int(given)) if given.isdecimal() else 1
+    return max(1, _whole_number(cell, attribute, 1))
+
+
+def _whole_number(element: Any, attribute: str, default: int) -> int:
+    given = element.get(attribute, "").strip()
+    return int(given) if given.isdecimal() else default
 
 
 class _Converter(markdownify.MarkdownConverter):  # type: ignore[misc]
@@ -113,6 +129,11 @@ class _Converter(markdownify.MarkdownConverter):  # type: ignore[misc]
         if kind in ("checkbox", "radio"):
             return "[x] " if el.has_attr("checked") else "[ ] "
         return "" if kind in ("hidden", "password") else f" {el.get('value', '')} "
+
+    def convert_li(self, el: Any, text: str, parent_tags: set[str]) -> str:
+        mark = f"{el['value']}. " if el.parent.name == "ol" and el.has_attr("value") else "- "
+        indented = textwrap.indent(text.strip(), " " * len(mark)).lstrip()
+        return f"{mark}{indented}\n" if indented else ""
 
     def convert_math(self, el: Any, text: str, parent_tags: set[str]) -> str:
         return f"${el['alttext']}$" if el.has_attr("alttext") else text

@@ -15,7 +15,7 @@ _LARGEST_IN_LETTERS = 4000
 
 
 def _attribute(element: Any, name: str) -> str | None:
-    return None if element is None else element.get(f"{{{etree.QName(element).namespace}}}{name}")  # type: ignore[no-any-return]
+    return None if element is None else element.get(f"{{{etree.QName(element).namespace}}}{name}")
 
 
 def _value(parent: Any, path: str) -> str | None:
