@@ -124,6 +124,8 @@ def test_kernels_compile_during_the_first_download_and_a_cancel_ends_both(comman
 
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(kernels := tmp_path / "kernels"))
     monkeypatch.setattr(early_compiling._usual(False)[0], "needs_compiling", lambda: True)
+    # A hang-up shows only while bytes still trickle, and on a busy machine the first kernel is long in coming.
+    (folder / "model.safetensors").write_bytes(bytes(2**24))
     publish(hub, folder)
     hub.faults["GET .*/model.safetensors"] = ["trickle"]
     loading = _Load(REPO, {"device": "cpu"}).start()

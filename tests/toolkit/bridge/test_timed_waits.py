@@ -14,7 +14,6 @@ from sideloop._bridge.dispatcher import Dispatcher
 from sideloop._bridge.threads import Thread
 from sideloop._bridge.waiting import wait
 from sideloop_engine.pipeline.links import Link, Links
-from sideloop_engine.pipeline.wire import Unframer
 from sideloop_engine.runners.eager import starvation
 from sideloop_engine.system.latch import Latch, Listeners
 from sideloop_engine.system.sleeper import Sleeper
@@ -61,7 +60,7 @@ def test_the_look_for_starvation(monkeypatch):
 def test_polling_a_pipelines_stages():
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        assert_ends(Links([Link(ours, Unframer(0), "a stage", None)])._poll, TINY)
+        assert_ends(Links([Link(ours, "a stage", None)])._poll, TINY)
 
 
 class Box:
