@@ -1,10 +1,13 @@
-"""Checks on a page in headless Chromium. SIDELOOP_SCREENSHOTS names a folder to save pictures in."""
+"""Checks on a page in a headless browser. SIDELOOP_SCREENSHOTS names a folder to save pictures in."""
 
 import os
 import re
+import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
-from playwright.sync_api import expect
+import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from support import DEADLINE, eventually
 
@@ -14,15 +17,34 @@ HOSTILE = (
     "[link](javascript:window.ran=1) <b>tag</b> and `a<b` with **bold**"
     '\n\nSee http://127.0.0.1/`x <img src="/fetched"> `\n\n[a](`) <img src="/fetched"> `\n\n    <img src="/fetched">'
 )
+_PROGRAMS = {
+    "chromium": ("SIDELOOP_BROWSER", ("chromium", "chromium-browser", "google-chrome", "chrome")),
+    "firefox": ("SIDELOOP_FIREFOX", ("firefox-esr", "firefox")),
+}
+in_firefox_too = pytest.mark.parametrize("browser", list(_PROGRAMS), indirect=True, scope="module")
+
+
+@contextmanager
+def running_browser(name="chromium"):
+    """The system's own. Playwright keeps a loop running on this thread meanwhile, which rules out `asyncio.run`."""
+    variable, programs = _PROGRAMS[name]
+    path = os.environ.get(variable) or next(filter(None, map(shutil.which, programs)), None)
+    if path is None:
+        stop = pytest.fail if os.environ.get("SIDELOOP_REQUIRE_BROWSER") else pytest.skip
+        stop(f"no {name} was found: install it, or set {variable} to its path")
+    channel = "moz-firefox" if name == "firefox" else None  # a stock Firefox, over WebDriver BiDi
+    with sync_playwright() as playwright, playwright[name].launch(executable_path=path, channel=channel) as browser:
+        yield browser
 
 
 def new_page(browser):
-    """One that reaches only loopback, and lists what it asked for in `.requested`."""
-    page = browser.new_page(viewport={"width": 1000, "height": 760})
-    page.set_default_timeout(DEADLINE * 1000)
+    """One that reaches only loopback, and lists what it asked for in `.requested`. Its context can open more tabs."""
+    context = browser.new_context(viewport={"width": 1000, "height": 760})
+    context.set_default_timeout(DEADLINE * 1000)
+    context.route(re.compile(r"https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
+    page = context.new_page()
     page.requested = []
     page.on("request", lambda request: page.requested.append(request.url))
-    page.route(re.compile(r"https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
     return page
 
 

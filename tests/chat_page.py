@@ -2,9 +2,18 @@
 
 from contextlib import contextmanager
 
+import pytest
 from playwright.sync_api import expect
 
+from browser import running_browser
 from sideloop.gradio import chat_interface
+
+
+@pytest.fixture(scope="module", name="browser")
+def either_browser(request):
+    """Chromium, and for a test that is marked `in_firefox_too`, Firefox as well."""
+    with running_browser(getattr(request, "param", "chromium")) as browser:
+        yield browser
 
 
 @contextmanager
@@ -19,6 +28,19 @@ def chat_page(handle, **settings):
     return launched(chat_interface(handle, **settings))
 
 
+def opened(page, url):
+    page.goto(url)
+    return Chat(page)
+
+
+def prompts_of(handle, monkeypatch):
+    """The requests that reach the engine from now on."""
+    engine, seen = handle._host.loop_thread().engine, []
+    submit = engine.submit
+    monkeypatch.setattr(engine, "submit", lambda mailbox: (seen.append(mailbox.request), submit(mailbox))[1])
+    return seen
+
+
 class Chat:
     def __init__(self, root):
         self.root = root.locator(".root").first
@@ -27,6 +49,7 @@ class Chat:
         self.replies = self.root.get_by_role("article", name="Reply")
         self.problem = self.root.locator(".composer").get_by_role("alert")
         self.meter = self.root.get_by_role("meter")
+        self.titles = self.root.get_by_role("navigation").locator(".name")
 
     def button(self, name):
         return self.root.get_by_role("button", name=name, exact=True)
@@ -53,7 +76,25 @@ class Chat:
         self.button("Send again").click()
 
     def attach(self, name, content):
-        self.root.locator("input[type=file]").set_input_files({"name": name, "mimeType": "", "buffer": content})
+        self._pick(".composer", name, content)
+
+    def import_chat(self, name, content):
+        self._pick("nav", name, content)
+
+    def _pick(self, within, name, content):
+        picker = self.root.locator(f"{within} input[type=file]")
+        picker.set_input_files({"name": name, "mimeType": "", "buffer": content})
+
+    def set_number(self, setting, text):
+        """Key by key, since Playwright's `fill` only appends to a number in a stock Firefox."""
+        field = self.root.get_by_role("spinbutton", name=setting)
+        field.press("ControlOrMeta+a")
+        field.press_sequentially(text)
+
+    def choose_option(self, title, option):
+        """From the menu of a chat in the list."""
+        self.button(f"Options for {title}").first.click()
+        self.button(option).click()
 
     def choose_alternative(self, token, alternative):
         """In the last reply. Return its text."""

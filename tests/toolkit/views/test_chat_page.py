@@ -1,4 +1,4 @@
-"""The chat page in headless Chromium."""
+"""The chat page in a headless browser."""
 
 import io
 import json
@@ -10,12 +10,12 @@ import gradio
 import pytest
 from playwright.sync_api import expect
 
-from browser import HOSTILE, assert_grows, assert_stayed_text, new_page, snap
-from chat_page import Chat, chat_page, launched
-from sideloop._chat import service
+from browser import HOSTILE, assert_grows, assert_stayed_text, in_firefox_too, new_page, snap
+from chat_page import Chat, chat_page, either_browser, launched, opened, prompts_of  # noqa: F401
+from sideloop._chat import held_replies
 from sideloop.gradio import Loading, chat_interface
 from sideloop_engine.system import progress
-from support import DEADLINE, SMOL, Gate, eventually, force, is_idle, serving
+from support import SMOL, Gate, eventually, force, is_idle, serving
 from tiny import make_tokenizer, save_model
 from tiny_vision import ONE_TILE, SMOL_VLM, disc
 
@@ -24,19 +24,6 @@ ENDLESS = {"ignore_eos": True, "max_tokens": 8000}
 SHORT = {"allowed_token_ids": [70], "max_tokens": 5}
 TYPED = "def __init__(self): a*b*c\n\t<b>x</b> &amp; `y`  \n"
 TABLE = "\n".join(["|Planet|Diameter|Distance|Satellites|Atmosphere|", "|-" * 5 + "|", "|Mercury" * 5 + "|"])
-
-
-def opened(page, url):
-    page.goto(url)
-    return Chat(page)
-
-
-def prompts_of(handle, monkeypatch):
-    """The requests that reach the engine from now on."""
-    engine, seen = handle._host.loop_thread().engine, []
-    submit = engine.submit
-    monkeypatch.setattr(engine, "submit", lambda mailbox: (seen.append(mailbox.request), submit(mailbox))[1])
-    return seen
 
 
 @pytest.fixture
@@ -57,6 +44,7 @@ def thinker(tmp_path, load):
     return thinker
 
 
+@in_firefox_too
 def test_every_way_to_start_a_reply_can_be_stopped_and_every_change_ends_it(page, tiny, monkeypatch):
     def runs_and(act):
         expect(chat.button("Stop")).to_be_visible()
@@ -101,6 +89,7 @@ def test_every_way_to_start_a_reply_can_be_stopped_and_every_change_ends_it(page
         runs_and(stop)
 
 
+@in_firefox_too
 def test_text_stays_text_and_a_refused_message_stays_in_the_box(page, thinker, monkeypatch):
     handle = thinker(f"<think>Let me see.</think>{HOSTILE}\n\n{TABLE}\n\n```python\nif a<b: pass\n```")
     seen = prompts_of(handle, monkeypatch)
@@ -195,7 +184,7 @@ def test_chats_and_settings_outlive_a_reload_and_a_restart(page, tiny, monkeypat
 
 
 @slow
-def test_a_reply_goes_on_through_a_reload_and_a_closed_tab_frees_it(page, smol):
+def test_a_reply_goes_on_through_a_reload_and_a_closed_tab_frees_it(page, smol, monkeypatch):
     with chat_page(smol, **ENDLESS) as url:
         chat = opened(page, url)
         chat.send("Why is the sky blue?")
@@ -208,22 +197,26 @@ def test_a_reply_goes_on_through_a_reload_and_a_closed_tab_frees_it(page, smol):
         page.reload()
         expect(page.get_by_role("navigation").locator(".pulse")).to_have_count(1)
         assert smol.stats().running == 1
+        monkeypatch.setattr(held_replies, "RELOAD_SECONDS", 1)
         page.close()
         eventually(lambda: is_idle(smol))
 
 
 @slow
-def test_a_reply_that_the_server_lost_keeps_its_text_and_the_chat_goes_on(page, smol, monkeypatch):
-    monkeypatch.setattr(service, "LEASE_SECONDS", 5)
+def test_a_reply_that_the_server_lost_keeps_its_text_and_the_chat_goes_on(page, smol):
     with chat_page(smol, **ENDLESS) as url:
         chat = opened(page, url)
         chat.send("Why is the sky blue?")
         assert_grows(chat.replies)
-    expect(chat.root).to_contain_text("cut off")
+    expect(chat.root).to_contain_text("Reconnecting")
+    eventually(lambda: is_idle(smol))
+    chat.button("New chat").click()
     chat.type("Go on")
     expect(chat.problem).to_contain_text("cannot be reached")
+    chat.button("Why is the sky blue?").first.click()
     with launched(chat_interface(smol, max_tokens=4), server_port=int(url.split(":")[2].strip("/"))):
         page.reload()
+        expect(chat.root).to_contain_text("cut off, since the server has been started again")
         expect(chat.box).to_have_value("Go on")
         chat.ask("Go on")
         expect(chat.replies).to_have_count(2)
@@ -243,9 +236,8 @@ def test_two_tabs_lose_none_of_each_others_turns(browser, tiny):
 
 
 @slow
-@pytest.mark.parametrize("change", ["send", "clear", "stop"])
-def test_a_tab_that_wakes_up_behind_a_reply_undoes_nothing(browser, tiny, monkeypatch, change):
-    monkeypatch.setattr(service, "LEASE_SECONDS", DEADLINE)
+@pytest.mark.parametrize("change", ["send", "delete", "stop"])
+def test_a_tab_that_wakes_up_behind_a_reply_undoes_nothing(browser, tiny, change):
     with browser.new_context() as context, chat_page(tiny, allowed_token_ids=[70], max_tokens=10**6) as url:
         awake, asleep, held = context.new_page(), context.new_page(), []
         asleep.add_init_script("BroadcastChannel = class { postMessage() {} }")  # as yet, it has heard of nothing
@@ -261,7 +253,10 @@ def test_a_tab_that_wakes_up_behind_a_reply_undoes_nothing(browser, tiny, monkey
             eventually(lambda: asleep.wait_for_timeout(10) or held)
         if change == "send":
             first.send("Two")
-        first.button("Clear" if change == "clear" else "Stop").click()
+        if change == "delete":
+            first.choose_option("One", "Delete")
+        else:
+            first.button("Stop").click()
         first.wait_until_done()
         asleep.unroute("**/component_server*/**")
         second.wait_until_done()
@@ -271,8 +266,8 @@ def test_a_tab_that_wakes_up_behind_a_reply_undoes_nothing(browser, tiny, monkey
         second.button("Stop").click()
         second.wait_until_done()
         asleep.reload()
-        expect(second.root.locator(".name")).to_have_text(["Other"] if change == "clear" else ["Other", "One"])
-        if change != "clear":
+        expect(second.root.locator(".name")).to_have_text(["Other"] if change == "delete" else ["Other", "One"])
+        if change != "delete":
             second.button("One").click()
             expect(second.questions).to_have_text(["One", "Two"] if change == "send" else ["One"])
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import base64
 from typing import Any
 
 from typing_extensions import NotRequired, TypedDict
+
+from sideloop_engine.errors import InvalidRequestError
 
 from .._views.tokens import Piece
 
 
 class ScannedPage(TypedDict):
     name: str
-    thumbnail: str
+    thumbnail: NotRequired[str]  # an export leaves it out
     data: NotRequired[str]
 
 
@@ -78,3 +81,11 @@ class Question(TypedDict):
     turns: list[Turn]  # the last one is to be answered
     settings: dict[str, Any]
     branch: NotRequired[Branch]
+
+
+def bytes_of(file: File | ScannedPage) -> bytes:
+    """Only ever bytes that the page sent, and never a path or a URL."""
+    try:
+        return base64.b64decode(file.get("data", ""), validate=True)
+    except ValueError:
+        raise InvalidRequestError(f"{file['name']} did not arrive whole. Attach it again.") from None

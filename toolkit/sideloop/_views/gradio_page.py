@@ -18,6 +18,7 @@ from . import assets
 from .gradio_content import is_upload
 
 _UNREAD_UPDATES = 50  # two seconds of a reply
+_FRONT_END_CLASS = "sideloop-chat"  # by which server.js finds its component
 NO_URLS = "This page takes only text and uploads, and fetches no URL."
 
 
@@ -56,8 +57,25 @@ def show_own_front_end(page: gr.ChatInterface, answer: Callable[[str, Any, Any],
     styles = json.dumps("\n".join(map(assets.read, ("tokens.css", "chat.css", "page.css"))))
     script = f'import("{assets.module_url("page.js")}").then((page) => page.start(element, server.call, {styles}));'
     with page:
-        gr.HTML(js_on_load=script, server_functions=[call], apply_default_css=False)
+        gr.HTML(js_on_load=script, server_functions=[call], apply_default_css=False, elem_classes=_FRONT_END_CLASS)
     num_children = len(page.children)
+    _spare_tabs_the_heartbeat(page)
+
+
+def _spare_tabs_the_heartbeat(page: gr.ChatInterface) -> None:
+    """A heartbeat holds a connection open, and a browser allows six for all its tabs. Only the API's state needs one.
+
+    Where the config does not mention it, browsers open none and gradio_client does.
+    """
+    get_config_file, num_blocks, num_events = page.get_config_file, len(page.blocks), len(page.fns)
+
+    def without_heartbeat() -> Any:
+        config: Any = get_config_file()
+        if (len(page.blocks), len(page.fns)) == (num_blocks, num_events):  # what a user has added may need it
+            config.pop("connect_heartbeat", None)
+        return config
+
+    page.get_config_file = without_heartbeat  # type: ignore[method-assign]
 
 
 def _take_only_uploads(page: gr.ChatInterface, event: Any) -> bool:

@@ -1,7 +1,7 @@
 // One chat, for the page and for the notebook. It shows a state, and leaves every change to `actions`.
 
 import { Composer } from "./composer.js";
-import { h, iconButton, keepViews, setText } from "./dom.js";
+import { h, iconButton, keepFocus, keepViews, setText, singleClick } from "./dom.js";
 import { Settings } from "./settings.js";
 import { TurnView } from "./turn.js";
 
@@ -19,20 +19,17 @@ export class ChatView {
 
   /**
    * `actions` has `ask({index, text, files, branch})`, `attach(name, base64)`, `stop(button)`, `clear(button)`,
-   * `choose(settings)` and perhaps `step(index, by)`. The first two throw an Error whose message is for the user.
+   * `choose(settings)` and perhaps `step(index, by)` and `keep(attachedFiles)`.
+   * The first two throw an Error whose message is for the user.
    */
   constructor(actions) {
     this.actions = actions;
     this.composer = new Composer(actions, (message) => this.ask(message));
-    const toggle = () => {
-      this.settings.element.hidden = !this.settings.element.hidden;
-      settingsButton.setAttribute("aria-expanded", !this.settings.element.hidden);
-    };
-    this.settings = new Settings(actions.choose, toggle);
-    const settingsButton = iconButton("settings", "Settings", toggle);
+    this.settings = new Settings(actions.choose, () => this.showSettings(false));
+    this.settingsButton = iconButton("settings", "Settings", () => this.showSettings(this.settings.element.hidden));
     this.clear = iconButton("clear", "Clear", () => actions.clear(this.clear));
-    this.header = h("header", {}, this.title, this.clear, settingsButton);
-    const example = (text) => h("button.outlined", { type: "button", onclick: () => this.ask({ text, files: [] }) }, text);
+    this.header = h("header", {}, this.title, this.clear, this.settingsButton);
+    const example = (text) => h("button.outlined", { type: "button", onclick: singleClick(() => this.ask({ text, files: [] })) }, text);
     this.examples = h("div.examples", {}, ...EXAMPLES.map(example));
     this.welcome = h("div.welcome", {}, this.greeting, this.examples);
     this.loading = h("div.loading", {}, this.progress, this.step);
@@ -40,7 +37,9 @@ export class ChatView {
     this.toEnd = iconButton("down", "Scroll to the end", () => this.follow(true));
     this.toEnd.classList.add("to-end");
     const main = h("div.main", {}, this.header, this.pane, h("div.foot", {}, this.toEnd, this.composer.element));
-    this.element = h("div.chat", {}, main, this.settings.element);
+    this.element = h("div.chat", { tabIndex: -1, onkeydown: (event) => this.onEscape(event) }, main, this.settings.element);
+    const otherArrow = (lost) => lost.closest(".versions:not([hidden])")?.querySelector("button:enabled");
+    keepFocus(this.element, (lost) => (lost.isConnected && otherArrow(lost)) || this.restingPlace);
     this.pane.onscroll = () => {
       const { scrollTop, scrollHeight, clientHeight } = this.pane;
       const isAtEnd = scrollHeight - scrollTop - clientHeight < NEAR_END;
@@ -55,6 +54,30 @@ export class ChatView {
       event.preventDefault();
       this.composer.add(event.dataTransfer.files);
     };
+  }
+
+  /** Where the focus goes when it has nowhere else. On a touch screen, the box would bring up the keyboard. */
+  get restingPlace() {
+    return matchMedia("(pointer: coarse)").matches ? this.pane : this.composer.box;
+  }
+
+  showSettings(shows) {
+    const hadFocus = this.settings.element.matches(":focus-within");
+    this.settings.element.hidden = !shows;
+    this.settingsButton.setAttribute("aria-expanded", shows);
+    if (shows) this.settings.closeButton.focus({ preventScroll: true });
+    else if (hadFocus) this.settingsButton.focus({ preventScroll: true });
+  }
+
+  /** Esc does one thing: it closes what is in front, which `closeCover` does if it is given, or else stops the reply. */
+  onEscape(event, closeCover) {
+    if (event.key !== "Escape" || event.isComposing || event.defaultPrevented) return;
+    if (this.element.getRootNode().querySelector(":popover-open")) return; // the browser closes that
+    if (closeCover) closeCover();
+    else if (this.composer.isBusy && !this.settings.element.matches(":focus-within")) this.actions.stop(this.composer.stopButton);
+    else if (!this.settings.element.hidden) this.showSettings(false);
+    else return;
+    event.preventDefault();
   }
 
   async ask(question) {

@@ -1,4 +1,4 @@
-// The list of saved chats, and their export.
+// The list of saved chats, with its search box, and their export.
 
 import { h, icon, iconButton } from "./dom.js";
 
@@ -21,7 +21,7 @@ function asMarkdown(chat) {
 }
 
 function asJson(chat) {
-  const derived = ["html", "reasoning_html", "thumbnail", "running", "status", "done"];
+  const derived = ["html", "reasoning_html", "html_version", "revision", "thumbnail", "running", "status", "done"];
   return JSON.stringify(chat, (key, value) => (derived.includes(key) ? undefined : value), 1);
 }
 
@@ -42,28 +42,60 @@ export class ChatList {
   menu = h("div.menu", { popover: "auto" });
   account = h("div.account");
 
-  /** `actions` has `open(id)`, `rename(id, title)`, `delete(id)`, `export(id, suffix)` and `hide()`. */
+  /** `actions` has `open(id)`, `rename(id, title)`, `delete(id)`, `export(id, suffix)`, `import(files)`, `search()` and `hide()`. */
   constructor(actions) {
     this.actions = actions;
     const start = h("button.start", { type: "button", onclick: () => actions.open() }, icon("new"), "New chat");
-    const head = h("header", {}, h("h2", {}, "sideloop"), iconButton("menu", "Hide chats", actions.hide));
-    this.element = h("nav.list", { "aria-label": "Chats" }, head, start, this.rows, this.account, this.menu);
+    const picker = h("input", { type: "file", accept: ".json,application/json", multiple: true, hidden: true });
+    picker.onchange = () => {
+      actions.import([...picker.files]);
+      picker.value = ""; // so that the same file can be chosen again
+    };
+    this.searchBox = h("input", { type: "search", dir: "auto", placeholder: "Search chats", "aria-label": "Search chats", oninput: actions.search });
+    this.searchBox.onkeydown = (event) => {
+      if (event.key !== "Escape" || event.isComposing || !this.searchBox.value) return;
+      event.preventDefault();
+      this.searchBox.value = "";
+      actions.search();
+    };
+    this.hideButton = iconButton("menu", "Hide chats", actions.hide);
+    const head = h("header", {}, h("h2", {}, "sideloop"), iconButton("import", "Import a chat", () => picker.click()), this.hideButton);
+    const search = h("label.search", {}, icon("search"), this.searchBox);
+    this.element = h("nav.list", { "aria-label": "Chats" }, head, start, search, this.rows, this.account, this.menu, picker);
   }
 
-  show(titles, currentId, runningIds) {
-    const sorted = [...titles].sort((a, b) => b.updated - a.updated);
-    const shown = JSON.stringify([sorted.map(({ id, title, updated }) => [id, title, period(updated)]), currentId, runningIds]);
+  get query() {
+    return this.searchBox.value.trim();
+  }
+
+  /** During a search, `found` has an excerpt for each chat that is to be listed, by id. */
+  show(entries, currentId, runningIds, found) {
+    const sorted = [...entries].filter(({ id }) => !found || found.has(id)).sort((a, b) => b.updated - a.updated);
+    const listed = sorted.map(({ id, title, updated }) => [id, title, period(updated), found?.get(id)]);
+    const shown = JSON.stringify([listed, currentId, runningIds, Boolean(found)]);
     if (shown === this.shown || this.isRenaming) return;
     this.shown = shown;
-    const rows = sorted.flatMap(({ id, title, updated }, index) => {
+    const rows = listed.flatMap(([id, title, when, excerpt], index) => {
       const name = h("button.name", { type: "button", dir: "auto", title, onclick: () => this.actions.open(id) }, title);
+      if (excerpt && excerpt !== title) name.append(h("small", { dir: "auto" }, excerpt));
       name.setAttribute("aria-current", id === currentId);
       name.classList.toggle("pulse", runningIds.includes(id));
       const more = iconButton("more", `Options for ${title}`, () => this.offer(id, title, more));
-      const isFirst = !index || period(sorted[index - 1].updated) !== period(updated);
-      return [isFirst && h("h3", {}, period(updated)), h("div.entry", { "data-id": id }, name, more)].filter(Boolean);
+      const isFirst = !index || period(sorted[index - 1].updated) !== when;
+      return [isFirst && h("h3", {}, when), h("div.entry", { "data-id": id }, name, more)].filter(Boolean);
     });
-    this.rows.replaceChildren(...(rows.length ? rows : [h("p.faint", {}, "Your chats are kept here, in this browser.")]));
+    const nothing = h("p.faint", {}, found ? "No chat has those words." : "Your chats are kept here, in this browser.");
+    this.rows.replaceChildren(...(rows.length ? rows : [nothing]));
+  }
+
+  rowOf(id) {
+    return [...this.rows.querySelectorAll(".entry")].find((row) => row.dataset.id === id);
+  }
+
+  /** The element that stands where one stood before the rows were drawn again. */
+  successorOf(lost) {
+    const row = this.rowOf(lost.closest(".entry")?.dataset.id);
+    return lost.matches(".plain") ? row?.lastChild : row?.firstChild;
   }
 
   offer(id, title, button) {
@@ -74,6 +106,9 @@ export class ChatList {
       item("export", "Export as JSON", () => this.actions.export(id, "json")),
       item("delete", "Delete", () => this.actions.delete(id)),
     );
+    this.menu.onbeforetoggle = () => {
+      if (this.menu.matches(":focus-within")) this.rowOf(id)?.lastChild.focus();
+    };
     this.menu.showPopover();
     const { right, bottom } = button.getBoundingClientRect();
     this.menu.style.left = `${Math.max(8, right - this.menu.offsetWidth)}px`;
@@ -83,16 +118,20 @@ export class ChatList {
 
   rename(id, title) {
     const box = h("input", { value: title, dir: "auto", maxLength: 200, "aria-label": "Chat title" });
-    box.onkeydown = ({ key, isComposing }) => {
-      if (key === "Escape") box.value = title;
-      if ((key === "Enter" && !isComposing) || key === "Escape") box.blur();
-    };
-    box.onblur = () => {
+    const finish = () => {
+      if (!this.isRenaming) return;
       this.isRenaming = this.shown = false;
       this.actions.rename(id, box.value.trim() || title);
     };
-    this.isRenaming = true;
-    [...this.rows.children].find((row) => row.dataset.id === id)?.replaceChildren(box);
+    box.onkeydown = (event) => {
+      if (event.isComposing || !["Enter", "Escape"].includes(event.key)) return;
+      event.preventDefault();
+      if (event.key === "Escape") box.value = title;
+      finish();
+    };
+    box.onblur = finish;
+    this.rowOf(id)?.replaceChildren(box);
+    this.isRenaming = box.isConnected;
     box.focus();
     box.select();
   }

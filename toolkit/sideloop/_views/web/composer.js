@@ -1,7 +1,9 @@
 // The box in which a message is written, and its files. A message stays here until its reply has begun.
 
-import { fitHeight, h, icon, iconButton, isSubmitKey, setText } from "./dom.js";
+import { fitHeight, h, icon, iconButton, isSubmitKey, setText, singleClick } from "./dom.js";
 import { chipNote } from "./files.js";
+
+const DOUBLE_TAP_MS = 500;
 
 function base64Of(file) {
   return new Promise((resolve, reject) => {
@@ -13,7 +15,7 @@ function base64Of(file) {
 }
 
 export class Composer {
-  attached = []; // each has a `name`, and a `file` once it has been `read`
+  attached = []; // each has a `name` and the browser's File as its `source`, and a `file` once it has been `read`
   tray = h("div.tray", { hidden: true });
   problem = h("div.error", { role: "alert", hidden: true });
   box = h("textarea", { rows: 1, dir: "auto", placeholder: "Send a message", "aria-label": "Message" });
@@ -27,14 +29,20 @@ export class Composer {
     this.attach = iconButton("attach", "Attach a file", () => this.picker.click());
     const think = () => actions.choose({ thinking: this.thinking.getAttribute("aria-checked") !== "true" });
     this.thinking = h("button.switch", { type: "button", role: "switch", onclick: think }, icon("think"), "Think");
-    this.sendButton = iconButton("send", "Send", () => this.send());
-    this.stopButton = iconButton("stop", "Stop", () => actions.stop(this.stopButton));
+    // Stop takes Send's place. Some touch screens count no clicks, so there only its time gives a double tap away.
+    let sentAt = -Infinity;
+    const send = ({ timeStamp }) => {
+      sentAt = timeStamp;
+      this.send();
+    };
+    const stop = ({ timeStamp }) => timeStamp - sentAt > DOUBLE_TAP_MS && actions.stop(this.stopButton);
+    this.sendButton = iconButton("send", "Send", singleClick(send));
+    this.stopButton = iconButton("stop", "Stop", singleClick(stop));
     this.sendButton.className = this.stopButton.className = "filled round-button";
     const row = h("div.row", {}, this.attach, this.thinking, this.context, this.stopButton, this.sendButton);
     this.element = h("div.composer", {}, this.problem, h("div.field", {}, this.tray, this.box, row), this.picker);
     this.box.oninput = () => this.changed();
     this.box.onkeydown = (event) => {
-      if (event.key === "Escape" && this.isBusy) actions.stop(this.stopButton);
       if (!isSubmitKey(event)) return;
       event.preventDefault();
       this.send();
@@ -90,13 +98,18 @@ export class Composer {
   add(files) {
     this.complain("");
     for (const chosen of files) {
-      const entry = { name: chosen.name.toWellFormed() };
+      const entry = { name: chosen.name.toWellFormed(), source: chosen };
       const remove = iconButton("close", `Remove ${entry.name}`, () => this.remove([entry]));
       entry.element = h("div.chip.pulse", {}, h("span", {}, entry.name), remove);
-      entry.read = this.read(entry, chosen);
       this.attached.push(entry);
       this.tray.append(entry.element);
+      entry.read = this.read(entry, chosen);
     }
+    this.attachedChanged();
+  }
+
+  attachedChanged() {
+    this.actions.keep?.(this.attached.map((entry) => entry.source));
     this.changed();
   }
 
@@ -122,7 +135,7 @@ export class Composer {
   remove(entries) {
     for (const entry of entries) entry.element.remove();
     this.attached = this.attached.filter((entry) => !entries.includes(entry));
-    this.changed();
+    this.attachedChanged();
   }
 
   async send() {

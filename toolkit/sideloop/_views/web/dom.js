@@ -26,6 +26,8 @@ const ICONS = {
   clear: "M9 19l-5-5L14 4l6 6-9 9zM9 9l6 6M11 19h9",
   delete: "M5 7h14M10 4h4M7 7l1 13h8l1-13",
   export: "M12 4v11M7 10l5 5 5-5M5 20h14",
+  import: "M12 15V4M7 9l5-5 5 5M5 20h14",
+  search: "M10.5 4a6.5 6.5 0 1 0 0 13 6.5 6.5 0 0 0 0-13M15.5 15.5L20 20",
   menu: "M4 5h16v14H4zM9.5 5v14",
   new: "M12 5v14M5 12h14",
   close: "M6 6l12 12M18 6L6 18",
@@ -86,4 +88,26 @@ export function fitHeight(box) {
 export function isSubmitKey(event) {
   const isComposing = event.isComposing || event.keyCode === 229;
   return event.key === "Enter" && !event.shiftKey && !isComposing && !matchMedia("(any-hover: none) and (pointer: coarse)").matches;
+}
+
+/** A click handler that lets the second click of a double click pass, which may land on a button that has just appeared. */
+export function singleClick(act) {
+  return (event) => (event.detail > 1 ? event.preventDefault() : act(event));
+}
+
+/** When the focused element within `area` is removed, hidden or disabled, the focus goes to `successorOf(thatElement)`. */
+export function keepFocus(area, successorOf) {
+  let focused;
+  function check() {
+    if (!focused) return;
+    const isUsable = focused.isConnected && !focused.disabled && focused.getClientRects().length > 0;
+    const isStillFocused = area.getRootNode().activeElement === focused;
+    if (isUsable && isStillFocused) return;
+    const lost = focused;
+    focused = undefined;
+    if (!isUsable && (isStillFocused || document.activeElement === document.body)) successorOf(lost).focus({ preventScroll: true });
+  }
+  area.addEventListener("focusin", ({ target }) => (focused = target));
+  area.addEventListener("focusout", () => setTimeout(check));
+  new MutationObserver(check).observe(area, { subtree: true, childList: true, attributeFilter: ["hidden", "disabled"] });
 }

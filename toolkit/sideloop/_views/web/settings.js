@@ -1,6 +1,6 @@
 // The system prompt and the sampling settings. Only those that the user has changed are held.
 
-import { h, iconButton } from "./dom.js";
+import { h, iconButton, setText } from "./dom.js";
 
 const NUMBERS = {
   temperature: { label: "Temperature", min: 0, max: () => 2, step: 0.05, hint: "0 always takes the likeliest token" },
@@ -10,6 +10,8 @@ const NUMBERS = {
 
 export class Settings {
   inputs = [];
+  problems = [];
+  shown = new Map(); // by input, its setting's value when it was last shown
 
   constructor(choose, close) {
     const system = h("textarea", { rows: 5, dir: "auto", name: "system", placeholder: "How the model should behave" });
@@ -18,14 +20,26 @@ export class Settings {
     const rows = Object.entries(NUMBERS).map(([name, { label, min, step, hint }]) => {
       const number = h("input", { type: "number", name, min, step: step === 1 ? 1 : "any" });
       const slider = h("input", { type: "range", name, min, step, "aria-label": `${label} slider` });
+      const problem = h("div.error", { role: "alert", hidden: true });
+      const take = (input) => {
+        const isValid = input.value !== "" && input.validity.valid;
+        if (isValid) choose({ [name]: Number(input.value) });
+        const range = `a ${step === 1 ? "whole " : ""}number from ${number.min} to ${Number(number.max).toLocaleString("en")}`;
+        const held = this.state.settings[name] ?? this.state.about.settings[name];
+        setText(problem, !isValid && `${label} takes ${range}, so it stays at ${held}.`);
+      };
       for (const input of [number, slider]) {
-        input.oninput = () => input.value !== "" && input.validity.valid && choose({ [name]: Number(input.value) });
+        input.oninput = () => take(input);
         input.onblur = () => this.show(this.state);
         this.inputs.push(input);
       }
-      return h("div.setting", {}, h("label", {}, label, number), slider, h("small", {}, hint));
+      this.problems.push(problem);
+      return h("div.setting", {}, h("label", {}, label, number), slider, h("small", {}, hint), problem);
     });
-    const reset = () => choose(Object.fromEntries(this.inputs.map(({ name }) => [name, null])));
+    const reset = () => {
+      for (const problem of this.problems) setText(problem, "");
+      choose(Object.fromEntries(this.inputs.map(({ name }) => [name, null])));
+    };
     this.fields = h(
       "fieldset",
       {},
@@ -33,8 +47,9 @@ export class Settings {
       ...rows,
       h("button.outlined", { type: "button", onclick: reset }, "Reset to defaults"),
     );
-    const head = h("header", {}, h("h2", {}, "Settings"), iconButton("close", "Close settings", close));
-    this.element = h("aside.settings", { hidden: true, "aria-label": "Settings" }, head, this.fields);
+    this.closeButton = iconButton("close", "Close settings", close);
+    const head = h("header", {}, h("h2", {}, "Settings"), this.closeButton);
+    this.element = h("aside.settings", { hidden: true, tabIndex: -1, "aria-label": "Settings" }, head, this.fields);
   }
 
   show(state) {
@@ -46,7 +61,11 @@ export class Settings {
         input.max = Math.max(NUMBERS[input.name].max(about), start);
         input.min = Math.min(NUMBERS[input.name].min, start);
       }
-      if (input !== input.getRootNode().activeElement) input.value = settings[input.name] ?? start;
+      // The field with the focus is left as it is typed, unless another tab changes its setting meanwhile.
+      const value = settings[input.name] ?? start;
+      const isChangedElsewhere = value !== this.shown.get(input) && !document.hasFocus();
+      if (isChangedElsewhere || input !== input.getRootNode().activeElement) input.value = value;
+      this.shown.set(input, value);
     }
   }
 }

@@ -24,6 +24,9 @@ export class TokenView {
     this.text.setAttribute("aria-label", "Tokens. Arrow keys choose one, and Enter shows its alternatives.");
     this.popover = Object.assign(document.createElement("div"), { className: "sl-alternatives", popover: "auto" });
     this.element.append(this.text, this.popover);
+    this.popover.onbeforetoggle = () => {
+      if (this.popover.matches(":focus-within")) this.text.focus({ preventScroll: true });
+    };
     this.text.onclick = ({ target }) => target !== this.text && this.open([...this.text.children].indexOf(target));
     this.text.onkeydown = (event) => {
       const step = { ArrowLeft: -1, ArrowRight: 1, Enter: 0 }[event.key];

@@ -1,6 +1,6 @@
 // A user's message and its reply, with what can be done to them.
 
-import { copyButton, fitHeight, h, iconButton, isSubmitKey, setText } from "./dom.js";
+import { copyButton, fitHeight, h, iconButton, isSubmitKey, setText, singleClick } from "./dom.js";
 import { fileView } from "./files.js";
 import { PromptProgress } from "./progress.js";
 import { ReplyView } from "./reply.js";
@@ -15,6 +15,7 @@ export class TurnView {
   note = h("div.note");
   figures = h("span.figures");
   place = h("span");
+  unsentEdits = new Map(); // by version, for editors that were open when another version was shown
 
   /** `ask(change)` answers this turn anew, and resolves to whether that began. `step(by)` shows another version. */
   constructor(ask, step) {
@@ -22,15 +23,16 @@ export class TurnView {
     this.reply = new ReplyView((branch) => ask({ branch }));
     const answer = () => this.turn.reply.rounds.map((round) => round.text).filter(Boolean).join("\n\n");
     this.copy = copyButton("Copy the reply", answer);
-    this.retry = iconButton("retry", "Retry", () => ask({}));
-    this.tokens = iconButton("tokens", "Token probabilities", () => {
+    this.retry = iconButton("retry", "Retry", singleClick(() => ask({})));
+    this.tokens = iconButton("tokens", "Token probabilities", singleClick(() => {
       this.showsTokens = !this.showsTokens;
       this.show(this.turn, this.model);
-    });
+    }));
     this.before = iconButton("before", "Earlier version", () => step(-1));
     this.after = iconButton("after", "Later version", () => step(1));
     this.versions = h("span.versions", {}, this.before, this.place, this.after);
-    const tools = [copyButton("Copy your message", () => this.turn.text), iconButton("edit", "Edit", () => this.edit())];
+    this.editButton = iconButton("edit", "Edit", () => this.edit());
+    const tools = [copyButton("Copy your message", () => this.turn.text), this.editButton];
     this.shown = h("div.question", { role: "article", "aria-label": "Your message" }, this.files, this.text, h("div.actions", {}, ...tools));
     const actions = h("div.actions", {}, this.versions, this.copy, this.retry, this.tokens, this.figures);
     this.element = h("section.turn", {}, this.shown, this.editor, this.reply.element, this.status, this.progress.element, this.error, this.note, actions);
@@ -40,6 +42,7 @@ export class TurnView {
     const files = JSON.stringify(turn.files.map((file) => [file.name, file.text?.length, file.thumbnail]));
     if (files !== this.shownFiles) this.files.replaceChildren(...turn.files.map(fileView));
     Object.assign(this, { turn, model, shownFiles: files });
+    this.keepEditorWithItsVersion();
     const { reply } = turn;
     const isAsked = Boolean(turn.text || turn.files.length);
     this.shown.hidden = !isAsked || !this.editor.hidden;
@@ -50,7 +53,7 @@ export class TurnView {
     setText(this.status, !reply.done && reply.status);
     this.progress.show(reply);
     setText(this.error, reply.error);
-    setText(this.note, isSeen ? reply.note : "Not answered, so the model will not see this message.");
+    setText(this.note, [reply.note, !isSeen && "Not answered, so the model will not see this message."].filter(Boolean).join(" "));
     setText(this.figures, reply.figures);
     this.copy.hidden = !reply.rounds.some((round) => round.text);
     this.retry.hidden = !isAsked || !reply.done;
@@ -62,27 +65,55 @@ export class TurnView {
     [this.before.disabled, this.after.disabled] = [!before, !after];
   }
 
+  keepEditorWithItsVersion() {
+    const version = JSON.stringify([this.turn.versions?.before.length ?? 0, this.turn.text]);
+    if (version === this.version) return;
+    if (!this.editor.hidden) this.unsentEdits.set(this.version, this.editor.firstChild.value);
+    this.version = version;
+    this.editor.hidden = true;
+    if (this.unsentEdits.has(version)) this.openEditor(this.unsentEdits.get(version));
+  }
+
   edit() {
+    const box = this.openEditor(this.turn.text);
+    this.show(this.turn, this.model);
+    box.focus();
+  }
+
+  openEditor(text) {
+    const { version } = this;
     const close = () => {
-      this.editor.hidden = true;
+      this.unsentEdits.delete(version);
+      if (version === this.version) this.editor.hidden = true;
       this.show(this.turn, this.model);
     };
-    const box = h("textarea", { value: this.turn.text, dir: "auto", "aria-label": "Edit your message", oninput: () => fitHeight(box) });
+    const cancel = () => {
+      close();
+      this.editButton.focus();
+    };
+    const box = h("textarea", { value: text, dir: "auto", "aria-label": "Edit your message", oninput: () => fitHeight(box) });
+    this.editor.onkeydown = (event) => {
+      if (event.key !== "Escape" || event.isComposing) return;
+      event.preventDefault();
+      cancel();
+    };
     box.onkeydown = (event) => {
-      if (event.key === "Escape") close();
       if (!isSubmitKey(event)) return;
       event.preventDefault();
       this.editor.requestSubmit();
     };
+    let isSending = false;
     this.editor.onsubmit = async (event) => {
       event.preventDefault();
-      if ((box.value.trim() || this.turn.files.length) && (await this.ask({ text: box.value.toWellFormed() }))) close();
+      if (isSending || !(box.value.trim() || this.turn.files.length)) return;
+      isSending = true;
+      if (await this.ask({ text: box.value.toWellFormed() })) close();
+      isSending = false;
     };
-    const buttons = [h("button.outlined", { type: "button", onclick: close }, "Cancel"), h("button.filled", {}, "Send again")];
+    const buttons = [h("button.outlined", { type: "button", onclick: cancel }, "Cancel"), h("button.filled", {}, "Send again")];
     this.editor.replaceChildren(box, h("div", {}, ...buttons));
     this.editor.hidden = false;
-    this.show(this.turn, this.model);
     fitHeight(box);
-    box.focus();
+    return box;
   }
 }
