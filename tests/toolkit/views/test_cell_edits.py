@@ -29,9 +29,11 @@ ENDLESS, SHORT = (dict(allowed_token_ids=[70], max_tokens=count) for count in (1
 STREAM = "handle.stream('Hi', **ENDLESS)"
 CHAT = "ChatWidget(handle, **SHORT)"
 PUTTING_BACK = {"undo": ("delete-cell", "undo-cell-action"), "paste": ("cut-cell", "paste-cell-above")}
+# The other tests are slow ones in Notebook 7.
+quick_in_both = pytest.mark.parametrize("shared_lab", FRONT_ENDS, indirect=True)
 
 
-@pytest.fixture(scope="module", params=FRONT_ENDS)
+@pytest.fixture(scope="module", params=["jupyterlab", slow("notebook")])
 def shared_lab(request, browser, tmp_path_factory, tiny_folder):
     setup = SETUP.format(folder=str(tiny_folder))
     with running_lab(new_page(browser), tmp_path_factory.mktemp("lab"), setup, request.param) as lab:
@@ -81,6 +83,7 @@ def stop(cell):
     expect(cell.output).to_contain_text("stopped", use_inner_text=True)
 
 
+@quick_in_both
 def test_a_stream_whose_script_starts_late_is_live_and_its_end_is_saved(lab):
     with slow_scripts(lab):
         cell = lab.run(STREAM)
@@ -120,6 +123,7 @@ def test_a_page_that_is_behind_leaves_the_kernels_newer_output_alone(lab):
 
 
 @pytest.mark.parametrize("code", [CHAT, f"ipywidgets.VBox([{CHAT}])"], ids=["alone", "in a layout"])
+@quick_in_both
 def test_a_chat_whose_script_starts_late_answers_and_keeps_its_draft_when_moved(lab, code):
     lab.run("pass")
     with slow_scripts(lab):
@@ -155,6 +159,7 @@ def test_cells_that_are_put_back_keep_their_stream_and_their_chat(lab, way, litt
     stop(stream)
 
 
+@quick_in_both
 def test_a_cell_may_run_between_cut_and_paste_and_what_ended_meanwhile_shows_its_end(lab):
     going, ending, _ = lab.run(STREAM), lab.run(f"stream = {STREAM}\nstream"), lab.run("pass")
     assert_counts_up(ending.view)
@@ -180,6 +185,7 @@ def test_a_deleted_cell_stops_its_reply_in_the_end_and_says_so_if_it_comes_back(
     assert all("stopped" in saved_html(lab.save(), index) for index in range(2))
 
 
+@quick_in_both
 def test_a_duplicated_chat_is_only_a_copy_until_it_runs_or_the_original_goes(lab):
     original, copy = lab.run(CHAT), lab.cell(1)
     Chat(original.output).ask("Hi")
@@ -205,6 +211,7 @@ def test_a_chat_that_two_cells_show_on_purpose_is_live_in_both(lab):
     expect(second.questions).to_have_text(["Hi", "Again"])
 
 
+@quick_in_both
 def test_a_question_waits_for_a_slider_that_was_moved_while_a_cell_runs(lab):
     cell = lab.run("""
         chat, slider = ChatWidget(handle, allowed_token_ids=[70], max_tokens=2), ipywidgets.IntSlider(2, max=5)
