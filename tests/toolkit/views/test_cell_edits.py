@@ -233,6 +233,17 @@ def test_a_question_waits_for_a_slider_that_was_moved_while_a_cell_runs(lab):
     lab.run("assert chat.conversation.messages[-1]['content'] == handle.tokenizer.decode([75, 75])")
 
 
+@quick_in_both
+def test_keys_that_are_pressed_in_a_view_are_not_the_notebooks_shortcuts(lab):
+    stream, chat = lab.run(STREAM), Chat(lab.run(CHAT).output)
+    chat.button("Settings").click()
+    chat.root.get_by_label("System prompt").press_sequentially("be brief")
+    expect(chat.root.get_by_label("System prompt")).to_have_value("be brief")
+    stream.button("Stop").press("Enter")
+    expect(stream.output).to_contain_text("stopped", use_inner_text=True)
+    assert [cell.cell_type for cell in lab.save().cells] == ["code", "code"]
+
+
 def test_views_go_on_after_a_reload_with_the_draft(lab):
     stream, chat = lab.run(STREAM), Chat(lab.run(CHAT).output)
     chat.ask("Hi")

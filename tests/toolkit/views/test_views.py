@@ -215,9 +215,7 @@ def test_a_later_cell_that_ends_a_stream_may_be_the_one_to_draw_its_end(kernel):
 
 def test_with_no_script_on_the_page_a_cell_that_is_listed_as_deleted_stops_its_reply_and_says_so(kernel):
     def start(code, **metadata):
-        request = kernel.client.session.msg("execute_request", {"code": code, "silent": False}, metadata=metadata)
-        kernel.client.shell_channel.send(request)
-        return request["header"]["msg_id"]
+        return kernel.send("execute_request", {"code": code, "silent": False}, metadata)
 
     kernel.run("from sideloop._views import cells; usual, cells.UNDO_SECONDS = cells.UNDO_SECONDS, 0")
     cell = start(f"handle.stream([5], allowed_token_ids=[70], **{ENDLESS})", cellId="gone")

@@ -57,7 +57,7 @@ class View(anywidget.AnyWidget):
     _esm = traitlets.Unicode().tag(sync=True)
     _css = traitlets.Unicode().tag(sync=True)
     view_id = traitlets.Unicode().tag(sync=True)
-    saved = traitlets.Dict({"text/html": ""}).tag(sync=True)  # a MIME bundle
+    saved = traitlets.Dict(default_value={"text/html": ""}).tag(sync=True)  # a MIME bundle
     cell_ids = traitlets.List(traitlets.Unicode()).tag(sync=True)  # of the cells whose code displayed it
     copy_note = traitlets.Unicode().tag(sync=True)
     """With this HTML, a duplicate of its cell shows that note and the static form. Without, the same live view."""
@@ -133,7 +133,7 @@ class View(anywidget.AnyWidget):
                 _finished.popleft().close()
 
     def _output(self, *, update: bool) -> None:
-        bundle = dict(self.saved)
+        bundle: dict[str, Any] = dict(self.saved)
         if self._needs_widget_output and not self.finished:
             bundle[WIDGET_MIME] = {"version_major": 2, "version_minor": 0, "model_id": self.view_id}
         metadata = self._repr_mimebundle_()[1] if self.comm else {}  # type: ignore[index]  # Colab's needs

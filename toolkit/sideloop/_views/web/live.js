@@ -2,6 +2,8 @@
 
 import { TokenView } from "./tokens.js";
 
+const PAGES_OWN = ["data-is-touched", "data-lm-suppress-shortcuts"]; // attributes that the kernel knows nothing of
+
 /** Changes only what differs, so that a button under the pointer, a selection and an opened fold all stay. */
 function patch(shown, wanted) {
   const nodes = [...wanted.childNodes];
@@ -29,7 +31,7 @@ function patchAttributes(shown, wanted) {
     const value = wanted.getAttribute(name);
     if (value === shown.getAttribute(name) || (name === "open" && shown.dataset.isTouched)) continue;
     if (value !== null) shown.setAttribute(name, value);
-    else if (name !== "data-is-touched") shown.removeAttribute(name);
+    else if (!PAGES_OWN.includes(name)) shown.removeAttribute(name);
   }
 }
 

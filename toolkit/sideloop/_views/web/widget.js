@@ -29,7 +29,7 @@ async function press(button, work) {
 class MountedView {
   #notice = h("div.sideloop-notice", { role: "status" });
   #body = h("div.sideloop-body");
-  element = h("div.sideloop-view", { "data-lm-suppress-shortcuts": "true" }, this.#notice, this.#body); // keys are ours
+  element = h("div.sideloop-view", {}, this.#notice, this.#body);
   #model;
   #kernel;
   #mounted;
@@ -38,6 +38,8 @@ class MountedView {
   constructor(mount, model, kernel) {
     this.#model = model;
     this.#kernel = kernel;
+    // Keys pressed here are not the notebook's shortcuts. Those match the focused element itself, so it needs the mark.
+    this.element.addEventListener("focusin", ({ target }) => (target.dataset.lmSuppressShortcuts = "true"));
     const on = (...listener) => {
       this.#listeners.push(listener);
       model.on(...listener);
