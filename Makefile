@@ -70,10 +70,11 @@ test-on-%: $(INSTALLED) $(COLAB)
 	$(VENV)/$*/bin/python $(PYTEST) -m "not slow" $(ARGS)
 
 # Only what users install is held down. The tools of the tests take whatever suits that.
+# JupyterLab 4 shows no control of ipywidgets 7, so that release is left to the tests of Colab.
 LOWEST := $(VENV)/lowest.txt
 test-on-$(firstword $(PYTHONS))-lowest: $(LOWEST)
 $(LOWEST): $(INSTALLED)
-	$(BIN)/uv pip compile --quiet --no-config pyproject.toml --extra flask --extra grpc --extra peft \
+	echo 'ipywidgets>=8.1' | $(BIN)/uv pip compile --quiet --no-config pyproject.toml -c - --extra flask --extra grpc --extra peft \
 		--resolution lowest-direct --python-version $(firstword $(PYTHONS)) > $@
 
 # uv reads none of pip's settings, so no local build of torch can hide what PyPI's own requires.

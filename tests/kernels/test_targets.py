@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import llvmlite.binding as llvm
+import numba
 import pytest
 
 from crossing import PROCESSORS, main_loop, target_of
@@ -43,6 +44,8 @@ def count(pattern, loop):
 @pytest.mark.parametrize("storage", [FLOAT32, BFLOAT16, FLOAT16])
 @pytest.mark.parametrize(("processor", "panels"), [*((name, 2) for name in FLOAT_PRODUCTS), ("AVX-512", 4)])
 def test_a_float_tile_uses_the_full_width_and_stays_in_registers(processor, panels, storage):
+    if processor == "NEON" and numba.version_info.short < (0, 62):
+        pytest.skip("pyproject.toml allows this Numba only on x86-64")
     sums, loop, spills = tallest_tile(processor, storage, panels)
     pattern, per_vector = FLOAT_PRODUCTS[processor]
     assert count(pattern, loop) == sums * per_vector * (1 if storage == FLOAT32 else 2)
