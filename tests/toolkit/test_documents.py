@@ -143,8 +143,16 @@ def test_a_document_that_does_not_fit_gives_both_sizes(num_words, tiny_folder, l
             "T\n| a | b | c |\n| --- | --- | --- |\n| a | d e | c |",
         ),
         ("<table><tr><td>menu<td><table><tr><th>a<tr><td>1</table></table>", "menu\n| a |\n| --- |\n| 1 |"),
+        ("<ol type=a><li>x<li>y</ol><ol reversed><li>p<li>q</ol>", "a. x\nb. y\n2. p\n1. q"),
+        ("<p><strike>a</strike> <b hidden=until-found>b</b>", "~~a~~ **b**"),
+        ("<math><mfrac><mn>1</mn><msup><mi>x</mi><mn>2</mn></msup></mfrac></math> so", r"$\frac{1}{x^{2}}$ so"),
+        (
+            "<math><semantics><mn>1</mn><annotation encoding='application/x-tex'>a_1</annotation></semantics></math>"
+            "<span class=katex-html>a1</span> and <script type='math/tex'>b^2</script>",
+            "$a_1$ and $b^2$",
+        ),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_html_keeps_what_a_browser_shows(source, expected):
     assert lines(converted(html, source.encode()).text) == expected

@@ -25,6 +25,11 @@ STAYS_TEXT = [
     "echo $HOME/$USER $a,$b",
     "__init__.py and __name__",
     r"C:\Users\.ssh and \\server\share\ and \d+\.\d+",
+    r"C:\Users\_x\$Recycle.Bin",
+    "2*π*r, x²*y²*z and 长*宽*高",
+    "char *p, *q; SELECT COUNT(*), f(*)",
+    "$this->$name, ${a}${b} and $(pwd):$(whoami)",
+    "Rating: $$ - moderate, $$ - cheap",
     "[1]: https://example.com/source",
 ]
 FORMULAS = [
@@ -39,6 +44,15 @@ FORMULAS = [
     r"$\$5 + 50\%$",
     "$$\nx\n+ y\n$$",
     MATRIX,
+    r"$\text{Cl}^-$",
+    "$e^-$",
+    "$ 2x - 3 $",
+    "$ f'(x) $",
+    r"$$x = 1 \tag{1}$$",
+    r"\[\begin{split}a &= b\end{split}\]",
+    r"$\text{learning_rate, R&D} + \mbox{b}$",
+    r"\( $5 + $3 \)",
+    "$x" + "(a" * 90 + "$",  # in math-core 0.9, each bracket doubles the time
 ]
 
 
@@ -76,6 +90,29 @@ def test_emphasis_and_escapes_still_work():
     rendered = markdown_html(r"**bold**ly, *it*, **Step 1**(a), *so 2*3*4*, **$5** and **$6**, \*plain\*, \[1\]")
     assert re.findall("<(?:strong|em)>(.*?)</", rendered) == ["bold", "it", "Step 1", "so 2*3*4", "$5", "$6"]
     assert visible(rendered).endswith("*plain*, [1]")
+
+
+def test_a_formula_may_touch_its_neighbours_or_open_after_text():
+    assert typeset(r"H$_2$O and 3$\times$4") == ["$_2$", r"$\times$"]
+    text = (
+        "We get $$\nx = 1\n$$\n\nThen\n\n$$\ny=2\n$$\n### So\n1. Step: \\[\n   a\n   + b\n   \\]\n2. Next: $$ c\n   $$"
+    )
+    assert typeset(text) == ["$$\nx = 1\n$$", "$$\ny=2\n$$", "\\[\na\n+ b\n\\]", "$$ c\n$$"]
+    assert [markdown_html(text).count(tag) for tag in ("<p>Then</p>", "<h3>", "<ol", "<li>")] == [1, 1, 1, 2]
+
+
+def test_what_a_writer_escapes_or_stresses_comes_out_as_meant():
+    assert visible(markdown_html(r"1\. Hi\! R\&D \- 5\% \[TODO\] \[1, 2\]")) == "1. Hi! R&D - 5% [TODO] [1, 2]"
+    rendered = markdown_html("*Nature*(2020), **Python**3, 这是**重要**的")
+    assert re.findall("<(?:strong|em)>(.*?)</", rendered) == ["Nature", "Python", "重要"]
+
+
+@pytest.mark.parametrize("cell", ["$P(A | B)$", r"\( | x | \)", r"$\{x | x>0\}$", "$|x|$", "`a|b`"])
+@pytest.mark.parametrize("form", ["| {} | {} |", "|{}|{}|", "{} | {}"])
+def test_a_table_drops_no_cell(cell, form):
+    rows = [form.format(*cells) for cells in [(cell, "b"), ("---", "---"), (cell, "c"), ("d", "e | f")]]
+    cells = map(visible, re.findall("<t[dh]>(.*?)</t[dh]>", markdown_html("\n".join(rows))))
+    assert list(cells) == [cell.strip("`"), "b", cell.strip("`"), "c", "d", "e | f"]
 
 
 def test_a_table_keeps_a_formulas_bars_and_its_own():

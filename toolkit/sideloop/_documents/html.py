@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import string
 import textwrap
 from typing import Any
 
@@ -15,7 +16,16 @@ from .conversion import Converted, Order, check_tags
 from .plain_text import decode
 
 _HEAD_BYTES = 1 << 16  # in which an encoding is looked for
-_UNSEEN = "//script | //style | //template | //datalist | //iframe | //*[@hidden] | //rp | //annotation | //svg//desc"
+_UNSEEN = """//script | //style | //template | //datalist | //iframe | //*[@hidden][@hidden != 'until-found'] | //rp
+    | //annotation | //svg//desc | //*[@class = 'katex-html' or @class = 'MathJax_Preview']"""
+_MATHML_FORMS = {  # without these, a half would read as 12
+    "mfrac": "\\frac{{{}}}{{{}}}",
+    "mroot": "\\sqrt[{1}]{{{0}}}",
+    **dict.fromkeys(("msup", "mover"), "{}^{{{}}}"),
+    **dict.fromkeys(("msub", "munder"), "{}_{{{}}}"),
+    **dict.fromkeys(("msubsup", "munderover"), "{}_{{{}}}^{{{}}}"),
+}
+_MATHML_SEPARATORS = {"mtable": " \\\\ ", "mtr": " & "}
 _HIDING_STYLE = re.compile(r"(^|;)\s*display\s*:\s*none", re.IGNORECASE)
 _BLOCKS = """address aside center details dialog fieldset figure footer form header legend main nav option summary
     textarea title""".split()  # noqa: SIM905  # markdownify would run these into the text around them
@@ -47,6 +57,8 @@ def to_markdown(source: str) -> str:
         raise RecursionError
     if root is None:
         return ""
+    for formula in root.xpath("//math[not(ancestor::math)] | //script[starts-with(@type, 'math/tex')]"):
+        _write_as_latex(formula)
     styled_away = [element for element in root.xpath("//*[@style]") if _HIDING_STYLE.search(element.get("style"))]
     for element in [*root.xpath(_UNSEEN), *styled_away]:
         if element is not root:
@@ -67,13 +79,31 @@ def to_markdown(source: str) -> str:
     return text.replace("\xa0", " ").replace("\xad", "").strip()
 
 
+def _write_as_latex(formula: Any) -> None:
+    """From its own source, if the page has that."""
+    source = formula.get("alttext") or formula.findtext(".//annotation[@encoding='application/x-tex']")
+    latex = source or _latex_of(formula)
+    formula[:] = []
+    formula.tag, formula.text = "span", f"${latex.strip()}$"
+
+
+def _latex_of(element: Any) -> str:
+    parts = [_latex_of(child) for child in element if not child.tag.startswith("annotation")]
+    if element.tag in _MATHML_FORMS:
+        return _MATHML_FORMS[element.tag].format(*parts, "", "", "")
+    inside = str(element.text or "").strip() + _MATHML_SEPARATORS.get(element.tag, "").join(parts)
+    return f"\\sqrt{{{inside}}}" if element.tag == "msqrt" else inside
+
+
 def _number_items(numbered_list: Any) -> None:
     """Give each its `value`. markdownify ignores that, and would count the items before each one anew."""
-    number = _whole_number(numbered_list, "start", 1)
-    for item in numbered_list.iterfind("li"):
+    items, is_reversed = numbered_list.findall("li"), "reversed" in numbered_list.attrib
+    number = _whole_number(numbered_list, "start", len(items) if is_reversed else 1)
+    letters = {"a": string.ascii_lowercase, "A": string.ascii_uppercase}.get(numbered_list.get("type"), "")
+    for item in items:
         number = _whole_number(item, "value", number)
-        item.set("value", str(number))
-        number += 1
+        item.set("value", letters[number - 1] if 0 < number <= len(letters) else str(number))
+        number += -1 if is_reversed else 1
 
 
 def _square_off(table: Any) -> None:
@@ -135,8 +165,8 @@ class _Converter(markdownify.MarkdownConverter):  # type: ignore[misc]
         indented = textwrap.indent(text.strip(), " " * len(mark)).lstrip()
         return f"{mark}{indented}\n" if indented else ""
 
-    def convert_math(self, el: Any, text: str, parent_tags: set[str]) -> str:
-        return f"${el['alttext']}$" if el.has_attr("alttext") else text
+    def convert_strike(self, el: Any, text: str, parent_tags: set[str]) -> str:
+        return str(self.convert_s(el, text, parent_tags))
 
     def convert_sub(self, el: Any, text: str, parent_tags: set[str]) -> str:
         return _script("_", text)

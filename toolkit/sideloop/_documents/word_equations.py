@@ -39,7 +39,8 @@ def to_latex(element: Any) -> str:
         return f"{_setting(element, 'chr', '∫')}{limits} {named['e']}"
     if name == "d":
         inside = _setting(element, "sepChr", "|").join(items)
-        return _setting(element, "begChr", "(") + inside + _setting(element, "endChr", ")")
+        opener, closer = _setting(element, "begChr", "("), _setting(element, "endChr", ")")
+        return opener.replace("{", r"\{") + inside + closer.replace("}", r"\}")
     if name == "acc":
         return named["e"] + _setting(element, "chr", "\u0302")
     if name in ("m", "eqArr"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Callable
 from html import escape
 
 from math_core import LatexError, LatexToMathML
@@ -12,6 +13,15 @@ from math_core import LatexError, LatexToMathML
 _MOST_COMMANDS_AND_BRACES = 400
 _DEFINES_MACRO = re.compile(r"\\(?:[egx]?def|let|\w*command|Declare\w*)(?![A-Za-z])")  # which could nest without bound
 _FONTS = "math,'Cambria Math','STIX Two Math','Latin Modern Math','Noto Sans Math','DejaVu Math TeX Gyre',serif"
+# What models write, in the spelling that the converter takes.
+_RESPELLINGS: dict[str, str | Callable[[re.Match[str]], str]] = {
+    r"(\\[\s\S])|([%$])": lambda match: match[1] or f"\\{match[2]}",  # no model means a comment
+    r"\\mbox\b": r"\\text",
+    r"\\text(?:bf|it|tt|rm)?\{[^{}]*\}": lambda match: re.sub(r"(?<!\\)[_&#]", r"\\\g<0>", match[0]),
+    r"\\tag\{([^{}]*)\}": r"\\qquad\\text{(\1)}",
+    r"(\\(?:begin|end))\{(?:split|eqnarray\*?)\}": r"\1{aligned}",
+    r"(\\(?:begin|end)\{(?:align|equation|gather))\}": r"\1*}",  # or each would be number 1
+}
 _converter = LatexToMathML(fancy_error=False, allow_unreliable_rendering=True)
 
 
@@ -37,8 +47,8 @@ def formula_html(source: str, latex: str, is_display: bool) -> str:
 
 
 def _mathml(latex: str, is_display: bool) -> str:
-    latex = re.sub(r"(\\.)|%", lambda match: match[1] or r"\%", latex, flags=re.DOTALL)  # no model means a comment
-    latex = re.sub(r"(\\(?:begin|end)\{(?:align|equation|gather))\}", r"\1*}", latex)  # each would be number 1
+    for written, meant in _RESPELLINGS.items():
+        latex = re.sub(written, meant, latex)
     if "\\\\" in latex and "\\begin" not in latex:  # outside an environment, the lines would run together
         kind = "aligned" if re.search(r"(?<!\\)&", latex) else "gathered"
         latex = rf"\begin{{{kind}}}{latex}\end{{{kind}}}"
