@@ -292,7 +292,7 @@ def test_only_the_chosen_file_is_downloaded_and_then_it_loads_offline(path, tmp_
         for huggingface_hub.constants.HF_HUB_OFFLINE in (False, True):
             for tag, options in (("", {}), (":q8_0", {}), ("", {"gguf_file": "m-Q4_K_M.gguf"})):
                 with sideloop.load("org/model" + tag, **options) as handle:
-                    print(handle.generate("Hi", max_tokens=3, logprobs=0).logprobs)
+                    print(handle.generate("Hi", max_tokens=3, logprobs=0, temperature=0).logprobs)
             try:
                 sideloop.load("org/model:Q9")
             except sideloop.LoadError as error:
