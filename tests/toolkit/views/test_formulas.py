@@ -115,6 +115,11 @@ def test_a_table_drops_no_cell(cell, form):
     assert list(cells) == [cell.strip("`"), "b", cell.strip("`"), "c", "d", "e | f"]
 
 
+def test_lists_quotes_and_tables_follow_their_texts_direction():
+    rendered = reply_html("1. a\n   - b\n\n> c\n\n|d|\n|-|")
+    assert re.findall(r'<(\w+) dir="auto"', rendered) == ["ol", "blockquote", "table"]
+
+
 def test_a_table_keeps_a_formulas_bars_and_its_own():
     table = markdown_html("| a | b |\n|---|---|\n| $P(A|B) = |x|$ | $5 |\n| $5 | 6$ |")
     assert list(map(visible, re.findall("<td>(.*?)</td>", table))) == ["$P(A|B) = |x|$", "$5", "$5", "6$"]

@@ -17,6 +17,7 @@ from .tokens import pieces
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
+    from markdown_it.rules_core import StateCore
     from markdown_it.token import Token
 
 _FAINT = "opacity:.65;font-size:.85em"
@@ -54,10 +55,18 @@ def markdown_parser() -> MarkdownIt:
         return "<p>{}</p>\n".format(escape("[{label}]: {url} {title}".format_map(tokens[index].meta).rstrip()))
 
     parser = _new_parser().use(replies_plugin)
+    parser.core.ruler.push("direction", _follow_texts_direction)
     parser.options["inline_definitions"] = True
     for kind, rule in {"formula": formula, "softbreak": line_break, "definition": definition}.items():
         parser.add_render_rule(kind, rule)
     return parser
+
+
+def _follow_texts_direction(state: StateCore) -> None:
+    """So that in Arabic or Hebrew, a list's numbers and a table's first column are on the right."""
+    for token in state.tokens:
+        if token.level == 0 and token.nesting == 1 and token.tag in ("ul", "ol", "blockquote", "table"):
+            token.attrSet("dir", "auto")
 
 
 def _highlighted(code: str, language: str, _: str) -> str:

@@ -15,7 +15,6 @@ class Prose {
       if (view.html === blocks[index]) return;
       view.element.innerHTML = view.html = blocks[index];
       for (const link of view.element.querySelectorAll("a")) Object.assign(link, { target: "_blank", rel: "noreferrer" });
-      for (const sided of view.element.querySelectorAll(":scope > :is(ul, ol, blockquote, table)")) sided.dir = "auto";
       for (const table of view.element.querySelectorAll("table")) wrap(table, h("div.scroller", { tabIndex: 0 }));
       for (const code of view.element.querySelectorAll("pre > code")) {
         const language = h("span", {}, code.className.replace("language-", ""));
