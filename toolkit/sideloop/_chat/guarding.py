@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import re
 import warnings
 from collections.abc import Sequence
@@ -75,10 +76,22 @@ class GuardedPage(gr.ChatInterface):
         self._access = access
         self.extra_startup_events.append(self._time_connections)
 
-    def launch(self, *arguments: Any, app_kwargs: dict[str, Any] | None = None, **options: Any) -> Any:
+    def launch(
+        self,
+        inline: bool | None = None,
+        inbrowser: bool = False,
+        share: bool | None = None,
+        *arguments: Any,
+        app_kwargs: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> Any:
+        """As Gradio's, but in Colab it makes no public link unasked. The page shows through Colab's own proxy."""
+        if share is None and gr.utils.colab_check():
+            share = os.environ.get("GRADIO_SHARE", "").lower() == "true"
         given: Sequence[Middleware] = (app_kwargs or {}).get("middleware") or ()
         guard = Middleware(_PageGuard, self._access, _MAX_BODY_BYTES)
-        return super().launch(*arguments, app_kwargs={**(app_kwargs or {}), "middleware": [guard, *given]}, **options)
+        options["app_kwargs"] = {**(app_kwargs or {}), "middleware": [guard, *given]}
+        return super().launch(inline, inbrowser, share, *arguments, **options)
 
     async def _time_connections(self) -> None:
         """Gradio takes no settings for uvicorn, which reads this one anew for each connection."""
