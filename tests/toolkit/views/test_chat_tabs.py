@@ -123,6 +123,36 @@ def test_a_reply_outlasts_a_long_time_offline_and_a_stop_gets_through_later(page
     assert tiny.stats().generated_tokens - before <= 2
 
 
+@pytest.mark.parametrize("remedy", ["time", "Stop"])
+def test_a_request_that_never_returns_loses_no_reply(page, url, tiny, whole_reply, remedy):
+    page.add_init_script("""{
+        const [later, send] = [setTimeout, fetch];
+        window.limits = [];
+        window.setTimeout = (act, ms, ...rest) => (ms === 10000 ? limits.push(act) : later(act, ms, ...rest));
+        window.toLose = new Set(['"poll"', '"forget"']);
+        window.fetch = (url, options) => {
+            const isLost = [...toLose].some((word) => String(options?.body).includes(word) && toLose.delete(word));
+            return isLost ? new Promise(() => {}) : send(url, options);
+        };
+    }""")
+    run_out_of_time = "limits.splice(0).forEach((act) => act())"
+    chat = opened(page, url)
+    page.evaluate("limits.length = 0")
+    chat.send("One")
+    eventually(lambda: is_idle(tiny) and page.evaluate("toLose.size") == 1)
+    if remedy == "Stop":
+        chat.box.press("Escape")
+    else:
+        page.evaluate(run_out_of_time)
+    expect(chat.replies).to_have_text(whole_reply)
+    chat.wait_until_done()
+    expect(chat.root).not_to_contain_text("stopped")
+    if remedy == "time":
+        eventually(lambda: page.evaluate("toLose.size") == 0)
+        with page.expect_response(lambda response: '"forget"' in (response.request.post_data or "")):
+            page.evaluate(run_out_of_time)
+
+
 @in_firefox_too
 def test_a_reply_outlasts_a_reload_and_says_so_if_its_tab_was_closed(page, url, tiny, whole_reply, monkeypatch):
     tab, stops, stop = page.context.new_page(), [], held_replies.Replying.stop

@@ -5,14 +5,18 @@ import { patched } from "./patches.js";
 const QUIET_MS = 150; // after an answer with no news
 const UNWATCHED_MS = 2000;
 const RETRY_MS = 1000;
+const ANSWER_PATIENCE_MS = 10_000;
 const STOP_PATIENCE_MS = 3000;
 const LOST = "The reply was cut off, since the server has been started again or keeps it no longer.";
 
 export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
+/** Resolves to nothing if the call fails or takes too long. One that a closed lid cut off may never return. */
+const answerInTime = (call) => Promise.race([call.catch(() => null), pause(ANSWER_PATIENCE_MS)]);
+
 /** Ends a reply and lets the server forget it, as soon as the server can be reached. */
 export async function release(server, id) {
-  while (!(await server.call("stop", { id, forget: true }).catch(() => null))) await pause(UNWATCHED_MS);
+  while (!(await answerInTime(server.call("stop", { id, forget: true })))) await pause(UNWATCHED_MS);
 }
 
 export class Following {
@@ -29,7 +33,7 @@ export class Following {
   async follow() {
     let version = null;
     while (this.turn.running) {
-      const answer = await this.server.call("poll", { id: this.id, version }).catch(() => null);
+      const answer = await this.poll(version);
       if (!this.turn.running) return;
       if (answer?.gone) return this.end({ error: LOST });
       if (answer) this.turn.reply = patched(this.turn.reply, answer.patches);
@@ -42,6 +46,14 @@ export class Following {
       else if (!this.isWatched() && !this.isStopping) await this.rest(UNWATCHED_MS);
       else if (!hasNews) await this.rest(QUIET_MS);
     }
+  }
+
+  /** `pollAfresh` gives up on it, as if it had brought no news. */
+  poll(version) {
+    return new Promise((resolve) => {
+      this.pollAfresh = () => resolve({ patches: [], version });
+      answerInTime(this.server.call("poll", { id: this.id, version })).then(resolve);
+    });
   }
 
   /** Until the time is up, which in a background tab can take a minute, or until `wake` is called. */
@@ -64,11 +76,13 @@ export class Following {
   async stop() {
     this.isStopping = true;
     const seeTheEnd = async () => {
-      await this.server.call("stop", { id: this.id });
       this.wake();
-      await this.ended;
+      await Promise.race([this.ended, pause(STOP_PATIENCE_MS / 2)]);
+      this.pollAfresh(); // the server can be reached, so the poll that is on its way may be lost
+      await Promise.race([this.ended, pause(STOP_PATIENCE_MS)]);
     };
-    await Promise.race([seeTheEnd().catch(() => {}), pause(STOP_PATIENCE_MS)]);
+    const isReached = await Promise.race([this.server.call("stop", { id: this.id }).catch(() => null), pause(STOP_PATIENCE_MS)]);
+    if (isReached) await seeTheEnd();
     this.end({ note: "The reply was stopped." });
   }
 }
