@@ -197,6 +197,22 @@ def test_a_reload_keeps_the_unsent_message_and_its_files_in_that_tab(page, url, 
     expect(chat.problem).to_have_count(0)
 
 
+def test_a_file_that_does_not_reach_the_server_is_kept_and_read_at_send(page, url, tiny, monkeypatch):
+    def drop_files(route):
+        return route.abort() if '"attach"' in (route.request.post_data or "") else route.fallback()
+
+    chat, seen = opened(page, url), prompts_of(tiny, monkeypatch)
+    page.route("**/component_server/**", drop_files)
+    for step in (lambda: chat.attach("notes.txt", b"Three pears"), page.reload, lambda: chat.type("Read it")):
+        step()
+        expect(chat.problem).to_contain_text("cannot be reached")
+        expect(chat.root.locator(".chip:not(.pulse)")).to_have_text(["notes.txt"])
+    page.unroute("**/component_server/**")
+    chat.ask("Read it")
+    assert "Three pears" in seen[-1].prompt.text
+    expect(chat.problem).to_have_count(0)
+
+
 def test_the_page_works_in_a_browser_that_stores_nothing(page, url, whole_reply):
     page.add_init_script("indexedDB.open = () => { throw new Error('Refused') }")
     chat = opened(page, url)

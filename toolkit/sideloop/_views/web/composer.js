@@ -1,6 +1,7 @@
 // The box in which a message is written, and its files. A message stays here until its reply has begun.
 
 import { fitHeight, h, icon, iconButton, isSubmitKey, setText, singleClick } from "./dom.js";
+import { ConnectionError } from "./errors.js";
 import { chipNote } from "./files.js";
 
 const DOUBLE_TAP_MS = 500;
@@ -100,7 +101,7 @@ export class Composer {
     for (const chosen of files) {
       const entry = { name: chosen.name.toWellFormed(), source: chosen };
       const remove = iconButton("close", `Remove ${entry.name}`, () => this.remove([entry]));
-      entry.element = h("div.chip.pulse", {}, h("span", {}, entry.name), remove);
+      entry.element = h("div.chip", {}, h("span", {}, entry.name), remove);
       this.attached.push(entry);
       this.tray.append(entry.element);
       entry.read = this.read(entry, chosen);
@@ -113,12 +114,14 @@ export class Composer {
     this.changed();
   }
 
+  /** A file that is refused is removed. One that did not get through stays, and is read again at Send. */
   async read(entry, chosen) {
+    entry.needsReading = false;
+    entry.element.classList.add("pulse");
     try {
       const limit = this.about?.max_file_bytes ?? Infinity;
       if (chosen.size > limit) throw new Error(`${entry.name} is too large. The limit is ${limit >> 20} MB.`);
       entry.file = await this.actions.attach(entry.name, await base64Of(chosen));
-      entry.element.classList.remove("pulse");
       if (entry.file.thumbnail) entry.element.prepend(h("img", { src: entry.file.thumbnail, alt: "" }));
       const useSource = () => {
         this.remove([entry]);
@@ -127,9 +130,12 @@ export class Composer {
       };
       entry.element.append(...chipNote(entry.name, entry.file, useSource));
     } catch (error) {
-      this.complain(`${this.problem.textContent}\n${error.message}`.trim());
-      this.remove([entry]);
+      const said = this.problem.textContent;
+      if (!said.includes(error.message)) this.complain(`${said}\n${error.message}`.trim());
+      if (error instanceof ConnectionError) entry.needsReading = true;
+      else this.remove([entry]);
     }
+    entry.element.classList.remove("pulse");
   }
 
   remove(entries) {
@@ -142,6 +148,8 @@ export class Composer {
     if (this.isBlank || this.isSending) return;
     const [text, entries] = [this.box.value, [...this.attached]];
     this.isSending = true;
+    this.complain("");
+    for (const entry of entries) if (entry.needsReading) entry.read = this.read(entry, entry.source);
     await Promise.all(entries.map((entry) => entry.read));
     const files = entries.map((entry) => entry.file);
     if (files.every(Boolean) && (await this.ask({ text: text.toWellFormed(), files }))) {

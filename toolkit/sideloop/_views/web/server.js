@@ -1,5 +1,6 @@
 // This tab's line to the server. See service.py.
 
+import { ConnectionError } from "./errors.js";
 import { randomId } from "./store.js";
 
 const UNREACHABLE = "The server cannot be reached. If it has been started again, reload this page: your message is kept.";
@@ -16,7 +17,8 @@ export class Server {
   /** Throws an Error whose message is for the user. */
   async call(method, argument = {}) {
     const answer = await this.send({ method, argument: { ...argument, tab: this.tab } }).catch(() => null);
-    if (!answer || answer.error) throw new Error(answer?.error || UNREACHABLE);
+    if (!answer) throw new ConnectionError(UNREACHABLE);
+    if (answer.error) throw new Error(answer.error);
     return answer;
   }
 
