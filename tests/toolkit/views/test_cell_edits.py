@@ -257,14 +257,32 @@ def test_views_go_on_after_a_reload_with_the_draft(lab):
         expect(chat.questions).to_have_text(["Hi", "Not sent yet"])
 
 
-def test_a_chat_says_so_while_it_has_no_connection(lab):
+def test_a_chat_says_so_while_it_has_no_connection_and_outlasts_lost_requests(lab):
     cell = lab.run(CHAT)
-    Chat(cell.output).ask("Hi")
+    chat = Chat(cell.output)
+    chat.ask("Hi")
+    lab.page.evaluate("""() => {
+        const { send } = WebSocket.prototype;
+        window.numLost = 0;
+        WebSocket.prototype.send = function (data) {
+            const text = typeof data === "string" ? data : new TextDecoder().decode(data);
+            if (!/"method":"(ask|clear)"/.test(text)) return send.call(this, data);
+            if (++numLost === 2) WebSocket.prototype.send = send;
+        };
+    }""")
+    chat.type("Lost")
+    chat.button("Clear").click()
+    eventually(lambda: lab.page.evaluate("numLost") == 2)
     with lab.disconnected():
         expect(cell.view).to_contain_text("no connection to the kernel")
         lab.snap_every_look("notebook-offline")
     expect(cell.view).not_to_contain_text("no connection")
-    Chat(cell.output).ask("Again")
+    expect(chat.problem).to_contain_text("The connection dropped")
+    expect(chat.box).to_have_value("Lost")
+    chat.ask("Again")
+    expect(chat.questions).to_have_text(["Hi", "Again"])
+    chat.button("Clear").click()
+    expect(chat.questions).to_have_count(0)
 
 
 @pytest.mark.parametrize("ending", [Lab.kill_kernel, slow(Lab.restart_kernel), Lab.shut_kernel_down])

@@ -1,5 +1,8 @@
 // One view's line to its kernel.
 
+import { ConnectionError } from "./errors.js";
+
+const UNANSWERED = "The connection dropped before the kernel answered. If nothing has happened, try again.";
 const POLL_MS = 50;
 const ENDINGS = ["restarting", "autorestarting", "dead"];
 const INPUT_ROUNDS = 3; // a widget has one change on its way and one held back, and the user may add another meanwhile
@@ -23,12 +26,14 @@ async function restoreMessages(widget) {
 export class Kernel extends EventTarget {
   state = "connected";
   #model;
+  #greeting;
   #waiting = new Map(); // for answers, by ticket
   #signals = [];
 
   constructor(model, greeting) {
     super();
     this.#model = model;
+    this.#greeting = greeting;
     model.on("msg:custom", ({ ticket, result, error }) => {
       const promise = this.#waiting.get(ticket);
       this.#waiting.delete(ticket);
@@ -37,7 +42,7 @@ export class Kernel extends EventTarget {
     });
     this.#watch(model.widget_manager?.context?.sessionContext);
     /** Resolves once messages arrive, and the model has made up for any that did not. */
-    this.ready = this.#greet(greeting);
+    this.ready = this.#greet();
   }
 
   /** Resolves to what the view's `receive` returned. */
@@ -61,6 +66,7 @@ export class Kernel extends EventTarget {
       let isAnswered = false;
       const finish = () => (isAnswered = true);
       kernel.requestCommInfo({ target_name: "sideloop" }).then(finish, finish);
+      this.addEventListener("change", finish, { once: true }); // the answer may be lost with the connection
       while (!isAnswered && isWaiting()) await new Promise((resolve) => setTimeout(resolve, POLL_MS));
     }
   }
@@ -69,11 +75,11 @@ export class Kernel extends EventTarget {
     for (const [signal, listener] of this.#signals.splice(0)) signal.disconnect(listener);
   }
 
-  async #greet(greeting) {
+  async #greet() {
     const widget = await this.#findWidget();
     if (widget?.comm_live === false) return this.#change("ended"); // it came from the notebook's file
     const hasMissedMessages = widget && (await restoreMessages(widget));
-    const answer = this.#request(greeting); // the kernel sends its state first
+    const answer = this.#request(this.#greeting).catch(() => {}); // the kernel sends its state first
     if (hasMissedMessages) await answer;
   }
 
@@ -94,6 +100,18 @@ export class Kernel extends EventTarget {
     });
   }
 
+  /** The kernel answers in order. So what has no answer after a fresh round trip was lost with the connection. */
+  async #rejectLostRequests() {
+    const tickets = [...this.#waiting.keys()];
+    if (!tickets.length) return;
+    await this.#model.widget_manager.kernel?.requestKernelInfo(); // only after this does JupyterLab send what it held back
+    await this.#request(this.#greeting);
+    for (const ticket of tickets) {
+      this.#waiting.get(ticket)?.reject(new ConnectionError(UNANSWERED));
+      this.#waiting.delete(ticket);
+    }
+  }
+
   #watch(session) {
     if (!session) return;
     const end = () => this.#change("ended");
@@ -110,6 +128,7 @@ export class Kernel extends EventTarget {
     if (this.state === "ended" || this.state === state) return;
     this.state = state;
     if (state === "ended") this.close();
+    if (state === "connected") this.#rejectLostRequests().catch(() => {}); // if it drops again, so does this run again
     this.dispatchEvent(new Event("change"));
   }
 }

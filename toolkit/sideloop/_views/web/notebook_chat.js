@@ -29,6 +29,7 @@ export function mount({ model, el, kernel, press }) {
   let state, version, newest, fetching;
   let chosen = {}; // what is on its way to the kernel
   const show = () => view.show({ ...state, settings: { ...state.settings, ...chosen } });
+  const complain = (error) => view.composer.complain(error.message);
   const view = new ChatView({
     async ask({ index, ...question }) {
       const { sendButton } = view.composer;
@@ -41,13 +42,14 @@ export function mount({ model, el, kernel, press }) {
       return true;
     },
     attach: (name, data) => send({ method: "attach", argument: { name, data } }),
-    stop: (button) => press(button, () => send({ method: "stop" })),
-    clear: (button) => press(button, () => send({ method: "clear" })),
+    stop: (button) => press(button, () => send({ method: "stop" })).catch(complain),
+    clear: (button) => press(button, () => send({ method: "clear" })).catch(complain),
     async choose(argument) {
       const mine = (chosen = { ...chosen, ...argument });
       show();
-      await send({ method: "choose", argument });
+      await send({ method: "choose", argument }).catch(complain);
       if (chosen === mine) chosen = {};
+      show();
     },
   });
   const root = h("div.root.notebook", { hidden: true }, view.element);
@@ -66,7 +68,7 @@ export function mount({ model, el, kernel, press }) {
       show();
       view.composer.changed(); // its box can be measured only now
       if (newest > version) fetchState(); // a change overtook the answer
-    });
+    }, () => {}); // `catchUp` asks again for one that was lost
   }
   model.on("msg:custom", (message) => {
     if (!message.patches) return;
