@@ -111,7 +111,8 @@ def test_clear_the_version_arrows_and_a_wrong_setting_lose_nothing_unsaid(page, 
     chat.button("Settings").click()
     temperature, alerts = page.get_by_role("spinbutton", name="Temperature"), page.locator(".settings .error:visible")
     chat.set_number("Temperature", "0.5")
-    chat.set_number("Temperature", "5")
+    chat.box.click()
+    chat.set_number("Temperature", "2.5")
     chat.set_number("Longest reply", "0")
     chat.ask("Three")
     assert seen[-1].sampling.temperature == 0.5

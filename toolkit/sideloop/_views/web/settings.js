@@ -12,6 +12,7 @@ export class Settings {
   inputs = [];
   problems = [];
   shown = new Map(); // by input, its setting's value when it was last shown
+  atFocus = null; // the choice that the field with the focus had before any typing, or null for its default
 
   constructor(choose, close) {
     const system = h("textarea", { rows: 5, dir: "auto", name: "system", placeholder: "How the model should behave" });
@@ -23,12 +24,13 @@ export class Settings {
       const problem = h("div.error", { role: "alert", hidden: true });
       const take = (input) => {
         const isValid = input.value !== "" && input.validity.valid;
-        if (isValid) choose({ [name]: Number(input.value) });
+        choose({ [name]: isValid ? Number(input.value) : this.atFocus }); // the 2 of a 2.5 has been taken by now
         const range = `a ${step === 1 ? "whole " : ""}number from ${number.min} to ${Number(number.max).toLocaleString("en")}`;
-        const held = this.state.settings[name] ?? this.state.about.settings[name];
+        const held = this.atFocus ?? this.state.about.settings[name];
         setText(problem, !isValid && `${label} takes ${range}, so it stays at ${held}.`);
       };
       for (const input of [number, slider]) {
+        input.onfocus = () => (this.atFocus = this.state.settings[name] ?? null);
         input.oninput = () => take(input);
         input.onblur = () => this.show(this.state);
         this.inputs.push(input);
@@ -64,7 +66,9 @@ export class Settings {
       // The field with the focus is left as it is typed, unless another tab changes its setting meanwhile.
       const value = settings[input.name] ?? start;
       const isChangedElsewhere = value !== this.shown.get(input) && !document.hasFocus();
-      if (isChangedElsewhere || input !== input.getRootNode().activeElement) input.value = value;
+      const hasFocus = input === input.getRootNode().activeElement;
+      if (isChangedElsewhere || !hasFocus) input.value = value;
+      if (isChangedElsewhere && hasFocus) this.atFocus = settings[input.name] ?? null;
       this.shown.set(input, value);
     }
   }
