@@ -101,12 +101,22 @@ def test_clear_the_version_arrows_and_a_wrong_setting_lose_nothing_unsaid(page, 
     chat.button("Later version").click()
     expect(editor).to_be_visible()
     expect(editor).to_have_value("Two and a half")
+    chat.button("Cancel").click()
+
+    chat.ask("Later")
+    chat.button("Edit").last.click()
+    editor.last.fill("Later still")
+    for away, back in (("Earlier version", "Later version"), ("New chat", "One")):
+        chat.button(away).click()
+        expect(chat.root.locator(".editor:visible")).to_have_count(0)
+        chat.button(back).click()
+        expect(chat.root.locator(".editor:visible textarea")).to_have_value("Later still")
 
     chat.button("Clear").click()
     expect(chat.replies).to_have_count(0)
     page.reload()
     chat.button("One").click()
-    expect(chat.questions).to_have_text(["Two"])
+    expect(chat.questions).to_have_text(["Two", "Later"])
 
     chat.button("Settings").click()
     temperature, alerts = page.get_by_role("spinbutton", name="Temperature"), page.locator(".settings .error:visible")

@@ -10,6 +10,7 @@ const NEAR_END = 40; // pixels
 
 export class ChatView {
   views = [];
+  unsentEdits = new Map(); // they outlast the views, which go when another chat or version is shown
   title = h("h1");
   greeting = h("h2");
   progress = h("progress", { "aria-label": "Loading" });
@@ -112,11 +113,13 @@ export class ChatView {
     else this.progress.removeAttribute("value");
     setText(this.step, loading?.error ?? loading?.text);
     this.clear.disabled = !turns.length;
-    const make = (index) => new TurnView((change) => this.ask({ index, ...change }), (by) => this.actions.step(index, by));
+    const make = (index) => new TurnView((change) => this.ask({ index, ...change }), (by) => this.actions.step(index, by), this.unsentEdits);
     keepViews(this.turns, this.views, turns.length, make);
+    let path = key ?? ""; // the chat, and the version that is shown at each turn so far that has an earlier one
     this.views.forEach((view, index) => {
       const turn = turns[index];
-      if (view.turn !== turn || view.model !== about?.model || index === turns.length - 1) view.show(turn, about?.model);
+      if (turn.versions?.before.length) path += ` ${index}:${turn.versions.before.length}`;
+      if (view.turn !== turn || view.model !== about?.model || index === turns.length - 1) view.show(turn, about?.model, `${path} ${index}`);
     });
     this.composer.show(state);
     this.settings.show(state);

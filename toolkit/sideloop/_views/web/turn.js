@@ -15,11 +15,13 @@ export class TurnView {
   note = h("div.note");
   figures = h("span.figures");
   place = h("span");
-  unsentEdits = new Map(); // by version, for editors that were open when another version was shown
 
-  /** `ask(change)` answers this turn anew, and resolves to whether that began. `step(by)` shows another version. */
-  constructor(ask, step) {
-    this.ask = ask;
+  /**
+   * `ask(change)` answers this turn anew, and resolves to whether that began. `step(by)` shows another version.
+   * `unsentEdits` holds the text of each open editor, by the `address` that its turn was shown with.
+   */
+  constructor(ask, step, unsentEdits) {
+    Object.assign(this, { ask, unsentEdits });
     this.reply = new ReplyView((branch) => ask({ branch }));
     const answer = () => this.turn.reply.rounds.map((round) => round.text).filter(Boolean).join("\n\n");
     this.copy = copyButton("Copy the reply", answer);
@@ -38,10 +40,10 @@ export class TurnView {
     this.element = h("section.turn", {}, this.shown, this.editor, this.reply.element, this.status, this.progress.element, this.error, this.note, actions);
   }
 
-  show(turn, model) {
+  show(turn, model, address = this.address) {
     const files = JSON.stringify(turn.files.map((file) => [file.name, file.text?.length, file.thumbnail]));
     if (files !== this.shownFiles) this.files.replaceChildren(...turn.files.map(fileView));
-    Object.assign(this, { turn, model, shownFiles: files });
+    Object.assign(this, { turn, model, address, shownFiles: files });
     this.keepEditorWithItsVersion();
     const { reply } = turn;
     const isAsked = Boolean(turn.text || turn.files.length);
@@ -66,9 +68,8 @@ export class TurnView {
   }
 
   keepEditorWithItsVersion() {
-    const version = JSON.stringify([this.turn.versions?.before.length ?? 0, this.turn.text]);
+    const version = JSON.stringify([this.address, this.turn.text]);
     if (version === this.version) return;
-    if (!this.editor.hidden) this.unsentEdits.set(this.version, this.editor.firstChild.value);
     this.version = version;
     this.editor.hidden = true;
     if (this.unsentEdits.has(version)) this.openEditor(this.unsentEdits.get(version));
@@ -91,7 +92,12 @@ export class TurnView {
       close();
       this.editButton.focus();
     };
-    const box = h("textarea", { value: text, dir: "auto", "aria-label": "Edit your message", oninput: () => fitHeight(box) });
+    const box = h("textarea", { value: text, dir: "auto", "aria-label": "Edit your message" });
+    this.unsentEdits.set(version, text);
+    box.oninput = () => {
+      this.unsentEdits.set(version, box.value);
+      fitHeight(box);
+    };
     this.editor.onkeydown = (event) => {
       if (event.key !== "Escape" || event.isComposing) return;
       event.preventDefault();
