@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from browser import HOSTILE, assert_stayed_text, in_firefox_too
 from chat_page import chat_page, either_browser, opened, prompts_of  # noqa: F401
-from support import TESTS
+from support import TESTS, Gate
 
 DATABASE = json.loads((TESTS / "samples/chats/database.json").read_bytes())
 EXPORTED = (TESTS / "samples/chats/exported.json").read_bytes()
@@ -98,6 +98,21 @@ def test_an_export_is_imported_whole_and_found_by_any_of_its_words(page, url):
     expect(chat.titles).to_have_text(["Short…words that came later"])
     search.press("Escape")
     expect(chat.titles).to_have_text(["Short", TITLE])
+
+
+def test_an_export_in_mid_reply_says_that_the_reply_was_unfinished(page, url, tiny):
+    chat, exports = opened(page, url), {}
+    with Gate(tiny):
+        chat.send("One")
+        for form in ("Markdown", "JSON"):
+            with page.expect_download() as download:
+                chat.choose_option("One", f"Export as {form}")
+            exports[form] = download.value.path().read_bytes()
+    chat.wait_until_done()
+    expect(chat.root).not_to_contain_text("unfinished")
+    assert b"This reply was unfinished" in exports["Markdown"]
+    chat.import_chat("one.json", exports["JSON"])
+    expect(chat.root.locator(".note")).to_contain_text("This reply was unfinished")
 
 
 def test_nothing_in_an_imported_file_is_run_or_fetched(page, url):

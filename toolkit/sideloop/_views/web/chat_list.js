@@ -2,6 +2,8 @@
 
 import { h, icon, iconButton } from "./dom.js";
 
+const UNFINISHED = "This reply was unfinished when the chat was exported.";
+
 function fenced(text) {
   const fence = "`".repeat((text.match(/`+/g) ?? []).reduce((most, run) => Math.max(most, run.length + 1), 3));
   return `${fence}\n${text}\n${fence}`;
@@ -10,19 +12,22 @@ function fenced(text) {
 function asMarkdown(chat) {
   const fileText = (file) => (file.text === undefined ? `(${file.name})` : `${file.name}:\n${fenced(file.text)}`);
   const callText = (call) => fenced(`${call.name}(${call.arguments})\n${call.result ?? ""}`);
-  const parts = chat.turns.flatMap(({ text, files, reply }) => [
+  const parts = chat.turns.flatMap(({ text, files, reply, running }) => [
     "## You",
     ...files.map(fileText),
     text,
     `## ${reply.model ?? "Reply"}`,
     ...reply.rounds.flatMap((round) => [round.reasoning && round.reasoning.replace(/^/gm, "> "), round.text, ...round.calls.map(callText)]),
+    running && `*${UNFINISHED}*`,
   ]);
   return `${[`# ${chat.title}`, ...parts].filter(Boolean).join("\n\n")}\n`;
 }
 
 function asJson(chat) {
   const derived = ["html", "reasoning_html", "html_version", "revision", "thumbnail", "running", "status", "done"];
-  return JSON.stringify(chat, (key, value) => (derived.includes(key) ? undefined : value), 1);
+  const noted = (reply) => ({ ...reply, note: `${reply.note ?? ""} ${UNFINISHED}`.trim() });
+  const turns = chat.turns.map((turn) => (turn.running ? { ...turn, reply: noted(turn.reply) } : turn));
+  return JSON.stringify({ ...chat, turns }, (key, value) => (derived.includes(key) ? undefined : value), 1);
 }
 
 export function download(chat, suffix) {
