@@ -10,8 +10,8 @@ from __future__ import annotations
 import gc
 import sys
 import weakref
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
 from traceback import walk_tb
 from types import FrameType, MethodType
 from typing import Any
@@ -25,6 +25,8 @@ _OUR_PACKAGES = ("sideloop", "sideloop_engine")
 
 _watched: weakref.WeakSet[Handle] = weakref.WeakSet()
 _last_collected: object = None  # the handles and the error at the time of the last collection
+_MOST_KEPT = 8
+_kept: deque[tuple[int, Callable[[], None]]] = deque()  # the id of a handle, and its `let_go`
 
 
 def watch(handle: Handle) -> None:
@@ -33,6 +35,22 @@ def watch(handle: Handle) -> None:
         _watched.add(handle)
         if _after_cell not in shell.events.callbacks["post_run_cell"]:
             shell.events.register("post_run_cell", _after_cell)
+
+
+def keep_until_replaced(handle: Handle, let_go: Callable[[], None]) -> None:
+    """Call `let_go` once no variable names the handle, or several later calls have been made. It must not hold it."""
+    _kept.append((id(handle), let_go))
+    if len(_kept) > _MOST_KEPT:
+        _kept.popleft()[1]()
+
+
+def _let_go_of_kept(handle_ids: set[int]) -> bool:
+    """True if anything was kept for one of the handles."""
+    due = [entry for entry in _kept if entry[0] in handle_ids]
+    for entry in due:
+        _kept.remove(entry)
+        entry[1]()
+    return bool(due)
 
 
 def _after_cell(result: Any) -> None:
@@ -48,9 +66,10 @@ def release(spared: Iterable[object] = ()) -> None:
         return
     spared_ids = set(map(id, spared))
     was_shortened = _shorten_tracebacks(shell, unnamed, spared_ids)
+    was_let_go = _let_go_of_kept(unnamed)
     # Garbage looks like a holder, and old frames are garbage. Collecting is slow, so it waits for a change.
     state = (unnamed, id(getattr(sys, "last_value", None)))
-    if was_shortened or state != _last_collected:
+    if was_shortened or was_let_go or state != _last_collected:
         _last_collected = state
         gc.collect()
     if _drop_outputs(shell, unnamed, spared_ids):

@@ -173,16 +173,32 @@ def test_a_cell_may_run_between_cut_and_paste_and_what_ended_meanwhile_shows_its
 
 
 def test_a_deleted_cell_stops_its_reply_in_the_end_and_says_so_if_it_comes_back(lab, little_time_to_undo):
-    stream, chat = lab.run(STREAM), lab.run("ChatWidget(handle, **ENDLESS)")
+    stream, chat = lab.run(STREAM), lab.run("display(ChatWidget(handle, **ENDLESS))")
     listing = lab.run("handle")
     Chat(chat.output).send("Hi")
     expect(listing.button("Stop")).to_have_count(2)
     stream.do("extend-marked-cells-below", "delete-cell")
     expect(lab.cell(0).view).to_contain_text("Nothing is running")
+    lab.run_aside("import gc; gc.collect()")
     lab.do("notebook:undo-cell-action")
     expect(stream.output).to_contain_text("stopped", use_inner_text=True)
     expect(Chat(chat.output).root).to_contain_text("stopped")
     assert all("stopped" in saved_html(lab.save(), index) for index in range(2))
+    Chat(chat.output).send("Again")
+    expect(Chat(chat.output).questions).to_have_text(["Hi", "Again"])
+    Chat(chat.output).box.press("Escape")
+    Chat(chat.output).wait_until_done()
+
+
+def test_a_deleted_chat_does_not_keep_a_replaced_model_loaded(lab, little_time_to_undo, tiny_folder):
+    lab.run(f"import weakref; other = sideloop.load({str(tiny_folder)!r}, num_threads=1); old = weakref.ref(other)")
+    cell = lab.run("display(ChatWidget(other, **SHORT))")
+    Chat(cell.output).ask("Hi")
+    cell.do("delete-cell")
+    is_kept = "print(id(other) in dict(sideloop._output_history._kept))"
+    eventually(lambda: "True" in lab.run_aside(is_kept))
+    lab.run_aside("del other")
+    assert "None" in lab.run_aside("print(old())")
 
 
 @quick_in_both

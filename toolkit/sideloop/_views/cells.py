@@ -3,6 +3,8 @@
 Nothing is cancelled here, and no result is lost. The view lets go, and IPython's output history gets what the subject's
 `_for_history_()` returns: something with the same results that keeps no work running, or None if there are no results.
 So a stream stops only if nobody else holds it.
+
+A subject whose deleted cell may come back at any time has `_outlast_deletion_(let_go)`, and says itself when to let go.
 """
 
 from __future__ import annotations
@@ -10,6 +12,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from .._bridge.call_site import running_cell_id
@@ -77,8 +80,15 @@ class Placement:
         self._cells = cells
         self._all_cells |= cells
 
-    def end_undo_time(self, deletion: int) -> None:
-        if not self._cells and deletion == self._num_deletions:
+    def end_undo_time(self, deletion: int, *, is_final: bool) -> None:
+        if self._cells or deletion != self._num_deletions:
+            return
+        subject = self._subject and self._subject()
+        outlast = None if is_final else getattr(subject, "_outlast_deletion_", None)
+        del subject
+        if outlast:
+            outlast(partial(_end_undo_time, weakref.ref(self), deletion, is_final=True))
+        else:
             self._let_go()
 
     def _let_go(self) -> None:
@@ -90,9 +100,9 @@ class Placement:
         dismiss()
 
 
-def _end_undo_time(reference: weakref.ref[Placement], deletion: int) -> None:
+def _end_undo_time(reference: weakref.ref[Placement], deletion: int, *, is_final: bool = False) -> None:
     if (placement := reference()) is not None:
-        placement.end_undo_time(deletion)
+        placement.end_undo_time(deletion, is_final=is_final)
 
 
 def _before_cell(info: Any) -> None:

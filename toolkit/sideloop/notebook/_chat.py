@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as widgets
@@ -21,7 +22,7 @@ from .._chat.history import turn_of
 from .._chat.records import Turn
 from .._chat.session import Session
 from .._handle import Handle
-from .._output_history import is_unused
+from .._output_history import is_unused, keep_until_replaced
 from .._views.widget import WIDGET_MIME
 from ._chat_view import ChatView
 
@@ -95,6 +96,12 @@ class ChatWidget(widgets.VBox):  # type: ignore[misc]
 
     def _for_history_(self) -> ChatWidget | None:
         return None if is_unused(self.conversation) else self
+
+    def _outlast_deletion_(self, let_go: Callable[[], None]) -> None:
+        """Its cell has stayed deleted, so its reply stops. The chat is kept for a late undo or paste."""
+        if self.comm is not None:
+            self.stop()
+            keep_until_replaced(self.conversation.handle, let_go)
 
     def _dismiss(self) -> None:
         """No cell shows it any more. So its reply stops, and ipywidgets lets go of it."""
