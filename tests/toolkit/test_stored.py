@@ -11,6 +11,7 @@ import transformers
 import sideloop
 import stored_jobs
 import tiny_tools
+from sideloop_apps.terminal.saved import read_chat
 from support import TESTS
 from tiny_tools import LAMP, Pet
 
@@ -55,3 +56,12 @@ def test_each_version_of_a_checkpoint_resumes_on_each_kind_of_model(kind, tmp_pa
             assert migrated.splitlines()[: 1 + len(rows)] == [header.replace("1", "2"), *rows]
             assert (stored_jobs.run(handle, checkpoint), checkpoint.read_text()) == (results, migrated)
         assert handle.stats().steps == 0
+
+
+def test_a_terminals_chat_and_a_steering_from_a5b1abd_open():
+    messages, settings = read_chat(SAMPLES / "terminal_chat.json")
+    turns = [("system", "Be brief."), ("user", "Caf\u00e9?\n\u65e5\u672c"), ("assistant", "Yes.")]
+    assert [(message["role"], message["content"]) for message in messages] == turns
+    assert settings == {"temperature": 0.5, "stop": ["END"]}
+    vectors = sideloop.Steering.load(SAMPLES / "steering.safetensors").vectors
+    assert {layer: vector.tolist() for layer, vector in vectors.items()} == {0: [1, 2.5], 2: [-3, 4]}
