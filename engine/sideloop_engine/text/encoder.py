@@ -31,7 +31,7 @@ from .tokenizing import Encode, tokenize
 
 _FORMS = "a string, a list of messages, a list of token ids or {'prompt_token_ids': [...]}"
 _CHARACTERS_PER_TOKEN = 8  # more than ordinary text has, so that a prompt that fits is tokenized once
-_SAMPLE_CHARACTERS = 2**14  # from which the tokens of a text that is far too long are estimated
+_SAMPLE_CHARACTERS = 2**12  # from which the tokens of a text that is far too long are estimated
 _CUT_SLACK = 64  # cutting a text in mid-word can add a few tokens
 
 
